@@ -1,0 +1,56 @@
+cmake_minimum_required(VERSION 3.25)
+project(refleet VERSION 0.1.0 LANGUAGES CXX)
+
+option(REFLEET_BUILD_PYTHON "Build the Python package" OFF)
+option(REFLEET_BUILD_CLI "Build the refleet program (needs CLI11 and nlohmann-json)" OFF)
+option(REFLEET_BUILD_TESTS "Build the C++ tests (needs GoogleTest and RapidCheck)" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+
+if(REFLEET_BUILD_PYTHON)
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+  # The package must be built against the torch that this Python imports.
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c
+      "import os, torch; print(os.path.realpath(torch.utils.cmake_prefix_path), end='')"
+    OUTPUT_VARIABLE python_torch_prefix COMMAND_ERROR_IS_FATAL ANY)
+  list(PREPEND CMAKE_PREFIX_PATH ${python_torch_prefix})
+endif()
+find_package(Torch REQUIRED)
+
+# Sets `variable` to the sources of the named folders under src/.
+function(refleet_sources variable)
+  list(TRANSFORM ARGN REPLACE ".+" "${PROJECT_SOURCE_DIR}/src/\\0/*.cpp")
+  file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
+  set(${variable} ${sources} PARENT_SCOPE)
+endfunction()
+
+# The planner does not link torch, so that it cannot come to depend on it.
+refleet_sources(plan_sources plan)
+add_library(refleet_plan OBJECT ${plan_sources})
+target_include_directories(refleet_plan PRIVATE src)
+
+refleet_sources(library_sources runtime program capture passes executor fleet)
+add_library(refleet SHARED ${library_sources} $<TARGET_OBJECTS:refleet_plan>)
+add_library(refleet::refleet ALIAS refleet)
+target_include_directories(refleet PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
+target_compile_features(refleet PUBLIC cxx_std_20)
+target_link_libraries(refleet PUBLIC torch)
+
+if(REFLEET_BUILD_PYTHON)
+  add_subdirectory(src/python)
+endif()
+if(REFLEET_BUILD_CLI)
+  add_subdirectory(src/cli)
+endif()
+if(REFLEET_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,84 @@
+"""The benchmark's models: transformers' classes with random weights, in training mode."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+
+Batch = tuple[torch.Tensor, ...]
+
+VOCABULARY = 8192
+LABELS = 100
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    model: torch.nn.Module
+    # The repeated blocks that a user would checkpoint.
+    blocks: list[torch.nn.Module]
+    loss: Callable[..., torch.Tensor]
+    # Takes a generator, and the length of a sequence or of an image's side.
+    make_batch: Callable[[torch.Generator, int], Batch]
+    length: int
+
+    def batch(self, seed: int, length: int | None = None) -> Batch:
+        return self.make_batch(torch.Generator().manual_seed(seed), length or self.length)
+
+
+def _language_model(model: Any, blocks: torch.nn.ModuleList) -> Workload:
+    def loss(tokens: torch.Tensor) -> Any:
+        return model(input_ids=tokens, labels=tokens, use_cache=False).loss
+
+    def make_batch(generator: torch.Generator, length: int) -> Batch:
+        return (torch.randint(VOCABULARY, (4, length), generator=generator),)
+
+    return Workload(model, list(blocks), loss, make_batch, 512)
+
+
+def _gpt2(library: Any) -> Workload:
+    config = library.GPT2Config(n_layer=6, n_embd=256, n_head=4, vocab_size=VOCABULARY)
+    model = library.GPT2LMHeadModel(config)
+    return _language_model(model, model.transformer.h)
+
+
+def _llama(library: Any) -> Workload:
+    config = library.LlamaConfig(
+        num_hidden_layers=6,
+        hidden_size=256,
+        intermediate_size=704,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        vocab_size=VOCABULARY,
+    )
+    model = library.LlamaForCausalLM(config)
+    return _language_model(model, model.model.layers)
+
+
+def _resnet50(library: Any) -> Workload:
+    model = library.ResNetForImageClassification(library.ResNetConfig(num_labels=LABELS))
+
+    def loss(images: torch.Tensor, labels: torch.Tensor) -> Any:
+        return model(pixel_values=images, labels=labels).loss
+
+    def make_batch(generator: torch.Generator, side: int) -> Batch:
+        images = torch.randn(16, 3, side, side, generator=generator)
+        return images, torch.randint(LABELS, (16,), generator=generator)
+
+    blocks = [layer for stage in model.resnet.encoder.stages for layer in stage.layers]
+    return Workload(model, blocks, loss, make_batch, 128)
+
+
+_BUILDERS = {"llama": _llama, "gpt2": _gpt2, "resnet50": _resnet50}
+NAMES = tuple(_BUILDERS)
+
+
+def build(name: str) -> Workload:
+    """The same weights at every call."""
+    library: Any = transformers
+    library.logging.set_verbosity_error()
+    torch.manual_seed(0)
+    workload = _BUILDERS[name](library)
+    workload.model.train()
+    return workload

@@ -1,0 +1,28 @@
+name: refleet
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  # The library and the Python package
+  - python=3.13
+  - pytorch-cpu=2.14.1
+  - cxx-compiler=2.0
+  - cmake=4.4
+  - ninja=1.13
+  - ccache=4.14
+  - pybind11=3.0
+  - scikit-build-core=1.1
+  # The refleet program
+  - cli11=2.7
+  - nlohmann_json=3.12
+  # Tests and benchmarks
+  - gtest=1.17
+  - rapidcheck=2023.4.13
+  - pytest=9.1
+  - numpy=2.5
+  - transformers=5.9
+  # Linters
+  - clang-format=22.1
+  - clang-tools=22.1
+  - ruff=0.16
+  - mypy=1.20

@@ -1,0 +1,140 @@
+#pragma once
+
+#include <refleet/detail/compiled_step.h>
+#include <refleet/detail/models.h>
+#include <refleet/detail/tree.h>
+#include <refleet/errors.h>
+#include <refleet/options.h>
+#include <refleet/report.h>
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <tuple>
+#include <type_traits>
+#include <typeinfo>
+#include <utility>
+#include <vector>
+
+namespace refleet {
+namespace detail {
+
+/// One call of a C++ callable, as the core wants it.
+template <typename Function, typename... Arguments>
+class BoundFunction final : public StepFunction {
+ public:
+  using Result = std::remove_cvref_t<decltype(std::apply(std::declval<Function&>(),
+                                                         std::declval<std::tuple<Arguments...>&>()))>;
+
+  explicit BoundFunction(Function& function, const Arguments&... arguments)
+      : function_(function), arguments_(arguments...) {}
+
+  StepCall describe(const Models& models) const {
+    StepCall call;
+    call.key = typeid(arguments_).name();
+    walk_tree(arguments_, call.key,
+              [&](const at::Tensor& tensor) { call.arguments.push_back(tensor); });
+    models.describe(call);
+    return call;
+  }
+
+  static Result rebuild(const Returned& returned) {
+    return with_tensors(*static_cast<const Result*>(returned.layout.get()), returned.tensors);
+  }
+
+  at::Tensor forward(const std::vector<at::Tensor>& tensors) override {
+    auto arguments = with_tensors(arguments_, tensors);
+    result_ = std::make_shared<Result>(std::apply(function_, arguments));
+    return loss_of(*result_);
+  }
+
+  Returned finish() override {
+    Returned returned;
+    // A stand-in that is defined, so that rebuild() knows where the tensors go.
+    const at::Tensor mark = at::detail::make_tensor<c10::TensorImpl>(
+        c10::DispatchKeySet(c10::DispatchKey::CPU), caffe2::TypeMeta::Make<float>(), c10::kCPU);
+    walk_tree(*result_, returned.signature,
+              [&](at::Tensor& tensor) { returned.tensors.push_back(std::exchange(tensor, mark)); });
+    returned.layout = std::move(result_);
+    return returned;
+  }
+
+  void abandon() override { result_.reset(); }
+
+ private:
+  template <typename Tree>
+  static Tree with_tensors(Tree tree, const std::vector<at::Tensor>& tensors) {
+    std::string unused;
+    std::size_t next = 0;
+    walk_tree(tree, unused, [&](at::Tensor& tensor) { tensor = tensors[next++]; });
+    return tree;
+  }
+
+  static at::Tensor loss_of(const Result& result) {
+    if constexpr (TupleLike<Result>) {
+      return std::get<0>(result);
+    } else if constexpr (std::ranges::range<Result>) {
+      return std::ranges::empty(result) ? at::Tensor() : *std::ranges::begin(result);
+    } else {
+      static_assert(std::is_same_v<Result, at::Tensor>,
+                    "the loss function must return the loss, or a tuple that starts with it");
+      return result;
+    }
+  }
+
+  Function& function_;
+  std::tuple<Arguments...> arguments_;
+  std::shared_ptr<Result> result_;
+};
+
+}  // namespace detail
+
+/// A training step, made by compile().
+template <typename Function>
+class Step {
+ public:
+  Step(Function loss_fn, detail::Models models, const CompileOptions& options)
+      : loss_fn_(std::move(loss_fn)),
+        models_(std::move(models)),
+        core_(std::make_unique<detail::CompiledStep>(options)) {}
+
+  /// As `loss_fn(arguments...)` and then backward(): gradients accumulate in grad(). Returns what
+  /// loss_fn returns, detached. Throws BudgetError or CaptureError with nothing changed.
+  template <typename... Arguments>
+  auto operator()(Arguments... arguments) {
+    detail::BoundFunction<Function, Arguments...> bound(loss_fn_, arguments...);
+    return bound.rebuild(core_->run(bound.describe(models_), bound));
+  }
+
+  /// Captures and plans for these arguments, and changes nothing.
+  template <typename... Arguments>
+  void prepare(Arguments... arguments) {
+    detail::BoundFunction<Function, Arguments...> bound(loss_fn_, arguments...);
+    core_->prepare(bound.describe(models_), bound);
+  }
+
+  /// Forgets every program.
+  void reset() { core_->reset(); }
+
+  /// For the latest call.
+  [[nodiscard]] Report report() const { return core_->report(); }
+  /// The latest call's ops in running order, as text for people.
+  [[nodiscard]] std::string program() const { return core_->program(); }
+
+ private:
+  Function loss_fn_;
+  detail::Models models_;
+  std::unique_ptr<detail::CompiledStep> core_;
+};
+
+/// Makes the fastest step found that fits the budget and gives the plain step's results bit for
+/// bit. `loss_fn` takes any nesting of tensors and plain values, and returns the loss or a tuple
+/// that starts with it. `model` is a module or a list of them. Nothing runs until the first call.
+template <typename Function>
+Step<Function> compile(Function loss_fn, detail::Models model, const CompileOptions& options = {}) {
+  return {std::move(loss_fn), std::move(model), options};
+}
+
+}  // namespace refleet

@@ -1,0 +1,35 @@
+// The core of compile(), shared by C++ and Python. Not a public interface.
+#pragma once
+
+#include <refleet/detail/step_function.h>
+#include <refleet/options.h>
+#include <refleet/report.h>
+
+#include <cstddef>
+#include <memory>
+#include <string>
+
+namespace refleet::detail {
+
+/// Threads may share one; their calls take turns.
+class CompiledStep {
+ public:
+  explicit CompiledStep(const CompileOptions& options);
+  CompiledStep(const CompiledStep&) = delete;
+  CompiledStep& operator=(const CompiledStep&) = delete;
+  ~CompiledStep();
+
+  Returned run(const StepCall& call, StepFunction& function);
+  void prepare(const StepCall& call, StepFunction& function);
+  void reset();
+
+  /// Both throw std::runtime_error while there is no program.
+  [[nodiscard]] Report report() const;
+  [[nodiscard]] std::string program() const;
+
+ private:
+  class Core;
+  std::unique_ptr<Core> core_;
+};
+
+}  // namespace refleet::detail

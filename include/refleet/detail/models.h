@@ -1,0 +1,47 @@
+// The modules of a compiled step. Not a public interface.
+#pragma once
+
+#include <refleet/detail/step_function.h>
+#include <torch/nn/module.h>
+
+#include <concepts>
+#include <initializer_list>
+#include <memory>
+#include <utility>
+#include <vector>
+
+namespace refleet::detail {
+
+/// A module holder, a shared pointer to a module, a module that outlives the step, or a list.
+class Models {
+ public:
+  // NOLINTBEGIN(google-explicit-constructor)
+  template <std::derived_from<torch::nn::Module> M>
+  Models(std::shared_ptr<M> module) : modules_{std::move(module)} {}
+  template <typename M>
+  Models(const torch::nn::ModuleHolder<M>& holder) : Models(holder.ptr()) {}
+  Models(torch::nn::Module& module)
+      : modules_{std::shared_ptr<torch::nn::Module>(std::shared_ptr<void>(), &module)} {}
+  Models(std::initializer_list<Models> list) { append(list); }
+  template <typename Item>
+  Models(const std::vector<Item>& list) {
+    append(list);
+  }
+  // NOLINTEND(google-explicit-constructor)
+
+  /// Adds the modules' tensors, modes and options to the call.
+  void describe(StepCall& call) const;
+
+ private:
+  template <typename List>
+  void append(const List& list) {
+    for (const auto& item : list) {
+      const Models models(item);
+      modules_.insert(modules_.end(), models.modules_.begin(), models.modules_.end());
+    }
+  }
+
+  std::vector<std::shared_ptr<torch::nn::Module>> modules_;
+};
+
+}  // namespace refleet::detail

@@ -1,0 +1,66 @@
+// What the C++ and Python front ends hand to the shared core. Not a public interface.
+#pragma once
+
+#include <ATen/core/Generator.h>
+#include <ATen/core/Tensor.h>
+
+#include <exception>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace refleet::detail {
+
+/// A step's result: its tensors, the loss first, and whatever the front end needs to rebuild it.
+struct Returned {
+  std::vector<at::Tensor> tensors;
+  std::shared_ptr<const void> layout;
+  /// Equal for equal layouts.
+  std::string signature;
+};
+
+/// The user's code. A capture calls forward(), backward() and finish() in turn, or abandon() as
+/// soon as anything throws.
+class StepFunction {
+ public:
+  using Packer = std::function<std::function<at::Tensor()>(const at::Tensor&)>;
+
+  virtual ~StepFunction() = default;
+
+  /// Returns the loss.
+  virtual at::Tensor forward(const std::vector<at::Tensor>& arguments) = 0;
+  virtual void backward(const at::Tensor& loss);
+  /// Both let go of the result, and put back whatever the code changed outside tensors.
+  virtual Returned finish() = 0;
+  virtual void abandon() = 0;
+
+  /// Hands saved tensors to `packer` for as long as the result lives.
+  [[nodiscard]] virtual std::shared_ptr<void> pack_saved_tensors(Packer packer);
+  [[nodiscard]] virtual bool has_post_accumulate_hooks(const at::Tensor& leaf) const;
+  virtual void warn(const std::string& message) const;
+  /// Whether the user asked to stop, so that the step must not be tried again.
+  [[nodiscard]] virtual bool is_interruption(const std::exception& /*error*/) const {
+    return false;
+  }
+  /// The user's source line that is running, or that threw. Empty if it is not known.
+  [[nodiscard]] virtual std::string location() const { return {}; }
+  [[nodiscard]] virtual std::string location_of(const std::exception& /*error*/) const {
+    return {};
+  }
+};
+
+/// One call of a step.
+struct StepCall {
+  /// Everything but tensors and torch's settings that the step may depend on.
+  std::string key;
+  std::vector<at::Tensor> arguments;
+  /// Weights, buffers and any other tensors that the code is known to reach, in a stable order.
+  std::vector<at::Tensor> state;
+  /// Generators that the code is known to reach, beside the default ones.
+  std::vector<at::Generator> generators;
+  /// Whether `state` is certain to show a tensor that was swapped for another.
+  bool sees_rebinding = false;
+};
+
+}  // namespace refleet::detail

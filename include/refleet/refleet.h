@@ -1,0 +1,8 @@
+// The whole public interface.
+#pragma once
+
+#include <refleet/budget.h>   // IWYU pragma: export
+#include <refleet/compile.h>  // IWYU pragma: export
+#include <refleet/errors.h>   // IWYU pragma: export
+#include <refleet/options.h>  // IWYU pragma: export
+#include <refleet/report.h>   // IWYU pragma: export

@@ -1,0 +1,198 @@
+"""compile(), and the step that it returns."""
+
+import itertools
+import numbers
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, Generic, ParamSpec, TypeVar, cast
+
+import torch
+
+from refleet import _native, _trees
+from refleet._capture import Capture, Layout
+from refleet._errors import refusal
+from refleet._survey import Ignored, Survey
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# Above the number of programs that the core keeps.
+_MOST_KEYS = 64
+_MOST_SELF_INFLICTED_CAPTURES = 4
+
+
+class Step(Generic[P, R]):
+    """A training step, made by `compile`."""
+
+    def __init__(
+        self, loss_fn: Callable[P, R], models: list[torch.nn.Module], core: _native.CompiledStep
+    ) -> None:
+        self._loss_fn = loss_fn
+        self._models = models
+        self._core = core
+        self._lock = threading.RLock()
+        # The core wants text, so each distinct Python state gets a number.
+        self._keys: dict[tuple[Hashable, ...], int] = {}
+        self._key_numbers = itertools.count()
+        self._ignored: Ignored = {}
+        # What the latest step changed in the model, and how often in a row that made a new key.
+        self._changed_attribute: str | None = None
+        self._self_inflicted_captures = 0
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        """As `loss_fn(*args, **kwargs).backward()`: gradients accumulate in `.grad`.
+
+        Returns:
+            What the loss function returns, detached.
+
+        Raises:
+            BudgetError: No plan fits.
+            CaptureError: The step cannot run as a program.
+        """
+        return cast(R, self._enter((args, kwargs), run=True))
+
+    def prepare(self, *args: P.args, **kwargs: P.kwargs) -> None:
+        """Captures and plans for these arguments, and changes nothing."""
+        self._enter((args, kwargs), run=False)
+
+    def reset(self) -> None:
+        """Forgets every program."""
+        with self._lock:
+            self._core.reset()
+            self._keys.clear()
+            self._ignored.clear()
+            self._changed_attribute = None
+
+    def report(self) -> _native.Report:
+        """The plan of the latest call. Print it to see what is recomputed and what holds the peak."""
+        return self._core.report()
+
+    @property
+    def program(self) -> str:
+        """The latest call's ops in running order, as text for people."""
+        return self._core.program()
+
+    def _enter(self, arguments: Any, run: bool) -> Any:
+        tensors: list[torch.Tensor] = []
+        shape: list[Hashable] = []
+        others: list[Any] = []
+        template = _trees.split(arguments, tensors, shape, others.append)
+        _require_plain_tensors(tensors)
+        result = None
+        with self._lock:
+            survey = Survey(self._models, self._loss_fn, others, self._ignored)
+            key = self._number((*shape, *survey.tokens))
+            call = _native.StepCall(str(key), tensors, survey.tensors, survey.generators)
+            capture = Capture(self._loss_fn, template, survey)
+            if run:
+                result = self._finish(survey, *self._core.run(call, capture))
+            else:
+                self._core.prepare(call, capture)
+            if capture.unrepeated:
+                self._ignore_unrepeated(capture)
+                if not self._changed_attribute:
+                    survey = Survey(self._models, self._loss_fn, others, self._ignored)
+                    self._keys.setdefault((*shape, *survey.tokens), key)
+        for message in capture.warnings:
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+        return result
+
+    def _number(self, tokens: tuple[Hashable, ...]) -> int:
+        number = self._keys.pop(tokens, None)
+        if number is None and self._changed_attribute:
+            if self._self_inflicted_captures == _MOST_SELF_INFLICTED_CAPTURES:
+                raise refusal(
+                    f"its guards do not settle: every step changes `{self._changed_attribute}`, "
+                    "and each value needs a program of its own",
+                    "Keep it in a buffer that is updated in place, change it outside the step",
+                )
+            self._self_inflicted_captures += 1
+        else:
+            self._self_inflicted_captures = 0
+        self._keys[tokens] = next(self._key_numbers) if number is None else number
+        while len(self._keys) > _MOST_KEYS:
+            del self._keys[next(iter(self._keys))]
+        return self._keys[tokens]
+
+    def _finish(self, survey: Survey, outputs: list[torch.Tensor], layout: Layout) -> Any:
+        self._changed_attribute = None
+        for assignment in layout.assignments:
+            assignment.apply(survey, outputs)
+            if not assignment.only_swaps_tensors:
+                self._changed_attribute = assignment.label
+        return _trees.fill(layout.result, outputs)
+
+    def _ignore_unrepeated(self, capture: Capture) -> None:
+        """Leaves the step's own counters and logs out of the key, or it would never repeat."""
+        for change in capture.unrepeated:
+            container = change.place.container
+            _, keys = self._ignored.setdefault(id(container), (container, set()))
+            if change.key not in keys:
+                keys.add(change.key)
+                capture.warn(
+                    f"the step changes `{change.label}`, which will happen only when refleet "
+                    "captures it, since no Python runs otherwise. Return values from the loss "
+                    "function to get them at every step."
+                )
+
+
+def _require_plain_tensors(tensors: list[torch.Tensor]) -> None:
+    for position, tensor in enumerate(tensors):
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+            raise refusal(
+                f"tensor {position} of its arguments is of the subclass {type(tensor).__name__}",
+                "Pass a plain torch.Tensor",
+            )
+
+
+def _budget_text(budget: object) -> str:
+    if budget is None:
+        return "none"
+    if isinstance(budget, bool) or not isinstance(budget, str | numbers.Real):
+        raise TypeError(
+            f'memory_budget must be a number of bytes, text such as "1.5GiB", or None, not {budget!r}'
+        )
+    return str(budget)
+
+
+def compile(
+    loss_fn: Callable[P, R],
+    model: torch.nn.Module | Iterable[torch.nn.Module],
+    memory_budget: float | str | None = None,
+    *,
+    exact: bool = True,
+    verify_every: int | None = None,
+    fallback: bool = True,
+) -> Step[P, R]:
+    """Makes the fastest training step found that fits the budget, with the plain step's results.
+
+    Nothing runs until the step's first call. The model is not wrapped or changed.
+
+    Args:
+        loss_fn: Takes any nesting of tensors and plain values, and returns the loss or a tuple that
+            starts with it.
+        model: The module, or modules, that `loss_fn` uses.
+        memory_budget: Limits the tensor bytes that a step holds above what exists between steps.
+            Bytes, a size ("1.5GiB"), "auto" (what the device has free) or None; or, for each input
+            shape, "40%" of the plain step's peak, or "min" (the smallest found that at most doubles
+            the step's time).
+        exact: False allows plans whose rounding differs from the plain step's. None does so yet.
+        verify_every: A program's second step captures again and must find the same ops and
+            constants. This repeats that check every so many steps.
+        fallback: False asks for a CaptureError when the step cannot be captured. True gives one as
+            well, as there is nothing to fall back to yet.
+    """
+    if not callable(loss_fn):
+        raise TypeError(f"loss_fn must be callable, not {type(loss_fn).__name__}")
+    is_list = isinstance(model, Iterable) and not isinstance(model, torch.nn.Module)
+    models = list(cast(Iterable[Any], model)) if is_list else [model]
+    for item in models:
+        if not isinstance(item, torch.nn.Module):
+            raise TypeError(
+                f"model must be a torch.nn.Module or a list of them, not {type(item).__name__}"
+            )
+    if verify_every is not None and type(verify_every) is not int:
+        raise TypeError(f"verify_every must be a number of steps or None, not {verify_every!r}")
+    core = _native.CompiledStep(_budget_text(memory_budget), exact, verify_every, fallback)
+    return Step(loss_fn, cast(list[torch.nn.Module], models), core)

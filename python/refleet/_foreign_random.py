@@ -1,0 +1,62 @@
+"""Python's and NumPy's generators. A program cannot repeat their draws, so a step may not make any."""
+
+import pickle
+import random
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+
+def is_numpy(value: object) -> bool:
+    """Whether it is an array of plain data, or a scalar. NumPy is never imported for this."""
+    numpy = sys.modules.get("numpy")
+    return (
+        numpy is not None
+        and isinstance(value, numpy.ndarray | numpy.generic)
+        and not value.dtype.hasobject
+    )
+
+
+def is_generator(value: object) -> bool:
+    if isinstance(value, random.Random):
+        return not isinstance(value, random.SystemRandom)
+    numpy_random = sys.modules.get("numpy.random")
+    return numpy_random is not None and isinstance(
+        value, numpy_random.Generator | numpy_random.RandomState
+    )
+
+
+def _get_state(generator: Any) -> Any:
+    if hasattr(generator, "getstate"):
+        return generator.getstate()
+    if hasattr(generator, "get_state"):
+        return generator.get_state(legacy=False)
+    return generator.bit_generator.state
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if hasattr(generator, "setstate"):
+        generator.setstate(state)
+    elif hasattr(generator, "set_state"):
+        generator.set_state(state)
+    else:
+        generator.bit_generator.state = state
+
+
+class States:
+    """The states of the global generators and of some others."""
+
+    def __init__(self, others: Iterable[Any]) -> None:
+        generators = [random, *others]
+        if "numpy" in sys.modules:
+            generators.append(sys.modules["numpy"].random)
+        self._states = [(generator, _get_state(generator)) for generator in generators]
+
+    def restore(self) -> str | None:
+        """Puts each back, and names one that had moved."""
+        moved = None
+        for generator, state in self._states:
+            if pickle.dumps(_get_state(generator)) != pickle.dumps(state):
+                _set_state(generator, state)
+                moved = "Python's" if hasattr(generator, "getstate") else "NumPy's"
+        return moved

@@ -1,0 +1,105 @@
+"""Nestings of tensors and plain values: a step's arguments and its results."""
+
+import copy
+import dataclasses
+import enum
+import numbers
+import pathlib
+import types
+from collections.abc import Callable, Hashable, MutableMapping, Sequence
+from typing import Any
+
+import torch
+
+DEEPEST_NESTING = 64
+
+_PLAIN = (
+    type(None),
+    type(...),
+    numbers.Number,
+    str,
+    bytes,
+    range,
+    enum.Enum,
+    pathlib.PurePath,
+    torch.Size,
+    torch.dtype,
+    torch.device,
+    torch.layout,
+    torch.memory_format,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """Stands in a template for one of a list of tensors."""
+
+    index: int
+
+
+def plain_token(value: object) -> Hashable | None:
+    """Equal for two plain values exactly if code cannot tell them apart; None for other values."""
+    if isinstance(value, _PLAIN):
+        # By text, since 0.0 equals -0.0 and NaN equals nothing.
+        return type(value), repr(value)
+    return None
+
+
+def map_tree(tree: Any, convert: Callable[[Any], Any], shape: list[Hashable], depth: int = 0) -> Any:
+    """Copies the containers with `convert(leaf)` for each leaf, and describes them in `shape`."""
+    if depth > DEEPEST_NESTING:
+        raise ValueError(
+            f"a step's arguments and results may nest at most {DEEPEST_NESTING} levels deep"
+        )
+
+    def child(item: Any) -> Any:
+        return map_tree(item, convert, shape, depth + 1)
+
+    kind = type(tree)
+    if isinstance(tree, Slot | torch.Size):
+        return convert(tree)
+    if isinstance(tree, tuple | list):
+        shape.append((kind, len(tree)))
+        items = [child(item) for item in tree]
+        return kind(*items) if hasattr(tree, "_fields") else kind(items)
+    if isinstance(tree, MutableMapping):
+        shape.append((kind, tuple(tree)))
+        result = copy.copy(tree)
+        for key, item in tree.items():
+            result[key] = child(item)
+        return result
+    if isinstance(tree, types.SimpleNamespace):
+        shape.append(kind)
+        return kind(**child(vars(tree)))
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type | torch.nn.Module):
+        shape.append(kind)
+        result = copy.copy(tree)
+        for name in vars(tree) if hasattr(tree, "__dict__") else tree.__dataclass_fields__:
+            object.__setattr__(result, name, child(getattr(tree, name)))
+        return result
+    return convert(tree)
+
+
+def split(
+    tree: Any, tensors: list[torch.Tensor], shape: list[Hashable], on_other: Callable[[Any], None]
+) -> Any:
+    """Returns a template with a Slot for each tensor, which is appended to `tensors`."""
+
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            tensors.append(leaf)
+            shape.append(torch.Tensor)
+            return Slot(len(tensors) - 1)
+        token = plain_token(leaf)
+        shape.append(token)
+        if token is None:
+            on_other(leaf)
+        return leaf
+
+    return map_tree(tree, convert, shape)
+
+
+def fill(template: Any, tensors: Sequence[torch.Tensor]) -> Any:
+    return map_tree(
+        template, lambda leaf: tensors[leaf.index] if isinstance(leaf, Slot) else leaf, []
+    )

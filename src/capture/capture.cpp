@@ -1,0 +1,186 @@
+#include "capture/capture.h"
+
+#include <c10/core/AutogradState.h>
+#include <c10/util/ScopeExit.h>
+
+#include <format>
+#include <optional>
+#include <set>
+#include <stdexcept>
+#include <string_view>
+#include <utility>
+
+#include "capture/recorder.h"
+#include "capture/refusal.h"
+#include "program/verifier.h"
+#include "runtime/memory_meter.h"
+#include "runtime/op_mode.h"
+#include "runtime/op_tap.h"
+
+namespace refleet::detail {
+namespace {
+
+/// After this many attempts that each found more stand-ins behind guards, nothing is dropped.
+constexpr int kMostAttemptsWithStandIns = 3;
+constexpr int kMostAttempts = 8;
+
+void require_trainable(const at::Tensor& loss) {
+  if (!loss.defined() || loss.numel() != 1) {
+    throw std::invalid_argument(std::format(
+        "the loss must be a scalar, but the step returned {}; reduce it with mean() or sum()",
+        loss.defined() ? Geometry::of(loss).type_name() : "an undefined tensor"));
+  }
+  if (!loss.requires_grad()) {
+    throw std::invalid_argument(
+        c10::GradMode::is_enabled()
+            ? "the loss does not require a gradient: it is detached, or every weight that it "
+              "depends on is frozen"
+            : "the loss does not require a gradient, because gradients are off; call the step "
+              "outside no_grad, or call the loss function itself to evaluate");
+  }
+}
+
+bool mentions(const std::exception& error, std::string_view text) {
+  return std::string_view(error.what()).find(text) != std::string_view::npos;
+}
+
+class Capturer {
+ public:
+  Capturer(StepFunction& function, const CallInputs& inputs,
+           std::span<const at::Generator> generators, std::int64_t resident_bytes)
+      : function_(function),
+        inputs_(inputs),
+        generators_(generators),
+        resident_bytes_(resident_bytes) {}
+
+  Capture run() {
+    for (attempts_ = 1;; ++attempts_) {
+      if (std::optional<Capture> result = attempt()) {
+        verify(result->program);
+        result->peak_bytes = peak_bytes_;
+        return std::move(*result);
+      }
+    }
+  }
+
+ private:
+  /// Empty if it learnt something that calls for another attempt.
+  std::optional<Capture> attempt() {
+    Capture result;
+    result.program.device = inputs_.device;
+    const FreshAutocastCache casts;
+    const auto meter = MemoryMeter::start(inputs_.device, resident_bytes_);
+    const auto note_peak =
+        c10::make_scope_exit([&] { peak_bytes_ = std::max(peak_bytes_, meter->peak()); });
+    const std::size_t known_ops = OpTap::known_ops();
+    Recorder recorder(result.program, function_, *meter, keep_real_);
+    try {
+      Returned returned = run_step(recorder);
+      if (recorder.refusal()) {
+        throw CaptureError(*recorder.refusal());
+      }
+      if (const std::set<int> needed = recorder.stand_ins().behind_guards(); !needed.empty()) {
+        keep_real_.insert(needed.begin(), needed.end());
+        drop_saved_ = attempts_ < kMostAttemptsWithStandIns;
+        return std::nullopt;
+      }
+      recorder.finish(std::move(returned.tensors));
+      result.layout = std::move(returned.layout);
+      result.signature = std::move(returned.signature);
+      result.plain_peak_bytes = recorder.plain_peak_bytes();
+      return result;
+    } catch (const std::exception& error) {
+      explain(error, recorder);
+      const bool defined_ops = OpTap::known_ops() != known_ops;
+      const bool blames_stand_ins =
+          drop_saved_ && !function_.is_interruption(error) &&
+          ((in_backward_ && recorder.stand_ins().may_have_misled()) ||
+           mentions(error, "saved tensor hooks"));
+      if (attempts_ == kMostAttempts || !(defined_ops || blames_stand_ins)) {
+        throw;
+      }
+      drop_saved_ = drop_saved_ && defined_ops;
+      return std::nullopt;
+    }
+  }
+
+  Returned run_step(Recorder& recorder) {
+    for (std::size_t index = 0; index < inputs_.tensors.size(); ++index) {
+      recorder.add_input(inputs_.tensors[index], inputs_.is_window(index));
+    }
+    for (const at::Generator& generator : generators_) {
+      recorder.add_generator(generator);
+    }
+    std::vector<at::Tensor> arguments;
+    arguments.reserve(inputs_.arguments.size());
+    for (const int place : inputs_.arguments) {
+      arguments.push_back(inputs_.tensors[place]);
+    }
+    try {
+      run_tapped(recorder, arguments);
+      return function_.finish();
+    } catch (...) {
+      function_.abandon();
+      throw;
+    }
+  }
+
+  void run_tapped(Recorder& recorder, const std::vector<at::Tensor>& arguments) {
+    in_backward_ = false;
+    // Backward then runs on this thread, on any device, and its ops come in one order.
+    c10::AutogradState& autograd = c10::AutogradState::get_tls_state();
+    const auto restore_threading =
+        c10::make_scope_exit([&autograd, was = autograd.get_multithreading_enabled()] {
+          autograd.set_multithreading_enabled(was);
+        });
+    autograd.set_multithreading_enabled(false);
+    const std::shared_ptr<void> packing =
+        drop_saved_ ? function_.pack_saved_tensors(recorder.stand_ins().packer()) : nullptr;
+    const OpTap tap(recorder);
+    const at::Tensor loss = function_.forward(arguments);
+    require_trainable(loss);
+    recorder.before_backward(loss);
+    in_backward_ = true;
+    function_.backward(loss);
+    in_backward_ = false;
+  }
+
+  /// Throws the CaptureError that the error stands for, if there is one.
+  void explain(const std::exception& error, const Recorder& recorder) const {
+    if (recorder.refusal()) {
+      throw CaptureError(*recorder.refusal());
+    }
+    if (const auto* refusal = dynamic_cast<const Refusal*>(&error)) {
+      throw refusal->at({});
+    }
+    if (mentions(error, kSealMark)) {
+      throw Refusal(
+          "it reaches into a tensor's memory without an op, so a program would not see the values "
+          "change. tolist(), numpy(), data_ptr(), torch.tensor() of tensors and hand-bound or "
+          "Triton kernels do that, as do ctc_loss, tensor_split and packed sequences when their "
+          "sizes are tensors",
+          "Use tensor ops (torch.stack for torch.tensor), pass sizes as plain integers, register "
+          "the kernel with torch.library")
+          .at(function_.location_of(error));
+    }
+  }
+
+  StepFunction& function_;
+  const CallInputs& inputs_;
+  std::span<const at::Generator> generators_;
+  std::int64_t resident_bytes_;
+  int attempts_ = 0;
+  bool drop_saved_ = true;
+  bool in_backward_ = false;
+  std::set<int> keep_real_;
+  std::int64_t peak_bytes_ = 0;
+};
+
+}  // namespace
+
+Capture capture(StepFunction& function, const CallInputs& inputs,
+                std::span<const at::Generator> generators, std::int64_t resident_bytes) {
+  return Capturer(function, inputs, generators, resident_bytes).run();
+}
+
+}  // namespace refleet::detail

@@ -1,0 +1,98 @@
+#include "capture/input_states.h"
+
+#include <torch/csrc/autograd/variable.h>
+
+#include <format>
+
+#include "capture/refusal.h"
+
+namespace refleet::detail {
+namespace {
+
+std::int64_t version_of(const at::Tensor& tensor) {
+  return tensor.is_inference() ? 0 : tensor._version();
+}
+
+at::Tensor gradient_of(const at::Tensor& tensor) {
+  const auto* meta = torch::autograd::impl::get_autograd_meta(tensor);
+  return meta == nullptr ? at::Tensor() : meta->grad_;
+}
+
+bool has_history(const at::Tensor& tensor) {
+  return torch::autograd::impl::grad_fn_unsafe(tensor) != nullptr;
+}
+
+}  // namespace
+
+bool InputStates::State::was_rebound() const {
+  return !tensor.storage().is_alias_of(storage) || Geometry::of(tensor) != geometry;
+}
+
+bool InputStates::State::gained_history() const {
+  return is_leaf && has_history(tensor);
+}
+
+InputStates::~InputStates() {
+  for (State& state : states_) {
+    at::Tensor& tensor = state.tensor;
+    c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+    if (state.was_rebound()) {
+      impl.shallow_copy_from(make_tensor(state.storage, state.geometry).getIntrusivePtr());
+    }
+    if (state.gained_history()) {
+      impl.set_autograd_meta(nullptr);
+    }
+    if (state.is_leaf && tensor.requires_grad() != state.requires_grad) {
+      tensor.set_requires_grad(state.requires_grad);
+    }
+    if (!gradient_of(tensor).is_same(state.gradient)) {
+      tensor.mutable_grad() = state.gradient;
+    }
+    if (version_of(tensor) != state.version) {
+      c10::VariableVersion(impl.version_counter()).set_version(state.version);
+    }
+  }
+}
+
+void InputStates::add(const at::Tensor& tensor, bool is_window) {
+  states_.push_back({.tensor = tensor,
+                     .storage = tensor.storage(),
+                     .geometry = Geometry::of(tensor),
+                     .gradient = gradient_of(tensor),
+                     .version = version_of(tensor),
+                     .is_leaf = !has_history(tensor),
+                     .requires_grad = tensor.requires_grad(),
+                     .is_window = is_window});
+}
+
+void InputStates::check() const {
+  for (const State& state : states_) {
+    const auto refusal = [&](std::string_view change, std::string_view way_out) {
+      return Refusal(std::format("it {} a tensor ({}) that outlives the step", change,
+                                 state.geometry.type_name()),
+                     way_out);
+    };
+    if (state.was_rebound()) {
+      throw refusal("assigns to .data of, or reshapes in place,",
+                    "Write into the tensor with copy_(), and reshape out of place");
+    }
+    if (!gradient_of(state.tensor).is_same(state.gradient)) {
+      throw refusal("sets or clears .grad of", "Call zero_grad() outside the step");
+    }
+    if (state.is_window) {
+      continue;
+    }
+    if (state.gained_history()) {
+      throw refusal("writes a value that needs a gradient into", "Detach the value first");
+    }
+    if (state.tensor.requires_grad() != state.requires_grad) {
+      throw refusal("changes requires_grad of", "Freeze and unfreeze weights outside the step");
+    }
+  }
+}
+
+bool InputStates::version_moved(std::size_t input) const {
+  return version_of(states_[input].tensor) != states_[input].version;
+}
+
+}  // namespace refleet::detail

@@ -1,0 +1,45 @@
+// What a step's code can change about its inputs without any op.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <vector>
+
+#include "runtime/storages.h"
+
+namespace refleet::detail {
+
+class InputStates {
+ public:
+  InputStates() = default;
+  InputStates(const InputStates&) = delete;
+  InputStates& operator=(const InputStates&) = delete;
+  /// Puts back each input's storage, geometry, version, gradient and requires_grad.
+  ~InputStates();
+
+  /// A window is the capture's own, so the code may ask for its gradient.
+  void add(const at::Tensor& tensor, bool is_window);
+  /// Refuses a change that a program would not repeat.
+  void check() const;
+  [[nodiscard]] bool version_moved(std::size_t input) const;
+
+ private:
+  struct State {
+    [[nodiscard]] bool was_rebound() const;
+    [[nodiscard]] bool gained_history() const;
+
+    at::Tensor tensor;
+    c10::Storage storage;
+    Geometry geometry;
+    at::Tensor gradient;
+    std::int64_t version = 0;
+    bool is_leaf = false;
+    bool requires_grad = false;
+    bool is_window = false;
+  };
+
+  std::vector<State> states_;
+};
+
+}  // namespace refleet::detail

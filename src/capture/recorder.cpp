@@ -1,0 +1,418 @@
+#include "capture/recorder.h"
+
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/function.h>
+
+#include <algorithm>
+#include <chrono>
+#include <format>
+#include <string_view>
+#include <utility>
+
+#include "capture/refusal.h"
+#include "runtime/generators.h"
+
+namespace refleet::detail {
+namespace {
+
+/// Larger frozen tensors stay unsealed, as other threads may be reading a data set or a teacher.
+constexpr std::size_t kLargestSealedFrozenBytes = 64 << 10;
+
+/// Such a tensor has no memory worth following, and stays in the op as it is.
+bool is_literal(const at::Tensor& tensor) {
+  return !tensor.defined() || tensor.unsafeGetTensorImpl()->is_wrapped_number() ||
+         tensor._is_zerotensor();
+}
+
+void require_plain(const at::Tensor& tensor, const std::string& role) {
+  if (const char* kind = unusual_kind(tensor)) {
+    throw Refusal(std::format("{} a {} tensor, and a program holds only plain dense ones", role, kind),
+                  "Use a dense torch.Tensor there (for an embedding, sparse=False)");
+  }
+}
+
+void require_replayable(const Op& op, const OpTraits& traits,
+                        std::span<const c10::IValue> arguments) {
+  if (traits.is_collective) {
+    throw Refusal(op.name() + " is a collective, which a capture would send once too often",
+                  "Communicate outside the step");
+  }
+  for (const c10::IValue& argument : arguments) {
+    if (argument.isObject() || argument.isPyObject() || argument.isCapsule() ||
+        argument.isStorage() || argument.isGenericDict() || argument.isTuple()) {
+      throw Refusal(std::format("{} takes an argument ({}) whose contents cannot be followed",
+                                op.name(), argument.tagKind()),
+                    "Pass the op tensors and plain values only");
+    }
+  }
+}
+
+c10::Device device_of_call(std::span<const c10::IValue> arguments) {
+  c10::Device device = c10::kCPU;
+  for_each_tensor(arguments, [&](const at::Tensor& tensor, int /*position*/, int /*element*/) {
+    device = tensor.defined() && device.is_cpu() ? tensor.device() : device;
+  });
+  for (const c10::IValue& argument : arguments) {
+    device = argument.isDevice() && device.is_cpu() ? argument.toDevice() : device;
+  }
+  const bool needs_index = !device.is_cpu() && !device.is_meta() && !device.has_index();
+  return needs_index ? c10::impl::VirtualGuardImpl(device.type()).getDevice() : device;
+}
+
+bool holds_only_tensors(const c10::IValue& result) {
+  return result.isTensor() || result.isTensorList() || result.isNone();
+}
+
+std::span<const c10::IValue> last(const torch::jit::Stack& stack, std::size_t count) {
+  return std::span(stack).last(count);
+}
+
+/// Zero for memory that the host cannot read.
+std::size_t checksum(const at::Tensor& tensor) {
+  const c10::Storage& storage = tensor.storage();
+  return tensor.is_cpu() ? std::hash<std::string_view>()(
+                               {static_cast<const char*>(storage.data()), storage.nbytes()})
+                         : 0;
+}
+
+}  // namespace
+
+Recorder::Recorder(Program& program, const StepFunction& function, MemoryMeter& meter,
+                   const std::set<int>& keep_real)
+    : program_(program),
+      function_(function),
+      meter_(meter),
+      buffers_(program),
+      draws_(program),
+      stand_ins_(program, buffers_, keep_real),
+      leaves_(function, [this](const at::Tensor& leaf, const at::Tensor& gradient) {
+        noting_refusal([&] { record_gradient(leaf, gradient); });
+      }) {
+  draws_.watch(default_generator(c10::kCPU));
+  draws_.watch(default_generator(program.device));
+}
+
+template <typename Action>
+void Recorder::noting_refusal(const Action& action) {
+  try {
+    action();
+  } catch (const Refusal& refusal) {
+    if (!refusal_) {
+      refusal_ = refusal.at(function_.location());
+    }
+    throw;
+  }
+}
+
+void Recorder::add_input(const at::Tensor& tensor, bool is_window) {
+  const bool sealed = is_window || tensor.requires_grad() ||
+                      tensor.storage().nbytes() <= kLargestSealedFrozenBytes;
+  input_indices_.emplace(tensor.unsafeGetTensorImpl(), input_buffers_.size());
+  input_buffers_.push_back(&buffers_.add_input(tensor, sealed));
+  input_states_.add(tensor, is_window);
+  leaves_.add_outside(tensor);
+}
+
+const OpTraits& Recorder::traits_of(const c10::OperatorHandle& handle) {
+  return traits_.try_emplace(handle, handle).first->second;
+}
+
+void Recorder::observe(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
+                       torch::jit::Stack& stack) {
+  const OpTraits& traits = traits_of(handle);
+  noting_refusal([&] {
+    if (traits.is_marker) {
+      handle.redispatchBoxed(keys, &stack);
+    } else if (traits.only_views) {
+      run_view(handle, keys, stack);
+    } else {
+      record(handle, keys, stack);
+    }
+  });
+}
+
+Buffer& Recorder::meet(const at::Tensor& tensor) {
+  const bool is_new = buffers_.find(tensor) == nullptr;
+  Buffer& buffer = buffers_.resolve(tensor);
+  if (is_new) {
+    leaves_.add_outside(tensor);
+  }
+  if (buffer.outlives_step()) {
+    leaves_.meet(tensor);
+  }
+  return buffer;
+}
+
+/// A view leaves no op, since each use records its own geometry. Only growth is a write.
+void Recorder::run_view(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
+                        torch::jit::Stack& stack) {
+  const c10::FunctionSchema& schema = handle.schema();
+  const at::Tensor base = last(stack, schema.arguments().size())[0].toTensor();
+  if (is_literal(base)) {
+    handle.redispatchBoxed(keys, &stack);
+    return;
+  }
+  require_plain(base, schema.name() + " takes");
+  if (traits_of(handle).lifts_constant && buffers_.find(base) == nullptr) {
+    buffers_.add_constant(base);
+  }
+  const Buffer& buffer = meet(base);
+  if (schema.name().starts_with("aten::resize")) {
+    record(handle, keys, stack);
+    return;
+  }
+  Buffers::set_sealed(buffer, false);
+  const auto reseal = c10::make_scope_exit([&] { Buffers::set_sealed(buffer, true); });
+  handle.redispatchBoxed(keys, &stack);
+  for_each_tensor(last(stack, schema.returns().size()),
+                  [&](const at::Tensor& view, int /*position*/, int /*element*/) {
+                    require_plain(view, schema.name() + " returns");
+                    if (!view.is_alias_of(base)) {
+                      throw Refusal(schema.name() + " claims to return a view, but made a copy",
+                                    "Use clone() there");
+                    }
+                    if (buffer.outlives_step() && !view.is_same(base)) {
+                      leaves_.add_inside(view);
+                    }
+                  });
+}
+
+std::vector<Recorder::Met> Recorder::read_operands(Op& op, const OpTraits& traits,
+                                                   std::span<const c10::IValue> arguments) {
+  std::vector<Met> met;
+  for_each_tensor(arguments, [&](const at::Tensor& tensor, int position, int element) {
+    if (is_literal(tensor)) {
+      return;
+    }
+    require_plain(tensor, op.name() + " takes");
+    ValueId value = kNone;
+    if (!traits.ignores_data) {
+      Buffer& buffer = meet(tensor);
+      buffers_.absorb_host_writes(buffer, tensor);
+      value = buffer.current;
+      met.push_back({.tensor = tensor,
+                     .buffer = &buffer,
+                     .written = writes_argument(*op.handle, arguments, position)});
+    }
+    op.operands.push_back({.argument = position,
+                           .element = element,
+                           .ref = {.value = value, .geometry = Geometry::of(tensor)},
+                           .device = tensor.device(),
+                           .requires_grad = tensor.requires_grad()});
+  });
+  op.arguments = copy_arguments(arguments, op.operands);
+  for (const Operand& operand : op.operands) {
+    set_operand(op.arguments, operand, {});
+  }
+  return met;
+}
+
+void Recorder::record(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
+                      torch::jit::Stack& stack) {
+  const OpTraits& traits = traits_of(handle);
+  const auto arguments = last(stack, handle.schema().arguments().size());
+  Op op;
+  op.handle = handle;
+  op.once = traits.is_foreign;
+  require_replayable(op, traits, arguments);
+  const std::vector<Met> operands = read_operands(op, traits, arguments);
+  const bool shapes_vary = traits.is_foreign || shapes_depend_on_values(handle, arguments);
+  const c10::Device device = device_of_call(arguments);
+
+  for (const Met& operand : operands) {
+    Buffers::set_sealed(*operand.buffer, false);
+  }
+  const auto reseal = c10::make_scope_exit([&] {
+    for (const Met& operand : operands) {
+      Buffers::set_sealed(*operand.buffer, true);
+    }
+  });
+  std::vector<std::size_t> checksums;
+  for (const Met& operand : operands) {
+    if (operand.written || (traits.is_foreign && !operand.tensor.requires_grad())) {
+      Buffers::back_up(*operand.buffer);
+    }
+    operand.buffer->may_differ = operand.buffer->may_differ || operand.written;
+    checksums.push_back(traits.is_foreign ? checksum(operand.tensor) : 0);
+  }
+
+  run_measured(op, device, keys, stack);
+
+  for (std::size_t index = 0; traits.is_foreign && index < operands.size(); ++index) {
+    const Met& operand = operands[index];
+    const auto declares_it = [&](const Met& other) {
+      return other.written && other.buffer == operand.buffer;
+    };
+    if (std::ranges::none_of(operands, declares_it) && checksums[index] != checksum(operand.tensor)) {
+      operand.buffer->may_differ = true;
+      throw Refusal(op.name() + " writes an argument that its schema does not mark as written",
+                    "Declare the write in the op's schema (mutates_args)");
+    }
+  }
+  const auto results = last(stack, handle.schema().returns().size());
+  record_writes(op, operands);
+  record_results(op, traits, results);
+  const bool leaks_values = !std::ranges::all_of(results, holds_only_tensors);
+  if (!traits.ignores_data && (shapes_vary || leaks_values)) {
+    op.guard = describe_outcome(results);
+  }
+  // Whatever else makes nothing, such as a view in disguise, is needed only if it is a check.
+  if (!op.made.empty() || op.guard || op.draw || results.empty()) {
+    append(std::move(op), operands);
+  }
+}
+
+void Recorder::run_measured(Op& op, c10::Device device, c10::DispatchKeySet keys,
+                            torch::jit::Stack& stack) {
+  const OpTraits& traits = traits_of(*op.handle);
+  op.mode = OpMode::current(device.type(), keys);
+  at::Generator generator;
+  if (traits.may_draw && !device.is_meta()) {
+    const int position = traits.generator_argument;
+    const bool is_named = position != kNone && op.arguments[position].isGenerator();
+    generator = is_named ? op.arguments[position].toGenerator() : default_generator(device);
+    op.draw = draws_.before_op(generator);
+    op.draw->argument = position;
+  }
+  plain_memory_.sweep();
+  synchronize(device);
+  meter_.take_recent_peak();
+  const std::int64_t live_before = meter_.live();
+  const auto start = std::chrono::steady_clock::now();
+  op.handle->redispatchBoxed(keys, &stack);
+  synchronize(device);
+  op.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  // Results are taken off as they are recorded.
+  op.temporary_bytes = meter_.take_recent_peak() - live_before;
+  if (op.draw) {
+    draws_.after_op(generator, *op.draw);
+  }
+}
+
+void Recorder::record_writes(Op& op, const std::vector<Met>& operands) {
+  for (const Met& operand : operands) {
+    if (!operand.written || std::ranges::count(op.made, operand.buffer->current) > 0) {
+      continue;
+    }
+    const Write write = buffers_.record_write(*operand.buffer, operand.tensor);
+    op.writes.push_back(write);
+    op.made.push_back(write.after);
+    if (counted_bytes(write.after) != counted_bytes(write.before)) {
+      op.temporary_bytes -= counted_bytes(write.after);
+      plain_memory_.add(*operand.buffer, counted_bytes(write.after) - counted_bytes(write.before));
+    }
+  }
+}
+
+void Recorder::record_results(Op& op, const OpTraits& traits,
+                              std::span<const c10::IValue> results) {
+  for_each_tensor(results, [&](const at::Tensor& tensor, int /*position*/, int /*element*/) {
+    if (is_literal(tensor)) {
+      op.results.emplace_back();
+      return;
+    }
+    require_plain(tensor, op.name() + " returns");
+    Buffer* buffer = buffers_.find(tensor);
+    if (buffer == nullptr) {
+      buffer = &buffers_.add_made(tensor, traits.only_allocates);
+      Buffers::set_sealed(*buffer, true);
+      op.made.push_back(buffer->current);
+      op.temporary_bytes -= counted_bytes(buffer->current);
+      plain_memory_.add(*buffer, counted_bytes(buffer->current));
+    }
+    op.results.push_back({.value = buffer->current, .geometry = Geometry::of(tensor)});
+  });
+  op.temporary_bytes = std::max<std::int64_t>(op.temporary_bytes, 0);
+  plain_memory_.note_op(op.temporary_bytes);
+}
+
+void Recorder::record_gradient(const at::Tensor& leaf, const at::Tensor& gradient) {
+  require_plain(gradient, std::format("the gradient of a parameter ({}) is",
+                                      Geometry::of(leaf).type_name()));
+  const at::Tensor dense = gradient._is_zerotensor() ? gradient.clone() : gradient;
+  Buffer& buffer = buffers_.resolve(dense);
+  buffers_.absorb_host_writes(buffer, dense);
+  Op op;
+  op.leaf = input_index(leaf);
+  op.once = true;
+  op.arguments.resize(1);
+  op.operands.push_back({.ref = {.value = buffer.current, .geometry = Geometry::of(dense)},
+                         .device = dense.device()});
+  if (has_gradient_.insert(op.leaf).second && dense.device() == program_.device) {
+    plain_memory_.add_gradient(buffer, static_cast<std::int64_t>(dense.nbytes()),
+                               dense.strides() == leaf.strides());
+  }
+  append(std::move(op), {{.tensor = dense, .buffer = &buffer}});
+}
+
+int Recorder::input_index(const at::Tensor& leaf) {
+  const auto [entry, is_new] =
+      input_indices_.emplace(leaf.unsafeGetTensorImpl(), input_buffers_.size());
+  if (is_new) {
+    Buffer& buffer = buffers_.resolve(leaf);
+    buffer.found_as.reset();
+    input_buffers_.push_back(&buffer);
+    input_states_.add(leaf, /*is_window=*/false);
+    program_.captured.push_back(CapturedTensor::of(leaf));
+  }
+  return entry->second;
+}
+
+void Recorder::append(Op op, const std::vector<Met>& operands) {
+  op.in_backward = in_backward_;
+  op.origin = function_.location();
+  if (const auto node = torch::autograd::get_current_node(); node && op.origin.empty()) {
+    op.origin = node->name();
+  }
+  program_.ops.push_back(std::move(op));
+  std::vector<int> stand_ins;
+  for (const Met& operand : operands) {
+    if (Buffers::is_stand_in(*operand.buffer, operand.tensor)) {
+      stand_ins.push_back(operand.buffer->id);
+    }
+  }
+  stand_ins_.note_op(std::move(stand_ins));
+}
+
+std::int64_t Recorder::counted_bytes(ValueId value) const {
+  return program_.values[value].device == program_.device ? program_.values[value].bytes : 0;
+}
+
+void Recorder::before_backward(const at::Tensor& loss) {
+  in_backward_ = true;
+  leaves_.meet_leaves_of(loss, [&](const at::Tensor& leaf) {
+    require_plain(leaf, "a parameter is");
+    return buffers_.resolve(leaf).outlives_step();
+  });
+}
+
+void Recorder::finish(std::vector<at::Tensor> outputs) {
+  input_states_.check();
+  draws_.finish();
+  for (at::Tensor& output : outputs) {
+    require_plain(output, "the step returns");
+    Buffer& buffer = buffers_.resolve(output);
+    buffers_.absorb_host_writes(buffer, output);
+    program_.outputs.push_back({.value = buffer.current, .geometry = Geometry::of(output)});
+    output.reset();
+  }
+  for (const Buffer& buffer : buffers_.all()) {
+    if (buffer.kind == Buffer::Kind::kMade && Buffers::is_alive(buffer) && !buffer.unpacked &&
+        (buffer.storages.size() > 1 || stand_ins_.is_tainted(buffer.current))) {
+      const Value& value = program_.values[buffer.current];
+      throw Refusal(std::format("a hook or retain_grad() keeps a tensor ({}) from backward, which "
+                                "a program would not hand out",
+                                value.type_name),
+                    "Copy it into a buffer of the model instead");
+    }
+  }
+  for (std::size_t index = 0; index < input_buffers_.size(); ++index) {
+    program_.inputs.push_back({.value = input_buffers_[index]->first,
+                               .final_value = input_buffers_[index]->current,
+                               .bumps_version = input_states_.version_moved(index)});
+  }
+  buffers_.sort_out_found();
+}
+
+}  // namespace refleet::detail

@@ -1,0 +1,89 @@
+// Turns the ops that a step runs into a program, and leaves no trace of them when it is destroyed.
+#pragma once
+
+#include <refleet/detail/step_function.h>
+#include <refleet/errors.h>
+
+#include <cstdint>
+#include <optional>
+#include <set>
+#include <span>
+#include <unordered_map>
+#include <unordered_set>
+#include <vector>
+
+#include "capture/buffers.h"
+#include "capture/draws.h"
+#include "capture/input_states.h"
+#include "capture/leaves.h"
+#include "capture/plain_memory.h"
+#include "capture/stand_ins.h"
+#include "program/program.h"
+#include "runtime/memory_meter.h"
+#include "runtime/op_tap.h"
+#include "runtime/op_traits.h"
+
+namespace refleet::detail {
+
+class Recorder final : public OpObserver {
+ public:
+  Recorder(Program& program, const StepFunction& function, MemoryMeter& meter,
+           const std::set<int>& keep_real);
+
+  void add_input(const at::Tensor& tensor, bool is_window);
+  void add_generator(const at::Generator& generator) { draws_.watch(generator); }
+
+  void observe(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
+               torch::jit::Stack& stack) override;
+  void before_backward(const at::Tensor& loss);
+  /// Takes the step's last references to its tensors, and completes the program.
+  void finish(std::vector<at::Tensor> outputs);
+
+  [[nodiscard]] const StandIns& stand_ins() const { return stand_ins_; }
+  [[nodiscard]] std::int64_t plain_peak_bytes() const { return plain_memory_.peak(); }
+  /// The first refusal, which the step's code may have caught or disguised.
+  [[nodiscard]] const std::optional<CaptureError>& refusal() const { return refusal_; }
+
+ private:
+  /// An operand while its op runs.
+  struct Met {
+    at::Tensor tensor;
+    Buffer* buffer = nullptr;
+    bool written = false;
+  };
+
+  template <typename Action>
+  void noting_refusal(const Action& action);
+  const OpTraits& traits_of(const c10::OperatorHandle& handle);
+  Buffer& meet(const at::Tensor& tensor);
+  std::vector<Met> read_operands(Op& op, const OpTraits& traits,
+                                 std::span<const c10::IValue> arguments);
+  void record(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack& stack);
+  void run_view(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
+                torch::jit::Stack& stack);
+  void run_measured(Op& op, c10::Device device, c10::DispatchKeySet keys, torch::jit::Stack& stack);
+  void record_writes(Op& op, const std::vector<Met>& operands);
+  void record_results(Op& op, const OpTraits& traits, std::span<const c10::IValue> results);
+  void record_gradient(const at::Tensor& leaf, const at::Tensor& gradient);
+  void append(Op op, const std::vector<Met>& operands);
+  int input_index(const at::Tensor& leaf);
+  [[nodiscard]] std::int64_t counted_bytes(ValueId value) const;
+
+  Program& program_;
+  const StepFunction& function_;
+  MemoryMeter& meter_;
+  InputStates input_states_;
+  Buffers buffers_;
+  Draws draws_;
+  StandIns stand_ins_;
+  Leaves leaves_;
+  PlainMemory plain_memory_;
+  std::unordered_map<c10::OperatorHandle, OpTraits> traits_;
+  std::vector<const Buffer*> input_buffers_;
+  std::unordered_map<const c10::TensorImpl*, int> input_indices_;
+  std::unordered_set<int> has_gradient_;
+  bool in_backward_ = false;
+  std::optional<CaptureError> refusal_;
+};
+
+}  // namespace refleet::detail

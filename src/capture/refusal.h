@@ -1,0 +1,24 @@
+#pragma once
+
+#include <refleet/errors.h>
+
+#include <string>
+#include <string_view>
+
+namespace refleet::detail {
+
+/// Thrown inside a capture, which adds the source line and makes it a CaptureError.
+struct Refusal : std::runtime_error {
+  Refusal(const std::string& cause, std::string_view remedy)
+      : std::runtime_error(cause), way_out(remedy) {}
+
+  [[nodiscard]] CaptureError at(const std::string& location) const {
+    return CaptureError("cannot capture the step: " + std::string(what()) +
+                        (location.empty() ? "" : " (at " + location + ")") + ". " + way_out +
+                        ", or run this step without compile.");
+  }
+
+  std::string way_out;
+};
+
+}  // namespace refleet::detail

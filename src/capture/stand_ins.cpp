@@ -1,0 +1,124 @@
+#include "capture/stand_ins.h"
+
+#include <c10/util/Exception.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "runtime/op_tap.h"
+
+namespace refleet::detail {
+namespace {
+
+constexpr std::size_t kSmallestDroppedBytes = 4096;
+
+}  // namespace
+
+/// One saved tensor.
+class StandIns::Pack {
+ public:
+  Pack(const std::weak_ptr<StandIns>& owner, const at::Tensor& tensor)
+      : owner_(owner),
+        version_counter_(tensor.unsafeGetTensorImpl()->version_counter()),
+        version_(version_counter_.current_version()),
+        buffer_(droppable(owner.lock().get(), tensor)) {
+    if (buffer_ == nullptr) {
+      kept_ = tensor.tensor_data();
+    } else {
+      geometry_ = Geometry::of(tensor);
+      ++buffer_->packs;
+    }
+  }
+  Pack(const Pack&) = delete;
+  Pack& operator=(const Pack&) = delete;
+
+  ~Pack() {
+    if (buffer_ != nullptr && !owner_.expired() && --buffer_->packs == 0) {
+      buffer_->unpacked = {};
+    }
+  }
+
+  [[nodiscard]] at::Tensor unpack() const {
+    const std::shared_ptr<StandIns> owner = owner_.lock();
+    // Hooks turn off autograd's own check.
+    const bool modified = version_counter_.current_version() != version_;
+    if (modified && owner) {
+      owner->found_real_fault_ = true;
+    }
+    TORCH_CHECK(!modified,
+                "one of the variables needed for gradient computation has been modified by an "
+                "inplace operation: a saved tensor is at version ",
+                version_counter_.current_version(), "; expected version ", version_);
+    if (buffer_ == nullptr) {
+      return kept_;
+    }
+    TORCH_CHECK(owner, "this graph was built while refleet captured a step, and cannot run again");
+    const PausedTap paused;
+    buffer_->unpacked = owner->buffers_.storage_or_stand_in(*buffer_);
+    owner->handed_out_ = owner->handed_out_ || buffer_->storages.size() > 1;
+    return make_tensor(buffer_->unpacked, geometry_);
+  }
+
+ private:
+  /// Integers stay real, since kernels index with them.
+  static Buffer* droppable(StandIns* owner, const at::Tensor& tensor) {
+    if (owner == nullptr || unusual_kind(tensor) != nullptr ||
+        !(tensor.is_floating_point() || tensor.is_complex()) ||
+        tensor.storage().nbytes() < kSmallestDroppedBytes) {
+      return nullptr;
+    }
+    Buffer* buffer = owner->buffers_.find(tensor);
+    const bool drop = buffer != nullptr && buffer->kind == Buffer::Kind::kMade && !buffer->blank &&
+                      !owner->keep_real_.contains(buffer->id);
+    return drop ? buffer : nullptr;
+  }
+
+  std::weak_ptr<StandIns> owner_;
+  c10::VariableVersion version_counter_;
+  std::uint32_t version_;
+  Buffer* buffer_;
+  at::Tensor kept_;
+  Geometry geometry_;
+};
+
+StandIns::StandIns(const Program& program, Buffers& buffers, const std::set<int>& keep_real)
+    : program_(program), buffers_(buffers), keep_real_(keep_real) {}
+
+Packer StandIns::packer() const {
+  return [owner = std::weak_ptr(self_)](const at::Tensor& tensor) -> Unpacker {
+    return [pack = std::make_shared<Pack>(owner, tensor)] { return pack->unpack(); };
+  };
+}
+
+void StandIns::note_op(std::vector<int> stand_in_buffers) {
+  tainted_.push_back(!stand_in_buffers.empty() ||
+                     std::ranges::any_of(program_.ops.back().operands, [&](const Operand& operand) {
+                       return is_tainted(operand.ref.value);
+                     }));
+  read_by_.push_back(std::move(stand_in_buffers));
+}
+
+bool StandIns::is_tainted(ValueId value) const {
+  return value != kNone && program_.values[value].producer != kNone &&
+         tainted_[program_.values[value].producer];
+}
+
+std::set<int> StandIns::behind_guards() const {
+  std::set<int> buffers;
+  std::vector<bool> feeds_guard(tainted_.size());
+  for (std::size_t index = tainted_.size(); index-- > 0;) {
+    const Op& op = program_.ops[index];
+    if (!tainted_[index] || !(op.guard || feeds_guard[index])) {
+      continue;
+    }
+    buffers.insert(read_by_[index].begin(), read_by_[index].end());
+    for (const Operand& operand : op.operands) {
+      if (is_tainted(operand.ref.value)) {
+        feeds_guard[program_.values[operand.ref.value].producer] = true;
+      }
+    }
+  }
+  return buffers;
+}
+
+}  // namespace refleet::detail

@@ -1,0 +1,198 @@
+#include "cli/graph_file.h"
+
+#include <algorithm>
+#include <cmath>
+#include <format>
+#include <functional>
+#include <nlohmann/json.hpp>
+#include <queue>
+#include <stdexcept>
+#include <string>
+
+#include "cli/read_file.h"
+
+namespace refleet::cli {
+namespace {
+
+using detail::plan::Bytes;
+using detail::plan::kMaxNodes;
+using detail::plan::kMaxTotalBytes;
+using detail::plan::NodeId;
+using nlohmann::json;
+
+constexpr std::uint64_t kMostFileBytes = 256U << 20U;
+constexpr int kDeepestNesting = 32;
+constexpr double kHighestCost = 1e100;
+
+struct FileNode {
+  double cost = 0;
+  Bytes size = 0;
+  std::vector<NodeId> inputs;
+};
+
+json parse(const std::string& text) {
+  const auto limit_depth = [](int depth, json::parse_event_t /*event*/, json& /*parsed*/) {
+    if (depth > kDeepestNesting) {
+      throw std::invalid_argument(std::format("it nests deeper than {} levels", kDeepestNesting));
+    }
+    return true;
+  };
+  try {
+    return json::parse(text, limit_depth, /*allow_exceptions=*/true, /*ignore_comments=*/true);
+  } catch (const json::exception& error) {
+    const std::string message = error.what();
+    throw std::invalid_argument("it is not UTF-8 JSON: " + message.substr(message.find("] ") + 2));
+  }
+}
+
+std::string excerpt(const json& value) {
+  constexpr std::size_t kLength = 40;
+  return value.dump(-1, ' ', /*ensure_ascii=*/true).substr(0, kLength);
+}
+
+const json& field(const json& node, const char* name, std::size_t index) {
+  if (!node.is_object() || !node.contains(name)) {
+    throw std::invalid_argument(std::format(
+        R"(node {} has no "{}"; a node is {{"cost": C, "size": S, "inputs": [...]}})", index, name));
+  }
+  return node[name];
+}
+
+bool is_number_up_to(const json& value, double highest) {
+  return value.is_number() && value.get<double>() >= 0 && value.get<double>() <= highest;
+}
+
+bool is_whole_up_to(const json& value, std::int64_t highest) {
+  return is_number_up_to(value, static_cast<double>(highest)) &&
+         std::floor(value.get<double>()) == value.get<double>();
+}
+
+FileNode read_node(const json& nodes, std::size_t index) {
+  const auto refusal = [&](const char* what, const json& value, const std::string& expected) {
+    return std::invalid_argument(
+        std::format("node {} has the {} {}; expected {}", index, what, excerpt(value), expected));
+  };
+  const json& cost = field(nodes[index], "cost", index);
+  const json& size = field(nodes[index], "size", index);
+  const json& inputs = field(nodes[index], "inputs", index);
+  if (!is_number_up_to(cost, kHighestCost)) {
+    throw refusal("cost", cost, std::format("a number from 0 to {}", kHighestCost));
+  }
+  if (!is_whole_up_to(size, kMaxTotalBytes)) {
+    throw refusal("size", size, std::format("a whole number from 0 to {}", kMaxTotalBytes));
+  }
+  if (!inputs.is_array()) {
+    throw refusal("inputs", inputs, "a list of node indices");
+  }
+  FileNode node{.cost = cost.get<double>(), .size = size.get<Bytes>(), .inputs = {}};
+  const auto last = static_cast<std::int64_t>(nodes.size()) - 1;
+  for (const json& input : inputs) {
+    if (!is_whole_up_to(input, last)) {
+      throw refusal("input", input, std::format("a node index from 0 to {}", last));
+    }
+    node.inputs.push_back(input.get<NodeId>());
+  }
+  return node;
+}
+
+std::vector<FileNode> read_nodes(const json& document) {
+  if (!document.is_object() || !document.contains("nodes") || !document["nodes"].is_array() ||
+      document["nodes"].empty()) {
+    throw std::invalid_argument(R"(expected an object whose "nodes" list at least one node)");
+  }
+  const json& listed = document["nodes"];
+  if (std::ssize(listed) > kMaxNodes) {
+    throw std::invalid_argument(
+        std::format("it has {} nodes; the limit is {}", listed.size(), kMaxNodes));
+  }
+  std::vector<FileNode> nodes;
+  nodes.reserve(listed.size());
+  for (std::size_t index = 0; index < listed.size(); ++index) {
+    nodes.push_back(read_node(listed, index));
+  }
+  return nodes;
+}
+
+/// Every node that still waits has an input that does too, so following those ends on a cycle.
+std::string describe_cycle(const std::vector<FileNode>& nodes,
+                           const std::vector<std::size_t>& waiting) {
+  const auto waits = [&](NodeId node) { return waiting[node] > 0; };
+  const auto next = [&](NodeId node) { return *std::ranges::find_if(nodes[node].inputs, waits); };
+  NodeId start = 0;
+  while (!waits(start)) {
+    ++start;
+  }
+  for (std::vector<bool> seen(nodes.size()); !seen[start]; start = next(start)) {
+    seen[start] = true;
+  }
+  constexpr int kMostShown = 10;
+  std::string text = std::format("node {} reads {}", start, next(start));
+  int shown = 0;
+  for (NodeId node = next(start); node != start; node = next(node)) {
+    if (++shown > kMostShown) {
+      return std::format("{}, and so on back to {}", text, start);
+    }
+    text += std::format(", which reads {}", next(node));
+  }
+  return text;
+}
+
+/// The file's own order, if that is a valid one.
+std::vector<NodeId> topological_order(const std::vector<FileNode>& nodes) {
+  std::vector<std::size_t> waiting(nodes.size());
+  std::vector<std::vector<NodeId>> readers(nodes.size());
+  std::priority_queue<NodeId, std::vector<NodeId>, std::greater<>> ready;
+  for (NodeId node = 0; node < std::ssize(nodes); ++node) {
+    waiting[node] = nodes[node].inputs.size();
+    for (const NodeId input : nodes[node].inputs) {
+      readers[input].push_back(node);
+    }
+    if (waiting[node] == 0) {
+      ready.push(node);
+    }
+  }
+  std::vector<NodeId> order;
+  while (!ready.empty()) {
+    order.push_back(ready.top());
+    ready.pop();
+    for (const NodeId reader : readers[order.back()]) {
+      if (--waiting[reader] == 0) {
+        ready.push(reader);
+      }
+    }
+  }
+  if (order.size() < nodes.size()) {
+    throw std::invalid_argument("the graph has a cycle: " + describe_cycle(nodes, waiting));
+  }
+  return order;
+}
+
+GraphFile to_graph(const std::vector<FileNode>& nodes) {
+  GraphFile file{.graph = {}, .index_in_file = topological_order(nodes)};
+  std::vector<NodeId> position(nodes.size());
+  for (const NodeId index : file.index_in_file) {
+    position[index] = static_cast<NodeId>(file.graph.nodes.size());
+    detail::plan::Node& node = file.graph.nodes.emplace_back();
+    node.cost = nodes[index].cost;
+    node.outputs = {position[index]};
+    for (const NodeId input : nodes[index].inputs) {
+      node.inputs.push_back(position[input]);
+    }
+    file.graph.values.push_back({.bytes = nodes[index].size});
+  }
+  detail::plan::check(file.graph);
+  return file;
+}
+
+}  // namespace
+
+GraphFile read_graph_file(const std::filesystem::path& path) {
+  const std::string text = read_file(path, kMostFileBytes);
+  try {
+    return to_graph(read_nodes(parse(text)));
+  } catch (const std::invalid_argument& error) {
+    throw std::invalid_argument(std::format("cannot use '{}': {}", path.string(), error.what()));
+  }
+}
+
+}  // namespace refleet::cli

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+
+namespace refleet::cli {
+
+/// The file's bytes. Throws std::invalid_argument if it is missing, unreadable, empty or too large.
+std::string read_file(const std::filesystem::path& path, std::uint64_t most_bytes);
+
+}  // namespace refleet::cli

@@ -1,0 +1,205 @@
+#include "executor/executor.h"
+
+#include <c10/util/ScopeExit.h>
+#include <refleet/errors.h>
+#include <torch/csrc/autograd/utils/grad_layout_contract.h>
+
+#include <algorithm>
+#include <format>
+#include <optional>
+#include <utility>
+
+#include "runtime/generators.h"
+
+namespace refleet::detail {
+namespace {
+
+class Run {
+ public:
+  Run(const Program& program, std::span<const at::Tensor> inputs)
+      : program_(program),
+        inputs_(inputs),
+        storages_(program.values.size()),
+        new_gradients_(inputs.size()),
+        states_(program.generator_states) {
+    for (std::size_t value = 0; value < storages_.size(); ++value) {
+      storages_[value] = program.values[value].constant;
+    }
+    for (std::size_t index = 0; index < inputs.size(); ++index) {
+      storages_[program.inputs[index].value] = inputs[index].storage();
+    }
+    for (const GeneratorUse& use : program.generators) {
+      states_[use.initial_state] = copy_of(use.generator);
+    }
+  }
+
+  std::optional<GuardMiss> step(const Instruction& instruction) {
+    const Op& op = program_.ops[instruction.op];
+    if (op.handle) {
+      const torch::jit::Stack results = call(op, instruction);
+      if (op.guard) {
+        if (std::string outcome = describe_outcome(results); outcome != *op.guard) {
+          return GuardMiss{.op = instruction.op, .outcome = std::move(outcome)};
+        }
+      }
+      keep_results(op, results);
+    } else {
+      accumulate(op, instruction);
+    }
+    for (const ValueId value : instruction.frees) {
+      storages_[value] = {};
+    }
+    return std::nullopt;
+  }
+
+  std::vector<at::Tensor> commit() {
+    std::vector<at::Tensor> outputs;
+    outputs.reserve(program_.outputs.size());
+    for (const TensorRef& output : program_.outputs) {
+      const bool is_constant = program_.values[output.value].origin == Value::Origin::kConstant;
+      outputs.push_back(is_constant
+                            ? make_tensor(clone_storage(storages_[output.value]), output.geometry)
+                            : tensor(output));
+    }
+    for (std::size_t index = 0; index < inputs_.size(); ++index) {
+      const Input& input = program_.inputs[index];
+      if (input.final_value != input.value) {
+        as_bytes(storages_[input.value]).copy_(as_bytes(storages_[input.final_value]));
+      }
+      if (new_gradients_[index].defined()) {
+        inputs_[index].mutable_grad() = std::move(new_gradients_[index]);
+      }
+    }
+    for (const GeneratorUse& use : program_.generators) {
+      assign_state(use.generator, states_[use.final_state]);
+    }
+    return outputs;
+  }
+
+ private:
+  [[nodiscard]] at::Tensor tensor(const TensorRef& ref) const {
+    return make_tensor(storages_[ref.value], ref.geometry);
+  }
+
+  /// An op may have returned memory that it keeps, or that it also returned as something else.
+  [[nodiscard]] bool owns(ValueId value) const {
+    return storages_[value].use_count() == 1 && storages_[value].resizable();
+  }
+
+  torch::jit::Stack call(const Op& op, const Instruction& instruction) {
+    const bool reuses = instruction.reused != kNone && owns(instruction.reused);
+    for (const Write& write : op.writes) {
+      const bool dies = std::ranges::count(instruction.frees, write.before) > 0;
+      const c10::Storage& before = storages_[write.before];
+      storages_[write.after] = dies && owns(write.before) ? before : clone_storage(before);
+    }
+    torch::jit::Stack stack = copy_arguments(op.arguments, op.operands);
+    for (const Operand& operand : op.operands) {
+      set_operand(stack, operand, operand_tensor(op, operand));
+    }
+    if (reuses) {
+      stack.emplace_back(make_tensor(storages_[instruction.reused], op.results[0].geometry));
+    }
+    const c10::OperatorHandle& handle = *(reuses ? instruction.overload : op.handle);
+    if (op.draw) {
+      call_drawing(op, *op.draw, handle, stack);
+    } else {
+      op.mode.call(handle, stack);
+    }
+    return stack;
+  }
+
+  [[nodiscard]] at::Tensor operand_tensor(const Op& op, const Operand& operand) const {
+    if (operand.ref.value == kNone) {
+      return make_dataless_tensor(operand.device, operand.ref.geometry);
+    }
+    const auto write = std::ranges::find(op.writes, operand.ref.value, &Write::before);
+    const ValueId value = write == op.writes.end() ? operand.ref.value : write->after;
+    at::Tensor result = make_tensor(storages_[value], operand.ref.geometry);
+    // Some kernels prepare for backward only if an argument needs a gradient.
+    if (operand.requires_grad) {
+      result.set_requires_grad(true);
+    }
+    return result;
+  }
+
+  /// Where it can, the op draws from a copy, so that other threads cannot come between.
+  void call_drawing(const Op& op, const Draw& draw, const c10::OperatorHandle& handle,
+                    torch::jit::Stack& stack) {
+    if (draw.argument != kNone) {
+      at::Generator generator = states_[draw.state_before].clone();
+      stack[draw.argument] = generator;
+      op.mode.call(handle, stack);
+      states_[draw.state_after] = std::move(generator);
+      return;
+    }
+    const at::Generator& real = program_.generators[draw.generator].generator;
+    const auto restore = c10::make_scope_exit([&, was = copy_of(real)] { assign_state(real, was); });
+    assign_state(real, states_[draw.state_before]);
+    op.mode.call(handle, stack);
+    states_[draw.state_after] = copy_of(real);
+  }
+
+  void keep_results(const Op& op, const torch::jit::Stack& results) {
+    std::size_t index = 0;
+    for_each_tensor(results, [&](const at::Tensor& result, int /*position*/, int /*element*/) {
+      const TensorRef& expected = op.results.at(index++);
+      if (expected.value == kNone) {
+        return;
+      }
+      if (!result.defined() || Geometry::of(result) != expected.geometry) {
+        throw CaptureError(std::format(
+            "{} returned {} with another shape or layout than when it was captured, although it "
+            "does not declare that these depend on values. Run this step without compile.",
+            op.name(), expected.geometry.type_name()));
+      }
+      if (std::ranges::count(op.made, expected.value) > 0) {
+        storages_[expected.value] = result.storage();
+      }
+    });
+  }
+
+  /// A new gradient is held back until the step has succeeded. An existing one is added to at once,
+  /// as in the plain step, since holding both would cost its size.
+  void accumulate(const Op& op, const Instruction& instruction) {
+    const at::Tensor& leaf = inputs_[op.leaf];
+    const bool takes_over = instruction.reused != kNone && owns(instruction.reused);
+    const at::Tensor gradient = tensor(op.operands[0].ref);
+    at::Tensor& pending = new_gradients_[op.leaf];
+    const at::Tensor& sum = pending.defined() ? pending : leaf.grad();
+    if (!sum.defined()) {
+      pending = takes_over ? gradient : torch::autograd::utils::clone_obey_contract(gradient, leaf);
+    } else if (sum.layout() != c10::kStrided) {
+      pending = gradient.add(sum);
+    } else {
+      sum.add_(gradient);
+      sum.unsafeGetTensorImpl()->bump_version();
+    }
+  }
+
+  const Program& program_;
+  std::span<const at::Tensor> inputs_;
+  /// By value: its latest computation.
+  std::vector<c10::Storage> storages_;
+  /// By input.
+  std::vector<at::Tensor> new_gradients_;
+  /// By generator state.
+  std::vector<at::Generator> states_;
+};
+
+}  // namespace
+
+std::variant<std::vector<at::Tensor>, GuardMiss> execute(const Program& program,
+                                                         const Schedule& schedule,
+                                                         std::span<const at::Tensor> inputs) {
+  const KernelScope kernels;
+  Run run(program, inputs);
+  for (const Instruction& instruction : schedule) {
+    if (std::optional<GuardMiss> miss = run.step(instruction)) {
+      return std::move(*miss);
+    }
+  }
+  return run.commit();
+}
+
+}  // namespace refleet::detail

@@ -1,0 +1,29 @@
+// Runs a scheduled program on ATen's kernels.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstddef>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "program/program.h"
+#include "program/schedule.h"
+
+namespace refleet::detail {
+
+struct GuardMiss {
+  OpId op = kNone;
+  /// What the op showed this time.
+  std::string outcome;
+};
+
+/// Returns the program's outputs, after adding to the inputs' gradients and storing what the step
+/// writes; or the first guard that failed, with nothing changed.
+std::variant<std::vector<at::Tensor>, GuardMiss> execute(const Program& program,
+                                                         const Schedule& schedule,
+                                                         std::span<const at::Tensor> inputs);
+
+}  // namespace refleet::detail

@@ -1,0 +1,355 @@
+#include <refleet/detail/compiled_step.h>
+#include <refleet/errors.h>
+
+#include <algorithm>
+#include <format>
+#include <functional>
+#include <mutex>
+#include <stdexcept>
+#include <utility>
+#include <variant>
+
+#include "capture/refusal.h"
+#include "fleet/binding.h"
+#include "fleet/program_cache.h"
+#include "fleet/report_text.h"
+#include "fleet/sizes.h"
+#include "passes/defer_gradients.h"
+#include "program/comparison.h"
+#include "program/printer.h"
+#include "runtime/memory_meter.h"
+#include "runtime/op_tap.h"
+
+namespace refleet::detail {
+namespace {
+
+/// Guards have not settled if this many outcomes are new within so many steps of one key.
+constexpr std::size_t kMostSurprises = 6;
+constexpr std::int64_t kSurpriseWindow = 32;
+constexpr int kCapturesInARowToWarnAt = 16;
+/// "auto" leaves the rest to the optimizer and to fragmentation.
+constexpr double kAutoPercent = 90;
+
+/// One call, as it goes through the core.
+struct Call {
+  const StepCall& described;
+  StepFunction& function;
+  CallInputs inputs;
+  std::shared_ptr<Family> family;
+};
+
+[[noreturn]] void refuse_unsettled(const std::string& guard) {
+  throw Refusal(
+      std::format("its guards do not settle: {} keeps showing new values or shapes, and each "
+                  "needs a program of its own",
+                  guard),
+      "If the value only feeds a log line, return the tensor from the loss function and call "
+      "item() outside. If it steers the code (layer drop, routing to experts, boolean indexing), "
+      "use masks or torch.where")
+      .at({});
+}
+
+void note_surprise(Family& family, const std::string& guard) {
+  std::erase_if(family.surprises,
+                [&](std::int64_t step) { return step <= family.steps - kSurpriseWindow; });
+  if (family.surprises.size() + 1 >= kMostSurprises) {
+    refuse_unsettled(guard);
+  }
+  family.surprises.push_back(family.steps);
+}
+
+/// C++ modules can swap a member tensor without telling anyone, but the old one then loses a holder.
+std::vector<std::size_t> count_holders(const Call& call, const std::vector<at::Tensor>& inputs) {
+  std::vector<std::size_t> holders(inputs.size());
+  for (std::size_t index = 0; index < inputs.size() && !call.described.sees_rebinding; ++index) {
+    holders[index] = inputs[index].use_count();
+  }
+  for (const int argument : call.inputs.arguments) {
+    holders[argument] = 0;
+  }
+  return holders;
+}
+
+}  // namespace
+
+class CompiledStep::Core {
+ public:
+  explicit Core(const CompileOptions& options) : options_(options) {
+    if (options.verify_every && *options.verify_every < 1) {
+      throw std::invalid_argument(std::format(
+          "verify_every is {}; give a number of steps from 1 up, or none", *options.verify_every));
+    }
+  }
+
+  Returned run(const StepCall& described, StepFunction& function) {
+    const std::unique_lock turn = take_turn();
+    const Call call = begin(described, function);
+    CachedProgram* program = latest_valid(call);
+    bool captured = false;
+    for (;;) {
+      if (program == nullptr || is_due_for_check(*program)) {
+        program = &capture_and_match(call);
+        captured = true;
+      }
+      auto outcome = attempt(call, *program);
+      if (auto* returned = std::get_if<Returned>(&outcome)) {
+        ++call.family->steps;
+        note_step(call, *program, captured);
+        return std::move(*returned);
+      }
+      const GuardMiss& miss = std::get<GuardMiss>(outcome);
+      if (captured) {
+        refuse_unsettled(program->capture.program.ops[miss.op].label());
+      }
+      program = cache_.successor(*program, miss);
+    }
+  }
+
+  void prepare(const StepCall& described, StepFunction& function) {
+    const std::unique_lock turn = take_turn();
+    const Call call = begin(described, function);
+    CachedProgram* program = latest_valid(call);
+    make_ready(call, program != nullptr ? *program : capture_and_match(call));
+  }
+
+  void reset() {
+    const std::unique_lock turn = take_turn();
+    cache_.clear();
+  }
+
+  Report report() const {
+    const std::unique_lock turn = take_turn();
+    const auto [cached, planned] = latest();
+    const Program& program = cached.capture.program;
+    return {.budget_bytes = cached.budget_bytes,
+            .peak_bytes = planned.plan.peak,
+            .plain_peak_bytes = cached.capture.plain_peak_bytes,
+            .capture_peak_bytes = cached.capture.peak_bytes,
+            .measured_peak_bytes = cached.measured_peak_bytes,
+            .recomputed_ops = std::ssize(planned.schedule) - std::ssize(program.ops),
+            .predicted_overhead = planned.overhead(),
+            .details = describe_recomputation(program, planned) + describe_peak(program, planned)};
+  }
+
+  std::string program() const {
+    const std::unique_lock turn = take_turn();
+    const auto [cached, planned] = latest();
+    return print_program(cached.capture.program, planned.schedule);
+  }
+
+ private:
+  /// Under a capture, waiting for the turn could mean waiting for ourselves.
+  std::unique_lock<std::mutex> take_turn() const {
+    if (OpTap::is_open()) {
+      throw Refusal("it uses a compiled step inside itself", "Call the inner loss function directly")
+          .at({});
+    }
+    return std::unique_lock(mutex_);
+  }
+
+  std::pair<const CachedProgram&, const PlannedProgram&> latest() const {
+    const CachedProgram* cached = cache_.latest();
+    if (cached == nullptr || !cached->planned) {
+      throw std::runtime_error("the step has no program yet; call it, or its prepare(), first");
+    }
+    return {*cached, *cached->planned};
+  }
+
+  Call begin(const StepCall& described, StepFunction& function) const {
+    CallInputs inputs(described);
+    auto family = cache_.family(std::format("{} {}{}{}", described.key.size(), described.key,
+                                            describe_settings(inputs.device.type()),
+                                            inputs.describe()));
+    return {.described = described,
+            .function = function,
+            .inputs = std::move(inputs),
+            .family = std::move(family)};
+  }
+
+  /// Also drops the family's programs whose tensors may have been swapped for others.
+  CachedProgram* latest_valid(const Call& call) {
+    CachedProgram* found = nullptr;
+    for (CachedProgram* program : cache_.members(*call.family)) {
+      const auto inputs = bind_inputs(program->capture.program, call.inputs);
+      if (!inputs || (!program->holders.empty() &&
+                      !std::ranges::equal(count_holders(call, *inputs), program->holders,
+                                          std::greater_equal()))) {
+        cache_.retire(*program);
+      } else if (found == nullptr) {
+        found = program;
+      }
+    }
+    return found;
+  }
+
+  bool is_due_for_check(const CachedProgram& program) const {
+    if (!program.confirmed_at) {
+      return program.runs > 0;
+    }
+    return options_.verify_every && program.runs - *program.confirmed_at >= *options_.verify_every;
+  }
+
+  /// Captures the step, and returns the cached program that this confirms, or a new one.
+  CachedProgram& capture_and_match(const Call& call) {
+    const std::vector<CachedProgram*> members = cache_.members(*call.family);
+    std::vector<at::Generator> generators = call.described.generators;
+    for (const CachedProgram* member : members) {
+      for (const GeneratorUse& use : member->capture.program.generators) {
+        generators.push_back(use.generator);
+      }
+    }
+    Capture fresh = capture(call.function, call.inputs, generators, capture_allowance());
+    defer_gradients(fresh.program);
+    std::string new_outcome;
+    for (CachedProgram* member : members) {
+      Comparison comparison = compare(member->capture.program, fresh.program);
+      if (comparison.verdict == Comparison::Verdict::kOtherOutcome) {
+        new_outcome = std::move(comparison.difference);
+      } else if (comparison.verdict == Comparison::Verdict::kSame &&
+                 member->capture.signature == fresh.signature) {
+        member->confirmed_at = member->runs;
+        member->capture.peak_bytes = fresh.peak_bytes;
+        return *member;
+      } else {
+        throw Refusal(
+            std::format("two captures of it differ, although no guard did: {}. It depends on "
+                        "something that a program cannot follow, such as a counter, a clock, a "
+                        "random number from outside torch, or a tensor that it rebinds",
+                        comparison.difference.empty() ? "it returns other plain values"
+                                                      : comparison.difference),
+            "Pass what changes as a tensor argument, or update a buffer in place")
+            .at({});
+      }
+    }
+    if (!members.empty()) {
+      note_surprise(*call.family, new_outcome);
+    }
+    CachedProgram program;
+    program.family = call.family;
+    program.capture = std::move(fresh);
+    return cache_.insert(std::move(program));
+  }
+
+  std::int64_t capture_allowance() const {
+    const BudgetRule& rule = rule_of(options_.memory_budget);
+    return rule.kind == BudgetRule::Kind::kNone ? kUnlimitedBytes : rule.bytes;
+  }
+
+  /// Nothing for "min".
+  std::optional<std::int64_t> budget_for(const Capture& capture) const {
+    const BudgetRule& rule = rule_of(options_.memory_budget);
+    switch (rule.kind) {
+      case BudgetRule::Kind::kNone:
+        return kUnlimitedBytes;
+      case BudgetRule::Kind::kBytes:
+        return rule.bytes;
+      case BudgetRule::Kind::kPercent:
+        return percent_of(capture.plain_peak_bytes, rule.percent);
+      case BudgetRule::Kind::kAuto:
+        return percent_of(available_memory(capture.program.device), kAutoPercent);
+      case BudgetRule::Kind::kSmallest:
+        break;
+    }
+    return std::nullopt;
+  }
+
+  /// Gives the program a plan that suits the call, and returns its inputs.
+  std::vector<at::Tensor> make_ready(const Call& call, CachedProgram& cached) {
+    const Program& program = cached.capture.program;
+    std::optional<std::vector<at::Tensor>> inputs = bind_inputs(program, call.inputs);
+    if (!inputs) {
+      cache_.retire(cached);
+      throw Refusal("it rebinds or reshapes a tensor that it reads from its closure",
+                    "Write into that tensor with copy_()")
+          .at({});
+    }
+    require_separate_writes(program, call.inputs, *inputs);
+    cache_.touch(cached);
+    if (!cached.planned || !cached.planned->suits(*inputs)) {
+      const std::optional<std::int64_t> budget = budget_for(cached.capture);
+      PlannedProgram planned = plan_program(program, *inputs, budget, cache_.plans());
+      if (budget && planned.plan.peak > *budget) {
+        throw BudgetError(
+            std::format("no plan fits the memory budget of {} ({} bytes). The smallest found needs "
+                        "{} ({} bytes), and the plain step {}. Raise the budget or shrink the "
+                        "batch.\n{}",
+                        format_bytes(*budget), *budget, format_bytes(planned.plan.peak),
+                        planned.plan.peak, format_bytes(cached.capture.plain_peak_bytes),
+                        describe_peak(program, planned)),
+            planned.plan.peak);
+      }
+      cached.planned = std::move(planned);
+      cached.budget_bytes = budget == kUnlimitedBytes ? std::nullopt : budget;
+    }
+    cached.holders = count_holders(call, *inputs);
+    return std::move(*inputs);
+  }
+
+  std::variant<Returned, GuardMiss> attempt(const Call& call, CachedProgram& cached) {
+    const std::vector<at::Tensor> inputs = make_ready(call, cached);
+    const Program& program = cached.capture.program;
+    const PlannedProgram& planned = latest().second;
+    const auto meter = MemoryMeter::start(
+        program.device, cached.budget_bytes.value_or(std::max(capture_allowance(), planned.plan.peak)));
+    auto outcome = execute(program, planned.schedule, inputs);
+    if (auto* miss = std::get_if<GuardMiss>(&outcome)) {
+      return std::move(*miss);
+    }
+    update_originals(program, call.inputs, inputs);
+    ++cached.runs;
+    cached.measured_peak_bytes = meter->peak();
+    return Returned{.tensors = std::move(std::get<std::vector<at::Tensor>>(outcome)),
+                    .layout = cached.capture.layout,
+                    .signature = {}};
+  }
+
+  void note_step(const Call& call, const CachedProgram& program, bool captured) {
+    captures_in_a_row_ = captured && program.runs == 1 ? captures_in_a_row_ + 1 : 0;
+    if (captures_in_a_row_ == kCapturesInARowToWarnAt) {
+      call.function.warn(std::format(
+          "refleet has captured a new program at each of the last {} steps, which is slow: a shape "
+          "or a plain value keeps changing. Pad batches to a few shapes, and pass changing numbers "
+          "as tensors.",
+          kCapturesInARowToWarnAt));
+    }
+    if (program.budget_bytes && program.measured_peak_bytes > *program.budget_bytes &&
+        !std::exchange(warned_of_overrun_, true)) {
+      call.function.warn(std::format(
+          "a step took {} bytes, over its budget of {}: a kernel needed more temporary memory than "
+          "when it was captured. Lower the budget by the difference.",
+          program.measured_peak_bytes, *program.budget_bytes));
+    }
+  }
+
+  CompileOptions options_;
+  mutable std::mutex mutex_;
+  ProgramCache cache_;
+  int captures_in_a_row_ = 0;
+  bool warned_of_overrun_ = false;
+};
+
+CompiledStep::CompiledStep(const CompileOptions& options) : core_(std::make_unique<Core>(options)) {}
+
+CompiledStep::~CompiledStep() = default;
+
+Returned CompiledStep::run(const StepCall& call, StepFunction& function) {
+  return core_->run(call, function);
+}
+
+void CompiledStep::prepare(const StepCall& call, StepFunction& function) {
+  core_->prepare(call, function);
+}
+
+void CompiledStep::reset() {
+  core_->reset();
+}
+
+Report CompiledStep::report() const {
+  return core_->report();
+}
+
+std::string CompiledStep::program() const {
+  return core_->program();
+}
+
+}  // namespace refleet::detail

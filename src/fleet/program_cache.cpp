@@ -1,0 +1,83 @@
+#include "fleet/program_cache.h"
+
+#include <algorithm>
+#include <span>
+#include <utility>
+
+namespace refleet::detail {
+
+std::shared_ptr<Family> ProgramCache::family(std::string key) const {
+  for (const CachedProgram& program : programs_) {
+    if (program.family->key == key) {
+      return program.family;
+    }
+  }
+  auto family = std::make_shared<Family>();
+  family->key = std::move(key);
+  return family;
+}
+
+std::vector<CachedProgram*> ProgramCache::members(const Family& family) {
+  std::vector<CachedProgram*> found;
+  for (CachedProgram& program : programs_) {
+    if (program.family.get() == &family) {
+      found.push_back(&program);
+    }
+  }
+  return found;
+}
+
+CachedProgram* ProgramCache::successor(const CachedProgram& failed, const GuardMiss& miss) {
+  const auto passed = std::span(failed.capture.program.ops).first(miss.op);
+  for (CachedProgram* candidate : members(*failed.family)) {
+    const std::span ops(candidate->capture.program.ops);
+    if (ops.size() > passed.size() && ops[miss.op].guard == miss.outcome &&
+        std::ranges::equal(passed, ops.first(miss.op), {}, &Op::guard, &Op::guard)) {
+      return candidate;
+    }
+  }
+  return nullptr;
+}
+
+const CachedProgram* ProgramCache::latest() const {
+  return programs_.empty() ? nullptr : &programs_.front();
+}
+
+std::vector<const PlannedProgram*> ProgramCache::plans() const {
+  std::vector<const PlannedProgram*> found;
+  if (retired_plan_) {
+    found.push_back(&*retired_plan_);
+  }
+  for (const CachedProgram& program : programs_) {
+    if (program.planned) {
+      found.push_back(&*program.planned);
+    }
+  }
+  return found;
+}
+
+CachedProgram& ProgramCache::insert(CachedProgram program) {
+  programs_.push_front(std::move(program));
+  if (programs_.size() > kCapacity) {
+    programs_.pop_back();
+  }
+  return programs_.front();
+}
+
+void ProgramCache::touch(const CachedProgram& program) {
+  const auto place =
+      std::ranges::find_if(programs_, [&](const CachedProgram& other) { return &other == &program; });
+  programs_.splice(programs_.begin(), programs_, place);
+}
+
+void ProgramCache::clear() {
+  programs_.clear();
+  retired_plan_.reset();
+}
+
+void ProgramCache::retire(CachedProgram& program) {
+  retired_plan_ = std::move(program.planned);
+  programs_.remove_if([&](const CachedProgram& other) { return &other == &program; });
+}
+
+}  // namespace refleet::detail

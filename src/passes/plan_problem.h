@@ -1,0 +1,50 @@
+// A program as the planner's graph, and the planner's answer as a schedule.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "plan/graph.h"
+#include "plan/validator.h"
+#include "program/program.h"
+#include "program/reuse.h"
+#include "program/schedule.h"
+
+namespace refleet::detail {
+
+/// Node i is op i. One more node at the end stands for handing out the results.
+class PlanProblem {
+ public:
+  /// Gradients that do not exist yet in `inputs` count against the budget.
+  PlanProblem(const Program& program, std::span<const at::Tensor> inputs);
+
+  [[nodiscard]] const plan::Graph& graph() const { return graph_; }
+  /// The program's value behind one of the graph's, or kNone for a gradient.
+  [[nodiscard]] ValueId value_of(plan::ValueId value) const { return program_values_[value]; }
+  [[nodiscard]] Schedule to_schedule(const plan::Schedule& nodes,
+                                     const plan::Simulation& simulation) const;
+
+ private:
+  plan::ValueId add_value(ValueId value, plan::Bytes bytes);
+  plan::Node make_node(const Op& op);
+  void add_gradient(plan::Node& node, const Op& op);
+  void add_overwrite(plan::Node& node, std::span<const ValueId> candidates, plan::ValueId output,
+                     bool must_copy) const;
+  void add_order();
+  void add_final_node();
+  [[nodiscard]] plan::Bytes counted_bytes(ValueId value) const;
+
+  const Program& program_;
+  plan::Graph graph_;
+  /// By the program's value: the graph's, or kNone for those that exist before the step.
+  std::vector<plan::ValueId> graph_values_;
+  std::vector<ValueId> program_values_;
+  /// By op.
+  std::vector<std::optional<Reuse>> reuses_;
+  plan::Bytes generator_state_bytes_ = 0;
+};
+
+}  // namespace refleet::detail

@@ -1,0 +1,100 @@
+#include "plan/graph.h"
+
+#include <algorithm>
+#include <cmath>
+#include <format>
+#include <numeric>
+#include <stdexcept>
+#include <utility>
+
+namespace refleet::detail::plan {
+namespace {
+
+template <typename... Args>
+void require(bool holds, std::format_string<Args...> format, Args&&... args) {
+  if (!holds) {
+    throw std::invalid_argument(std::format(format, std::forward<Args>(args)...));
+  }
+}
+
+bool contains(const std::vector<ValueId>& values, ValueId value) {
+  return std::ranges::find(values, value) != values.end();
+}
+
+void check_sizes(const Graph& graph) {
+  Bytes total = 0;
+  const auto add = [&](Bytes bytes) {
+    require(bytes >= 0, "a size is negative: {}", bytes);
+    require(bytes <= kMaxTotalBytes - total, "the sizes add up to more than {}", kMaxTotalBytes);
+    total += bytes;
+  };
+  for (const Value& value : graph.values) {
+    add(value.bytes);
+  }
+  for (const Node& node : graph.nodes) {
+    add(node.temporary);
+  }
+}
+
+void check_overwrites(const Graph& graph, NodeId id) {
+  const Node& node = graph.nodes[id];
+  std::vector<ValueId> claimed;
+  const auto claim = [&](ValueId value) {
+    require(!contains(claimed, value), "node {} has value {} in two overwrites", id, value);
+    claimed.push_back(value);
+  };
+  for (const Overwrite& overwrite : node.overwrites) {
+    require(contains(node.outputs, overwrite.output), "node {} overwrites for no output", id);
+    claim(overwrite.output);
+    for (const ValueId input : overwrite.candidates) {
+      require(contains(node.inputs, input) &&
+                  graph.values[input].bytes == graph.values[overwrite.output].bytes,
+              "node {} overwrites value {}, which is not an input of the output's size", id, input);
+      claim(input);
+    }
+  }
+}
+
+}  // namespace
+
+void check(const Graph& graph) {
+  require(std::ssize(graph.nodes) <= kMaxNodes, "the graph has {} nodes; the limit is {}",
+          graph.nodes.size(), kMaxNodes);
+  check_sizes(graph);
+  std::vector<bool> made(graph.values.size());
+  const auto exists = [&](ValueId value) { return value >= 0 && value < std::ssize(made); };
+  for (NodeId id = 0; id < std::ssize(graph.nodes); ++id) {
+    const Node& node = graph.nodes[id];
+    require(std::isfinite(node.cost) && node.cost >= 0, "node {} has the cost {}", id, node.cost);
+    for (const ValueId input : node.inputs) {
+      require(exists(input) && made[input], "node {} reads value {}, which no earlier node makes",
+              id, input);
+    }
+    for (const ValueId output : node.outputs) {
+      require(exists(output) && !made[output], "node {} makes value {}, which is unknown or made",
+              id, output);
+      made[output] = true;
+    }
+    for (const NodeId earlier : node.after) {
+      require(earlier >= 0 && earlier < id, "node {} must follow node {}, which is not before it",
+              id, earlier);
+    }
+    check_overwrites(graph, id);
+  }
+  const auto orphan = std::ranges::find(made, false);
+  require(orphan == made.end(), "no node makes value {}", orphan - made.begin());
+}
+
+Schedule given_order(const Graph& graph) {
+  Schedule schedule(graph.nodes.size());
+  std::iota(schedule.begin(), schedule.end(), 0);
+  return schedule;
+}
+
+bool same_structure(const Graph& left, const Graph& right) {
+  return std::ranges::equal(left.nodes, right.nodes, [](const Node& a, const Node& b) {
+    return a.inputs == b.inputs && a.outputs == b.outputs && a.after == b.after && a.once == b.once;
+  });
+}
+
+}  // namespace refleet::detail::plan

@@ -1,0 +1,26 @@
+// The planner's entry points. Every plan that they return has passed the validator.
+#pragma once
+
+#include <cstdint>
+
+#include "plan/graph.h"
+
+namespace refleet::detail::plan {
+
+struct SearchOptions {
+  /// Scales the number of moves. The search counts moves, not seconds, so that it repeats exactly.
+  double effort = 1;
+  /// A schedule of a graph with the same structure, to refine instead of starting afresh.
+  Schedule start{};
+  /// The most moves to spend on that. The full search follows only if the result does not fit.
+  std::int64_t refining_moves = 0;
+};
+
+/// The cheapest plan found whose peak is at most `budget`. If none is found, the plan returned is
+/// over the budget, and its peak is a budget for which this function succeeds whatever the costs.
+Plan fit_budget(const Graph& graph, Bytes budget, const SearchOptions& options = {});
+
+/// The smallest plan found that costs at most `cost_ratio` times the given order.
+Plan minimize_peak(const Graph& graph, double cost_ratio, const SearchOptions& options = {});
+
+}  // namespace refleet::detail::plan

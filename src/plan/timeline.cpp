@@ -1,0 +1,304 @@
+#include "plan/timeline.h"
+
+#include <algorithm>
+#include <iterator>
+#include <numeric>
+#include <ranges>
+
+namespace refleet::detail::plan {
+namespace {
+
+constexpr Slot kSlotsPerStep = 4;
+/// Free slots at the end, so that even a tiny graph has room for repeats.
+constexpr Slot kSpareSlots = 16;
+
+}  // namespace
+
+Timeline::Timeline(const Graph& graph, const Topology& topology)
+    : graph_(graph),
+      topology_(topology),
+      runs_(graph.nodes.size()),
+      lifetimes_(graph.values.size()),
+      is_stale_(graph.values.size()) {}
+
+void Timeline::load(const Schedule& schedule) {
+  const auto steps = static_cast<Slot>(schedule.size());
+  node_at_.assign((steps * kSlotsPerStep) + kSpareSlots, kEmpty);
+  surcharges_.assign(node_at_.size(), {});
+  for (auto& runs : runs_) {
+    runs.clear();
+  }
+  for (auto& lifetimes : lifetimes_) {
+    lifetimes.clear();
+  }
+  totals_ = {};
+  for (Slot step = 0; step < steps; ++step) {
+    place(schedule[step], ((step + 1) * kSlotsPerStep) - 1);
+  }
+  std::ignore = settle();
+  std::vector<Bytes> bytes(node_at_.size() + 1);
+  for (const RangeEdit& range : range_edits_) {
+    bytes[range.first] += range.bytes;
+    bytes[range.last + 1] -= range.bytes;
+  }
+  std::partial_sum(bytes.begin(), bytes.end(), bytes.begin());
+  bytes.pop_back();
+  profile_ = MemoryProfile(bytes);
+  commit();
+}
+
+Schedule Timeline::schedule() const {
+  Schedule schedule;
+  schedule.reserve(totals_.steps);
+  std::ranges::copy_if(node_at_, std::back_inserter(schedule),
+                       [](NodeId node) { return node != kEmpty; });
+  return schedule;
+}
+
+void Timeline::place(NodeId node, Slot slot) {
+  edit(slot, node);
+}
+
+void Timeline::remove(Slot slot) {
+  edit(slot, kEmpty);
+}
+
+void Timeline::assign(Slot slot, NodeId node) {
+  if (node == kEmpty) {
+    std::erase(runs_[node_at_[slot]], slot);
+  } else {
+    runs_[node].insert(std::ranges::upper_bound(runs_[node], slot), slot);
+  }
+  node_at_[slot] = node;
+}
+
+void Timeline::edit(Slot slot, NodeId node) {
+  const Node& touched = graph_.nodes[node == kEmpty ? node_at_[slot] : node];
+  totals_.cost += node == kEmpty ? -touched.cost : touched.cost;
+  totals_.steps += node == kEmpty ? -1 : 1;
+  slot_edits_.push_back({.slot = slot, .previous = node_at_[slot]});
+  assign(slot, node);
+  stale_slots_.push_back(slot);
+  for (const ValueId input : touched.inputs) {
+    mark_stale(input);
+  }
+  for (const ValueId output : touched.outputs) {
+    mark_stale(output);
+  }
+}
+
+void Timeline::mark_stale(ValueId value) {
+  if (is_stale_[value] == 0) {
+    is_stale_[value] = 1;
+    stale_values_.push_back(value);
+  }
+}
+
+const Lifetime* Timeline::lifetime_before(ValueId value, Slot slot) const {
+  for (const Lifetime& lifetime : std::views::reverse(lifetimes_[value])) {
+    if (lifetime.start < slot) {
+      return &lifetime;
+    }
+  }
+  return nullptr;
+}
+
+bool Timeline::may_start_at(NodeId node, Slot slot) const {
+  return std::ranges::all_of(topology_.successors[node], [&](NodeId later) {
+    return runs_[later].empty() || runs_[later].front() > slot;
+  });
+}
+
+bool Timeline::is_ordered(NodeId node) const {
+  const std::vector<Slot>& runs = runs_[node];
+  if (runs.empty() || (graph_.nodes[node].once && runs.size() > 1)) {
+    return false;
+  }
+  return may_start_at(node, runs.front()) &&
+         std::ranges::all_of(topology_.predecessors[node], [&](NodeId earlier) {
+           return !runs_[earlier].empty() && runs_[earlier].front() < runs.front();
+         });
+}
+
+bool Timeline::settle() {
+  for (const SlotEdit& edit : slot_edits_) {
+    const NodeId node = edit.previous == kEmpty ? node_at_[edit.slot] : edit.previous;
+    if (node != kEmpty && !is_ordered(node)) {
+      return false;
+    }
+  }
+  while (!stale_values_.empty()) {
+    for (const ValueId value : stale_values_) {
+      is_stale_[value] = 0;
+      refresh_lifetimes(value);
+      if (lifetimes_[value].size() > 1) {
+        maybe_unread_.push_back(topology_.producer[value]);
+      }
+    }
+    stale_values_.clear();
+    for (const NodeId node : maybe_unread_) {
+      drop_unread_runs(node);
+    }
+    maybe_unread_.clear();
+  }
+  for (const Slot slot : stale_slots_) {
+    refresh_surcharge(slot);
+  }
+  stale_slots_.clear();
+  return true;
+}
+
+void Timeline::refresh_lifetimes(ValueId value) {
+  std::vector<Lifetime>& lifetimes = lifetimes_[value];
+  const std::size_t first_saved = saved_lifetimes_.size();
+  lifetime_edits_.push_back({.value = value, .first_saved = first_saved});
+  for (const Lifetime& lifetime : lifetimes) {
+    saved_lifetimes_.push_back(lifetime);
+  }
+  lifetimes.clear();
+  for (const Slot start : runs_[topology_.producer[value]]) {
+    lifetimes.push_back({.start = start, .end = start});
+  }
+  for (const NodeId consumer : topology_.consumers[value]) {
+    std::size_t index = 0;
+    for (const Slot use : runs_[consumer]) {
+      while (index + 1 < lifetimes.size() && lifetimes[index + 1].start < use) {
+        ++index;
+      }
+      lifetimes[index].end = std::max(lifetimes[index].end, use);
+    }
+  }
+  if (graph_.values[value].pinned) {
+    lifetimes.back().end = slots();
+  }
+  charge_difference(std::span(saved_lifetimes_).subspan(first_saved), lifetimes,
+                    graph_.values[value].bytes);
+}
+
+void Timeline::charge_difference(std::span<const Lifetime> before, std::span<const Lifetime> after,
+                                 Bytes bytes) {
+  std::size_t old_index = 0;
+  std::size_t new_index = 0;
+  while (old_index < before.size() || new_index < after.size()) {
+    const Lifetime none{.start = slots(), .end = slots()};
+    const Lifetime was = old_index < before.size() ? before[old_index] : none;
+    const Lifetime now = new_index < after.size() ? after[new_index] : none;
+    if (was.start > now.end && now != none) {
+      charge(now.start, now.end, bytes);
+      stale_slots_.push_back(now.end);
+      ++new_index;
+    } else if (now.start > was.end || now == none) {
+      charge(was.start, was.end, -bytes);
+      stale_slots_.push_back(was.end);
+      ++old_index;
+    } else if (was == none) {
+      charge(now.start, now.end, bytes);
+      ++new_index;
+    } else {
+      // Overlapping lifetimes: only their ends need to move.
+      charge(now.start, was.start - 1, bytes);
+      charge(was.start, now.start - 1, -bytes);
+      charge(was.end + 1, now.end, bytes);
+      charge(now.end + 1, was.end, -bytes);
+      if (was.end != now.end) {
+        stale_slots_.push_back(was.end);
+        stale_slots_.push_back(now.end);
+      }
+      ++old_index;
+      ++new_index;
+    }
+  }
+}
+
+void Timeline::charge(Slot first, Slot last, Bytes bytes) {
+  last = std::min(last, slots() - 1);
+  if (first <= last && bytes != 0) {
+    range_edits_.push_back({.first = first, .last = last, .bytes = bytes});
+    totals_.area += static_cast<double>(bytes) * (last - first + 1);
+  }
+}
+
+void Timeline::drop_unread_runs(NodeId node) {
+  const std::vector<Slot>& runs = runs_[node];
+  for (std::size_t index = runs.size(); index-- > 0 && runs.size() > 1;) {
+    const Slot slot = runs[index];
+    const bool unread = std::ranges::all_of(graph_.nodes[node].outputs, [&](ValueId output) {
+      return lifetime_before(output, slot + 1)->end == slot;
+    });
+    if (unread && (index > 0 || may_start_at(node, runs[1]))) {
+      remove(slot);
+    }
+  }
+}
+
+void Timeline::refresh_surcharge(Slot slot) {
+  if (slot == slots()) {
+    return;
+  }
+  Surcharge now;
+  if (node_at_[slot] != kEmpty) {
+    const Node& node = graph_.nodes[node_at_[slot]];
+    now.bytes = node.temporary;
+    for (const Overwrite& overwrite : node.overwrites) {
+      if (std::ranges::any_of(overwrite.candidates, [&](ValueId input) {
+            return lifetime_before(input, slot)->end == slot;
+          })) {
+        now.bytes -= graph_.values[overwrite.output].bytes;
+      } else {
+        now.cost += overwrite.copy_cost;
+      }
+    }
+  }
+  Surcharge& was = surcharges_[slot];
+  if (now.bytes != was.bytes || now.cost != was.cost) {
+    surcharge_edits_.push_back({.slot = slot, .previous = was});
+    charge(slot, slot, now.bytes - was.bytes);
+    totals_.cost += now.cost - was.cost;
+    was = now;
+  }
+}
+
+void Timeline::update_profile() {
+  for (const RangeEdit& range : range_edits_) {
+    profile_.add(range.first, range.last, range.bytes);
+  }
+  profile_updated_ = true;
+}
+
+void Timeline::commit() {
+  committed_ = totals_;
+  slot_edits_.clear();
+  lifetime_edits_.clear();
+  saved_lifetimes_.clear();
+  surcharge_edits_.clear();
+  range_edits_.clear();
+  profile_updated_ = false;
+}
+
+void Timeline::roll_back() {
+  if (profile_updated_) {
+    for (const RangeEdit& range : range_edits_) {
+      profile_.add(range.first, range.last, -range.bytes);
+    }
+  }
+  for (const SurchargeEdit& edit : std::views::reverse(surcharge_edits_)) {
+    surcharges_[edit.slot] = edit.previous;
+  }
+  for (const LifetimeEdit& edit : std::views::reverse(lifetime_edits_)) {
+    const auto saved = std::span(saved_lifetimes_).subspan(edit.first_saved);
+    lifetimes_[edit.value].assign(saved.begin(), saved.end());
+    saved_lifetimes_.resize(edit.first_saved);
+  }
+  for (const SlotEdit& edit : std::views::reverse(slot_edits_)) {
+    assign(edit.slot, edit.previous);
+  }
+  for (const ValueId value : stale_values_) {
+    is_stale_[value] = 0;
+  }
+  stale_values_.clear();
+  stale_slots_.clear();
+  totals_ = committed_;
+  commit();
+}
+
+}  // namespace refleet::detail::plan

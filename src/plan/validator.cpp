@@ -1,0 +1,139 @@
+#include "plan/validator.h"
+
+#include <algorithm>
+#include <format>
+#include <stdexcept>
+#include <string>
+
+namespace refleet::detail::plan {
+namespace {
+
+[[noreturn]] void reject(const std::string& reason) {
+  throw std::logic_error("invalid schedule: " + reason);
+}
+
+void check_order(const Graph& graph, const Schedule& schedule) {
+  std::vector<bool> ran(graph.nodes.size());
+  std::vector<bool> made(graph.values.size());
+  for (std::size_t step = 0; step < schedule.size(); ++step) {
+    const NodeId id = schedule[step];
+    if (id < 0 || id >= std::ssize(graph.nodes)) {
+      reject(std::format("step {} runs the unknown node {}", step, id));
+    }
+    const Node& node = graph.nodes[id];
+    if (node.once && ran[id]) {
+      reject(std::format("step {} repeats the run-once node {}", step, id));
+    }
+    for (const ValueId input : node.inputs) {
+      if (!made[input]) {
+        reject(std::format("step {} reads value {} before it is made", step, input));
+      }
+    }
+    for (const NodeId earlier : node.after) {
+      if (!ran[earlier]) {
+        reject(std::format("step {} runs node {} before node {}", step, id, earlier));
+      }
+    }
+    ran[id] = true;
+    for (const ValueId output : node.outputs) {
+      made[output] = true;
+    }
+  }
+  if (const auto missing = std::ranges::find(ran, false); missing != ran.end()) {
+    reject(std::format("node {} never runs", missing - ran.begin()));
+  }
+}
+
+std::vector<std::vector<ValueId>> find_frees(const Graph& graph, const Schedule& schedule) {
+  std::vector<bool> needed_later(graph.values.size());
+  for (std::size_t value = 0; value < graph.values.size(); ++value) {
+    needed_later[value] = graph.values[value].pinned;
+  }
+  std::vector<std::vector<ValueId>> freed(schedule.size());
+  for (std::size_t step = schedule.size(); step-- > 0;) {
+    const Node& node = graph.nodes[schedule[step]];
+    for (const ValueId output : node.outputs) {
+      if (!needed_later[output]) {
+        freed[step].push_back(output);
+      }
+      needed_later[output] = false;
+    }
+    for (const ValueId input : node.inputs) {
+      if (!needed_later[input]) {
+        freed[step].push_back(input);
+      }
+      needed_later[input] = true;
+    }
+  }
+  return freed;
+}
+
+/// The input whose buffer the output takes, or -1.
+ValueId overwritten(const Overwrite& overwrite, const std::vector<ValueId>& freed) {
+  const auto found = std::ranges::find_first_of(overwrite.candidates, freed);
+  return found == overwrite.candidates.end() ? -1 : *found;
+}
+
+std::vector<ValueId> live_at(const Graph& graph, const Schedule& schedule,
+                             const Simulation& simulation) {
+  std::vector<bool> live(graph.values.size());
+  for (std::size_t step = 0; step <= simulation.peak_step && step < schedule.size(); ++step) {
+    const Node& node = graph.nodes[schedule[step]];
+    for (const ValueId output : node.outputs) {
+      live[output] = true;
+    }
+    if (step < simulation.peak_step) {
+      for (const ValueId value : simulation.freed[step]) {
+        live[value] = false;
+      }
+      continue;
+    }
+    for (const Overwrite& overwrite : node.overwrites) {
+      if (const ValueId input = overwritten(overwrite, simulation.freed[step]); input >= 0) {
+        live[input] = false;
+      }
+    }
+  }
+  std::vector<ValueId> values;
+  for (ValueId value = 0; value < std::ssize(live); ++value) {
+    if (live[value]) {
+      values.push_back(value);
+    }
+  }
+  return values;
+}
+
+}  // namespace
+
+Simulation validate(const Graph& graph, const Schedule& schedule) {
+  check_order(graph, schedule);
+  Simulation simulation;
+  simulation.freed = find_frees(graph, schedule);
+  Bytes live = 0;
+  for (std::size_t step = 0; step < schedule.size(); ++step) {
+    const Node& node = graph.nodes[schedule[step]];
+    simulation.cost += node.cost;
+    for (const ValueId output : node.outputs) {
+      live += graph.values[output].bytes;
+    }
+    Bytes here = live + node.temporary;
+    for (const Overwrite& overwrite : node.overwrites) {
+      if (overwritten(overwrite, simulation.freed[step]) >= 0) {
+        here -= graph.values[overwrite.output].bytes;
+      } else {
+        simulation.cost += overwrite.copy_cost;
+      }
+    }
+    if (here > simulation.peak) {
+      simulation.peak = here;
+      simulation.peak_step = step;
+    }
+    for (const ValueId value : simulation.freed[step]) {
+      live -= graph.values[value].bytes;
+    }
+  }
+  simulation.live_at_peak = live_at(graph, schedule, simulation);
+  return simulation;
+}
+
+}  // namespace refleet::detail::plan

@@ -1,0 +1,24 @@
+// Checks and measures a schedule by plain simulation. It shares no code with the search.
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "plan/graph.h"
+
+namespace refleet::detail::plan {
+
+struct Simulation {
+  Bytes peak = 0;
+  double cost = 0;
+  std::size_t peak_step = 0;
+  /// The values that hold memory at the peak step.
+  std::vector<ValueId> live_at_peak;
+  /// For each step, the values whose current computation is not needed after it.
+  std::vector<std::vector<ValueId>> freed;
+};
+
+/// Throws std::logic_error, naming the step, if the schedule breaks a rule of the graph.
+Simulation validate(const Graph& graph, const Schedule& schedule);
+
+}  // namespace refleet::detail::plan

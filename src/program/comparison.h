@@ -1,0 +1,28 @@
+// Tells whether two captures of a step found the same program.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "program/program.h"
+
+namespace refleet::detail {
+
+struct Comparison {
+  enum class Verdict : std::uint8_t {
+    kSame,
+    /// They agree up to a guard, and took different paths from there.
+    kOtherOutcome,
+    /// They differ with no guard to explain it.
+    kDifferent,
+  };
+
+  Verdict verdict = Verdict::kSame;
+  /// The first difference, for people.
+  std::string difference;
+};
+
+/// Compares ops, constants, and the identity of captured tensors and generators.
+Comparison compare(const Program& earlier, const Program& later);
+
+}  // namespace refleet::detail

@@ -1,0 +1,111 @@
+#include "program/printer.h"
+
+#include <c10/util/StringUtil.h>
+
+#include <algorithm>
+#include <format>
+#include <vector>
+
+namespace refleet::detail {
+namespace {
+
+std::string print_ref(const Program& program, const TensorRef& ref) {
+  const std::string type = ref.geometry.type_name();
+  if (ref.value == kNone) {
+    return "like " + type;
+  }
+  return type == program.values[ref.value].type_name ? std::format("%{}", ref.value)
+                                                     : std::format("%{} as {}", ref.value, type);
+}
+
+std::string print_argument(const Program& program, const Op& op, const c10::IValue& item,
+                           int argument, int element) {
+  const auto operand = std::ranges::find_if(op.operands, [&](const Operand& candidate) {
+    return candidate.argument == argument && candidate.element == element;
+  });
+  if (operand != op.operands.end()) {
+    return print_ref(program, operand->ref);
+  }
+  if (item.isList()) {
+    std::vector<std::string> elements;
+    for (const c10::IValue& inner : item.toListRef()) {
+      elements.push_back(
+          print_argument(program, op, inner, argument, static_cast<int>(elements.size())));
+    }
+    return std::format("[{}]", c10::Join(", ", elements));
+  }
+  if (item.isTensor() && item.toTensor().defined() &&
+      item.toTensor().unsafeGetTensorImpl()->is_wrapped_number()) {
+    return describe_outcome(std::vector<c10::IValue>{item.toTensor().item()});
+  }
+  return item.isGenerator() ? "generator" : describe_outcome({&item, 1});
+}
+
+std::string declare(const Program& program, ValueId value) {
+  return std::format("%{}: {}", value, program.values[value].type_name);
+}
+
+}  // namespace
+
+std::string print_op(const Program& program, const Op& op) {
+  std::vector<std::string> made;
+  made.reserve(op.made.size());
+  for (const ValueId value : op.made) {
+    made.push_back(declare(program, value));
+  }
+  std::vector<std::string> arguments;
+  if (op.leaf != kNone) {
+    arguments.push_back(std::format("input {}", op.leaf));
+  }
+  for (int position = 0; position < std::ssize(op.arguments); ++position) {
+    arguments.push_back(print_argument(program, op, op.arguments[position], position, kNone));
+  }
+  std::string line = std::format("{}{}{}({})", c10::Join(", ", made), made.empty() ? "" : " = ",
+                                 op.name(), c10::Join(", ", arguments));
+  for (const Write& write : op.writes) {
+    line += std::format(" overwrites(%{} -> %{})", write.before, write.after);
+  }
+  if (op.draw) {
+    line += std::format(" draws(state {} -> {})", op.draw->state_before, op.draw->state_after);
+  }
+  if (op.guard) {
+    line += std::format(" guard({})", *op.guard);
+  }
+  return line;
+}
+
+std::string print_program(const Program& program, const Schedule& schedule) {
+  std::string text;
+  for (std::size_t index = 0; index < program.inputs.size(); ++index) {
+    text += std::format("{} = input {}\n", declare(program, program.inputs[index].value), index);
+  }
+  for (ValueId value = 0; value < std::ssize(program.values); ++value) {
+    if (program.values[value].origin == Value::Origin::kConstant) {
+      text += std::format("{} = constant\n", declare(program, value));
+    }
+  }
+  std::vector<bool> ran(program.ops.size());
+  for (const Instruction& instruction : schedule) {
+    const OpId id = instruction.op;
+    const Op& op = program.ops[id];
+    text += print_op(program, op) + (ran[id] ? " recomputed" : "");
+    if (instruction.reused != kNone) {
+      text += std::format(" reuses(%{})", instruction.reused);
+    }
+    text += op.origin.empty() ? "\n" : std::format("  # {}\n", op.origin);
+    ran[id] = true;
+  }
+  for (const Input& input : program.inputs) {
+    if (input.final_value != input.value) {
+      text += std::format("store %{} in %{}\n", input.final_value, input.value);
+    }
+  }
+  std::vector<std::string> outputs;
+  outputs.reserve(program.outputs.size());
+  for (const TensorRef& output : program.outputs) {
+    outputs.push_back(print_ref(program, output));
+  }
+  return text + std::format("return {}\n", c10::Join(", ", outputs));
+}
+
+}  // namespace refleet::detail

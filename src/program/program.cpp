@@ -1,0 +1,90 @@
+#include "program/program.h"
+
+#include <c10/util/StringUtil.h>
+
+#include <format>
+#include <utility>
+
+namespace refleet::detail {
+namespace {
+
+std::string describe(const c10::IValue& item) {
+  if (item.isTensor()) {
+    return item.toTensor().defined() ? Geometry::of(item.toTensor()).type_name() : "None";
+  }
+  if (item.isList()) {
+    return std::format("[{}]", describe_outcome(item.toListRef()));
+  }
+  // The shortest text that reads back as the same number.
+  if (item.isDouble()) {
+    return std::format("{}", item.toDouble());
+  }
+  if (item.isComplexDouble()) {
+    return std::format("{}{:+}j", item.toComplexDouble().real(), item.toComplexDouble().imag());
+  }
+  return c10::str(item);
+}
+
+}  // namespace
+
+std::string Op::name() const {
+  return handle ? c10::toString(handle->operator_name()) : "accumulate_grad";
+}
+
+std::string Op::label() const {
+  return origin.empty() ? name() : std::format("{} ({})", name(), origin);
+}
+
+CapturedTensor CapturedTensor::of(const at::Tensor& tensor) {
+  return {.tensor = WeakTensor(tensor.getIntrusivePtr()),
+          .storage = tensor.storage().getWeakStorageImpl(),
+          .geometry = Geometry::of(tensor),
+          .bytes = tensor.storage().nbytes(),
+          .requires_grad = tensor.requires_grad()};
+}
+
+at::Tensor CapturedTensor::lock() const {
+  const c10::Storage memory(storage.lock());
+  if (!memory || memory.nbytes() != bytes) {
+    return {};
+  }
+  if (!tensor) {
+    return as_bytes(memory);
+  }
+  const at::Tensor found(tensor->lock());
+  const bool unchanged = found.defined() && found.storage().is_alias_of(memory) &&
+                         Geometry::of(found) == geometry && found.requires_grad() == requires_grad;
+  return unchanged ? found : at::Tensor();
+}
+
+std::string describe_outcome(std::span<const c10::IValue> results) {
+  std::string text;
+  for (const c10::IValue& result : results) {
+    text += (text.empty() ? "" : ", ") + describe(result);
+  }
+  return text;
+}
+
+void set_operand(std::vector<c10::IValue>& arguments, const Operand& operand, c10::IValue item) {
+  if (operand.element == kNone) {
+    arguments[operand.argument] = std::move(item);
+  } else {
+    arguments[operand.argument].toList().set(operand.element, std::move(item));
+  }
+}
+
+std::vector<c10::IValue> copy_arguments(std::span<const c10::IValue> arguments,
+                                        std::span<const Operand> operands) {
+  std::vector<c10::IValue> copy;
+  copy.reserve(arguments.size() + 1);
+  copy.assign(arguments.begin(), arguments.end());
+  for (const Operand& operand : operands) {
+    c10::IValue& argument = copy[operand.argument];
+    if (operand.element != kNone && argument.isSameIdentity(arguments[operand.argument])) {
+      argument = argument.toList().copy();
+    }
+  }
+  return copy;
+}
+
+}  // namespace refleet::detail

@@ -1,0 +1,59 @@
+#include "program/reuse.h"
+
+#include <torch/csrc/autograd/utils/grad_layout_contract.h>
+
+#include <algorithm>
+
+#include "runtime/op_traits.h"
+
+namespace refleet::detail {
+namespace {
+
+bool is_whole_intermediate(const Program& program, const TensorRef& ref) {
+  return ref.value != kNone && program.values[ref.value].origin == Value::Origin::kOp &&
+         ref.geometry.covers(program.values[ref.value].bytes);
+}
+
+std::optional<Reuse> reuse_as_gradient(const Program& program, const Operand& gradient,
+                                       const at::Tensor& leaf) {
+  if (is_whole_intermediate(program, gradient.ref) &&
+      torch::autograd::utils::obeys_layout_contract(
+          make_dataless_tensor(gradient.device, gradient.ref.geometry), leaf)) {
+    return Reuse{.overload = std::nullopt, .candidates = {gradient.ref.value}};
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::optional<Reuse> find_reuse(const Program& program, const Op& op,
+                                std::span<const at::Tensor> inputs) {
+  if (!op.handle) {
+    return reuse_as_gradient(program, op.operands[0], inputs[op.leaf]);
+  }
+  if (op.guard || op.draw || !op.writes.empty() || op.made.size() != 1 || op.results.size() != 1 ||
+      !is_whole_intermediate(program, op.results[0])) {
+    return std::nullopt;
+  }
+  const Geometry& result = op.results[0].geometry;
+  const c10::Device device = program.values[op.made[0]].device;
+  Reuse reuse;
+  for (const Operand& operand : op.operands) {
+    const ValueId value = operand.ref.value;
+    // Each element must be read only where it is then written.
+    const auto lines_up = [&](const Operand& other) {
+      return other.ref.value != value || other.ref.geometry == result;
+    };
+    if (is_whole_intermediate(program, operand.ref) && operand.device == device &&
+        std::ranges::all_of(op.operands, lines_up) &&
+        std::ranges::count(reuse.candidates, value) == 0) {
+      reuse.candidates.push_back(value);
+    }
+  }
+  if (!reuse.candidates.empty()) {
+    reuse.overload = overwriting_overload(*op.handle, op.arguments, result.sizes, device);
+  }
+  return reuse.overload ? std::optional(reuse) : std::nullopt;
+}
+
+}  // namespace refleet::detail

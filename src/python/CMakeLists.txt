@@ -1,0 +1,23 @@
+find_package(pybind11 CONFIG REQUIRED)
+find_library(TORCH_PYTHON_LIBRARY torch_python HINTS ${TORCH_INSTALL_PREFIX}/lib REQUIRED)
+
+refleet_sources(python_sources python)
+pybind11_add_module(refleet_python NO_EXTRAS ${python_sources})
+target_include_directories(refleet_python PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(refleet_python PRIVATE refleet ${TORCH_PYTHON_LIBRARY})
+
+# build/python holds an importable package: the extension, beside links to the Python sources.
+set(package ${PROJECT_BINARY_DIR}/python/refleet)
+set_target_properties(refleet_python PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package})
+file(MAKE_DIRECTORY ${package})
+file(GLOB package_files CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/python/refleet/*.py*)
+foreach(file IN LISTS package_files)
+  cmake_path(GET file FILENAME name)
+  file(CREATE_LINK ${file} ${package}/${name} SYMBOLIC)
+endforeach()
+
+# A wheel holds both libraries, and finds torch's beside it in site-packages.
+if(SKBUILD)
+  set_target_properties(refleet refleet_python PROPERTIES INSTALL_RPATH "$ORIGIN;$ORIGIN/../torch/lib")
+  install(TARGETS refleet refleet_python DESTINATION refleet)
+endif()

@@ -1,0 +1,159 @@
+#include "runtime/cpu_meter.h"
+
+#include <ATen/Parallel.h>
+#include <c10/core/CPUAllocator.h>
+#include <c10/util/Exception.h>
+
+#include <algorithm>
+#include <atomic>
+#include <mutex>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "runtime/host_memory.h"
+
+namespace refleet::detail {
+namespace {
+
+struct Account {
+  explicit Account(std::int64_t resident_bytes) : resident(resident_bytes) {}
+
+  std::atomic<std::int64_t> live = 0;
+  std::atomic<std::int64_t> peak = 0;
+  std::atomic<std::int64_t> recent_peak = 0;
+  ResidentLimit resident;
+};
+
+std::shared_ptr<Account>& thread_account() {
+  thread_local std::shared_ptr<Account> account;
+  return account;
+}
+
+/// Sizes are kept in a table beside the blocks, because oneDNN needs a block's context to be its
+/// data pointer, and frees it through whichever allocator is in place by then.
+class CountingAllocator final : public c10::Allocator {
+ public:
+  /// Never destroyed: tensors may be freed during exit.
+  static CountingAllocator& instance() {
+    static auto& allocator = *std::make_unique<CountingAllocator>().release();
+    return allocator;
+  }
+
+  void open(std::shared_ptr<Account> account) {
+    const std::scoped_lock lock(mutex_);
+    if (accounts_.empty() && c10::GetCPUAllocator() != this) {
+      inner_ = c10::GetCPUAllocator();
+      install(this);
+    }
+    accounts_.push_back(std::move(account));
+  }
+
+  void close(const std::shared_ptr<Account>& account) {
+    const std::scoped_lock lock(mutex_);
+    std::erase(accounts_, account);
+    if (accounts_.empty() && c10::GetCPUAllocator() == this) {
+      install(inner_);
+    }
+  }
+
+  c10::DataPtr allocate(std::size_t size) override {
+    c10::DataPtr inner = inner_.load()->allocate(size);
+    void* data = inner.get();
+    if (data == nullptr) {
+      return inner;
+    }
+    const auto bytes = static_cast<std::int64_t>(size);
+    const std::scoped_lock lock(mutex_);
+    std::shared_ptr<Account> account = thread_account();
+    if (!account && !accounts_.empty() && at::in_parallel_region()) {
+      account = accounts_.back();
+    }
+    if (account) {
+      const std::int64_t live = account->live += bytes;
+      account->peak = std::max<std::int64_t>(account->peak, live);
+      account->recent_peak = std::max<std::int64_t>(account->recent_peak, live);
+      account->resident.admit(data, bytes, live, account->peak);
+    }
+    const c10::DeleterFnPtr deleter = inner.get_deleter();
+    blocks_[data] = {.context = inner.release_context(),
+                     .deleter = deleter,
+                     .bytes = bytes,
+                     .account = std::move(account)};
+    return {data, data, &release, c10::kCPU};
+  }
+
+  [[nodiscard]] c10::DeleterFnPtr raw_deleter() const override { return &release; }
+
+  void copy_data(void* target, const void* source, std::size_t count) const override {
+    default_copy_data(target, source, count);
+  }
+
+ private:
+  struct Block {
+    void* context = nullptr;
+    c10::DeleterFnPtr deleter = nullptr;
+    std::int64_t bytes = 0;
+    std::shared_ptr<Account> account;
+  };
+
+  static void release(void* data) {
+    CountingAllocator& self = instance();
+    std::unique_lock lock(self.mutex_);
+    const auto entry = self.blocks_.extract(data);
+    lock.unlock();
+    if (entry.empty()) {
+      self.inner_.load()->raw_deallocate(data);
+      return;
+    }
+    const Block& block = entry.mapped();
+    if (block.account) {
+      block.account->live -= block.bytes;
+    }
+    block.deleter(block.context);
+  }
+
+  /// At the lowest priority that takes effect, so that others can still install theirs.
+  static void install(c10::Allocator* allocator) {
+    for (int priority = 0; priority <= UINT8_MAX && c10::GetCPUAllocator() != allocator;
+         ++priority) {
+      c10::SetCPUAllocator(allocator, priority);
+    }
+  }
+
+  std::mutex mutex_;
+  std::atomic<c10::Allocator*> inner_ = nullptr;
+  std::unordered_map<void*, Block> blocks_;
+  std::vector<std::shared_ptr<Account>> accounts_;
+};
+
+class CpuMeter final : public MemoryMeter {
+ public:
+  explicit CpuMeter(std::int64_t resident_bytes)
+      : account_(std::make_shared<Account>(resident_bytes)),
+        outer_(std::exchange(thread_account(), account_)) {
+    CountingAllocator::instance().open(account_);
+  }
+  CpuMeter(const CpuMeter&) = delete;
+  CpuMeter& operator=(const CpuMeter&) = delete;
+  ~CpuMeter() override {
+    CountingAllocator::instance().close(account_);
+    thread_account() = std::move(outer_);
+  }
+
+  [[nodiscard]] std::int64_t live() const override { return account_->live; }
+  [[nodiscard]] std::int64_t peak() const override { return account_->peak; }
+  std::int64_t take_recent_peak() override { return account_->recent_peak.exchange(live()); }
+
+ private:
+  std::shared_ptr<Account> account_;
+  std::shared_ptr<Account> outer_;
+};
+
+}  // namespace
+
+std::unique_ptr<MemoryMeter> start_cpu_meter(std::int64_t resident_bytes) {
+  return std::make_unique<CpuMeter>(resident_bytes);
+}
+
+}  // namespace refleet::detail

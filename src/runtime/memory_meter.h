@@ -1,0 +1,35 @@
+// Tensor bytes, counted at the allocator.
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <cstdint>
+#include <limits>
+#include <memory>
+
+namespace refleet::detail {
+
+inline constexpr std::int64_t kUnlimitedBytes = std::numeric_limits<std::int64_t>::max();
+
+/// Counts what has been allocated on a device since the meter was made, less what of that is freed.
+/// On the CPU it counts this thread and its kernels' workers; on a device, every thread.
+class MemoryMeter {
+ public:
+  /// On the CPU, memory that the C library holds free goes back to the system when it would take
+  /// the process well past `resident_bytes`, or past the meter's peak if that is higher.
+  static std::unique_ptr<MemoryMeter> start(c10::Device device, std::int64_t resident_bytes);
+
+  virtual ~MemoryMeter() = default;
+  [[nodiscard]] virtual std::int64_t live() const = 0;
+  [[nodiscard]] virtual std::int64_t peak() const = 0;
+  /// The peak since this was last called.
+  virtual std::int64_t take_recent_peak() = 0;
+};
+
+/// What the device, or this process's share of the machine, has free.
+std::int64_t available_memory(c10::Device device);
+
+/// Waits for the work queued on the device's current stream.
+void synchronize(c10::Device device);
+
+}  // namespace refleet::detail
