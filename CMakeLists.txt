@@ -24,6 +24,8 @@ if(REFLEET_BUILD_PYTHON)
   list(PREPEND CMAKE_PREFIX_PATH ${python_torch_prefix})
 endif()
 find_package(Torch REQUIRED)
+# at::parallel_for is a template, and runs on one thread without it.
+find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 # Sets `variable` to the sources of the named folders under src/.
 function(refleet_sources variable)
@@ -37,12 +39,14 @@ refleet_sources(plan_sources plan)
 add_library(refleet_plan OBJECT ${plan_sources})
 target_include_directories(refleet_plan PRIVATE src)
 
-refleet_sources(library_sources runtime program capture passes executor fleet)
+refleet_sources(library_sources kernels runtime program capture passes executor fleet)
 add_library(refleet SHARED ${library_sources} $<TARGET_OBJECTS:refleet_plan>)
 add_library(refleet::refleet ALIAS refleet)
 target_include_directories(refleet PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
 target_compile_features(refleet PUBLIC cxx_std_20)
-target_link_libraries(refleet PUBLIC torch)
+target_link_libraries(refleet PUBLIC torch PRIVATE OpenMP::OpenMP_CXX)
+target_precompile_headers(refleet PRIVATE
+  <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h> <ATen/core/ivalue.h> <format> <ranges>)
 
 if(REFLEET_BUILD_PYTHON)
   add_subdirectory(src/python)

@@ -39,7 +39,7 @@ class Run {
       const torch::jit::Stack results = call(op, instruction);
       if (op.guard) {
         if (std::string outcome = describe_outcome(results); outcome != *op.guard) {
-          return GuardMiss{.op = instruction.op, .outcome = std::move(outcome)};
+          return miss_at(instruction.op, std::move(outcome));
         }
       }
       keep_results(op, results);
@@ -77,6 +77,18 @@ class Run {
   }
 
  private:
+  /// Guards first run in the program's order, so those before this one have passed.
+  [[nodiscard]] GuardMiss miss_at(OpId id, std::string outcome) const {
+    GuardMiss miss{.op = id};
+    for (const Op& op : std::span(program_.ops).first(id)) {
+      if (op.guard) {
+        miss.outcomes.push_back(*op.guard);
+      }
+    }
+    miss.outcomes.push_back(std::move(outcome));
+    return miss;
+  }
+
   [[nodiscard]] at::Tensor tensor(const TensorRef& ref) const {
     return make_tensor(storages_[ref.value], ref.geometry);
   }

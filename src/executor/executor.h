@@ -16,8 +16,8 @@ namespace refleet::detail {
 
 struct GuardMiss {
   OpId op = kNone;
-  /// What the op showed this time.
-  std::string outcome;
+  /// What each guard showed, up to and including the one that failed.
+  std::vector<std::string> outcomes;
 };
 
 /// Returns the program's outputs, after adding to the inputs' gradients and storing what the step

@@ -10,11 +10,11 @@
 #include <variant>
 
 #include "capture/refusal.h"
+#include "executor/executor.h"
 #include "fleet/binding.h"
 #include "fleet/program_cache.h"
 #include "fleet/report_text.h"
 #include "fleet/sizes.h"
-#include "passes/defer_gradients.h"
 #include "program/comparison.h"
 #include "program/printer.h"
 #include "runtime/memory_meter.h"
@@ -99,9 +99,9 @@ class CompiledStep::Core {
       }
       const GuardMiss& miss = std::get<GuardMiss>(outcome);
       if (captured) {
-        refuse_unsettled(program->capture.program.ops[miss.op].label());
+        refuse_unsettled(latest().second.program.ops[miss.op].label());
       }
-      program = cache_.successor(*program, miss);
+      program = cache_.expecting(*call.family, miss.outcomes);
     }
   }
 
@@ -120,21 +120,20 @@ class CompiledStep::Core {
   Report report() const {
     const std::unique_lock turn = take_turn();
     const auto [cached, planned] = latest();
-    const Program& program = cached.capture.program;
     return {.budget_bytes = cached.budget_bytes,
             .peak_bytes = planned.plan.peak,
             .plain_peak_bytes = cached.capture.plain_peak_bytes,
             .capture_peak_bytes = cached.capture.peak_bytes,
             .measured_peak_bytes = cached.measured_peak_bytes,
-            .recomputed_ops = std::ssize(planned.schedule) - std::ssize(program.ops),
+            .recomputed_ops = std::ssize(planned.schedule) - std::ssize(planned.program.ops),
             .predicted_overhead = planned.overhead(),
-            .details = describe_recomputation(program, planned) + describe_peak(program, planned)};
+            .details = describe_recomputation(planned) + describe_peak(planned)};
   }
 
   std::string program() const {
     const std::unique_lock turn = take_turn();
-    const auto [cached, planned] = latest();
-    return print_program(cached.capture.program, planned.schedule);
+    const PlannedProgram& planned = latest().second;
+    return print_program(planned.program, planned.schedule);
   }
 
  private:
@@ -199,7 +198,6 @@ class CompiledStep::Core {
       }
     }
     Capture fresh = capture(call.function, call.inputs, generators, capture_allowance());
-    defer_gradients(fresh.program);
     std::string new_outcome;
     for (CachedProgram* member : members) {
       Comparison comparison = compare(member->capture.program, fresh.program);
@@ -226,6 +224,12 @@ class CompiledStep::Core {
     }
     CachedProgram program;
     program.family = call.family;
+    // A step that sets a flag on its first call gets a new key, but need not be captured a third time.
+    if (const CachedProgram* previous = cache_.latest();
+        previous != nullptr && previous->runs > 0 &&
+        compare(previous->capture.program, fresh.program).verdict == Comparison::Verdict::kSame) {
+      program.confirmed_at = 0;
+    }
     program.capture = std::move(fresh);
     return cache_.insert(std::move(program));
   }
@@ -275,7 +279,7 @@ class CompiledStep::Core {
                         "batch.\n{}",
                         format_bytes(*budget), *budget, format_bytes(planned.plan.peak),
                         planned.plan.peak, format_bytes(cached.capture.plain_peak_bytes),
-                        describe_peak(program, planned)),
+                        describe_peak(planned)),
             planned.plan.peak);
       }
       cached.planned = std::move(planned);
@@ -287,8 +291,8 @@ class CompiledStep::Core {
 
   std::variant<Returned, GuardMiss> attempt(const Call& call, CachedProgram& cached) {
     const std::vector<at::Tensor> inputs = make_ready(call, cached);
-    const Program& program = cached.capture.program;
     const PlannedProgram& planned = latest().second;
+    const Program& program = planned.program;
     const auto meter = MemoryMeter::start(
         program.device, cached.budget_bytes.value_or(std::max(capture_allowance(), planned.plan.peak)));
     auto outcome = execute(program, planned.schedule, inputs);

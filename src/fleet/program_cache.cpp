@@ -1,7 +1,7 @@
 #include "fleet/program_cache.h"
 
 #include <algorithm>
-#include <span>
+#include <ranges>
 #include <utility>
 
 namespace refleet::detail {
@@ -27,12 +27,13 @@ std::vector<CachedProgram*> ProgramCache::members(const Family& family) {
   return found;
 }
 
-CachedProgram* ProgramCache::successor(const CachedProgram& failed, const GuardMiss& miss) {
-  const auto passed = std::span(failed.capture.program.ops).first(miss.op);
-  for (CachedProgram* candidate : members(*failed.family)) {
-    const std::span ops(candidate->capture.program.ops);
-    if (ops.size() > passed.size() && ops[miss.op].guard == miss.outcome &&
-        std::ranges::equal(passed, ops.first(miss.op), {}, &Op::guard, &Op::guard)) {
+CachedProgram* ProgramCache::expecting(const Family& family,
+                                       const std::vector<std::string>& outcomes) {
+  for (CachedProgram* candidate : members(family)) {
+    auto guards = candidate->capture.program.ops |
+                  std::views::filter([](const Op& op) { return op.guard.has_value(); }) |
+                  std::views::take(outcomes.size());
+    if (std::ranges::equal(guards, outcomes, [](const Op& op, const std::string& outcome) { return op.guard == outcome; })) {
       return candidate;
     }
   }

@@ -10,7 +10,6 @@
 #include <vector>
 
 #include "capture/capture.h"
-#include "executor/executor.h"
 #include "passes/budget_pass.h"
 
 namespace refleet::detail {
@@ -44,8 +43,8 @@ class ProgramCache {
   /// A new one if no program has the key.
   [[nodiscard]] std::shared_ptr<Family> family(std::string key) const;
   [[nodiscard]] std::vector<CachedProgram*> members(const Family& family);
-  /// The program that agrees with `failed` up to the guard that missed, and expects its outcome.
-  [[nodiscard]] CachedProgram* successor(const CachedProgram& failed, const GuardMiss& miss);
+  /// A program whose first guards expect these outcomes.
+  [[nodiscard]] CachedProgram* expecting(const Family& family, const std::vector<std::string>& outcomes);
   [[nodiscard]] const CachedProgram* latest() const;
   [[nodiscard]] std::vector<const PlannedProgram*> plans() const;
 

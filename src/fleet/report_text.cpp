@@ -59,7 +59,8 @@ class Tally {
 
 }  // namespace
 
-std::string describe_recomputation(const Program& program, const PlannedProgram& planned) {
+std::string describe_recomputation(const PlannedProgram& planned) {
+  const Program& program = planned.program;
   Tally tally;
   std::vector<bool> ran(program.ops.size());
   for (const Instruction& instruction : planned.schedule) {
@@ -73,7 +74,8 @@ std::string describe_recomputation(const Program& program, const PlannedProgram&
   return rows.empty() ? rows : "Recomputed:\n" + rows;
 }
 
-std::string describe_peak(const Program& program, const PlannedProgram& planned) {
+std::string describe_peak(const PlannedProgram& planned) {
+  const Program& program = planned.program;
   Tally tally;
   for (const ValueId id : planned.values_at_peak) {
     const Value& value = program.values[id];

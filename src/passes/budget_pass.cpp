@@ -2,14 +2,16 @@
 
 #include <algorithm>
 
+#include "passes/defer_gradients.h"
+#include "passes/pack_masks.h"
 #include "passes/plan_problem.h"
 #include "plan/planner.h"
 #include "plan/validator.h"
+#include "program/verifier.h"
 
 namespace refleet::detail {
 namespace {
 
-constexpr double kSlowestSmallestPlan = 2;
 /// Refining an earlier plan gets about a quarter of a plain step's time.
 constexpr double kRefiningMovesPerSecond = 80'000;
 
@@ -63,15 +65,22 @@ bool PlannedProgram::suits(std::span<const at::Tensor> inputs) const {
   return true;
 }
 
-PlannedProgram plan_program(const Program& program, std::span<const at::Tensor> inputs,
+PlannedProgram plan_program(const Program& captured, std::span<const at::Tensor> inputs,
                             std::optional<std::int64_t> budget,
                             std::span<const PlannedProgram* const> earlier) {
-  const PlanProblem problem(program, inputs);
   PlannedProgram planned;
-  planned.graph = problem.graph();
-  for (const plan::Node& node : planned.graph.nodes) {
-    planned.plain_seconds += node.cost;
+  Program& program = planned.program = captured;
+  defer_gradients(program);
+  const plan::Graph plain_graph = PlanProblem(program, inputs).graph();
+  const plan::Simulation plain = plan::validate(plain_graph, plan::given_order(plain_graph));
+  planned.plain_seconds = plain.cost;
+  if (!budget || plain.peak > *budget) {
+    pack_masks(program);
   }
+  verify(program);
+
+  const PlanProblem problem(program, inputs);
+  planned.graph = problem.graph();
   planned.room_for_gradient.assign(inputs.size(), true);
   for (const Op& op : program.ops) {
     if (!op.handle) {
@@ -80,7 +89,7 @@ PlannedProgram plan_program(const Program& program, std::span<const at::Tensor> 
   }
   const plan::SearchOptions options = search_options(planned, earlier);
   planned.plan = budget ? plan::fit_budget(planned.graph, *budget, options)
-                        : plan::minimize_peak(planned.graph, kSlowestSmallestPlan, options);
+                        : plan::minimize_peak(planned.graph, options);
   const plan::Simulation simulation = plan::validate(planned.graph, planned.plan.schedule);
   planned.schedule = problem.to_schedule(planned.plan.schedule, simulation);
   describe_peak(planned, problem, simulation);

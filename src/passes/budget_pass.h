@@ -3,6 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -15,10 +16,13 @@
 namespace refleet::detail {
 
 struct PlannedProgram {
+  /// The captured program after every pass.
+  Program program;
   Schedule schedule;
   /// The planner's view, from which a like program's search can start.
   plan::Graph graph;
   plan::Plan plan;
+  /// Of the captured ops in their own order.
   double plain_seconds = 0;
   /// By input: whether the plan has room for making its gradient.
   std::vector<bool> room_for_gradient;
@@ -31,7 +35,7 @@ struct PlannedProgram {
 
   /// Predicted, as a share of the plain step's time.
   [[nodiscard]] double overhead() const {
-    return plan.schedule.size() == graph.nodes.size() ? 0 : (plan.cost / plain_seconds) - 1;
+    return std::max((plan.cost / plain_seconds) - 1, 0.0);
   }
   /// False if a gradient that existed when it was planned is gone.
   [[nodiscard]] bool suits(std::span<const at::Tensor> inputs) const;
@@ -39,7 +43,7 @@ struct PlannedProgram {
 
 /// With no `budget`, finds the smallest peak that at most doubles the time. A plan over the budget
 /// means that none fits. `earlier` are other plans of the same step, the latest first.
-PlannedProgram plan_program(const Program& program, std::span<const at::Tensor> inputs,
+PlannedProgram plan_program(const Program& captured, std::span<const at::Tensor> inputs,
                             std::optional<std::int64_t> budget,
                             std::span<const PlannedProgram* const> earlier);
 

@@ -2,22 +2,18 @@
 
 #include <algorithm>
 #include <ranges>
-
-#include "program/verifier.h"
+#include <utility>
+#include <vector>
 
 namespace refleet::detail {
 
 void defer_gradients(Program& program) {
-  const auto last_guard = std::ranges::find_if(std::views::reverse(program.ops),
+  std::vector<Op> ops = std::move(program.ops);
+  const auto last_guard = std::ranges::find_if(std::views::reverse(ops),
                                                [](const Op& op) { return op.guard.has_value(); });
-  std::stable_partition(program.ops.begin(), last_guard.base(),
+  std::stable_partition(ops.begin(), last_guard.base(),
                         [](const Op& op) { return op.handle.has_value(); });
-  for (OpId id = 0; id < std::ssize(program.ops); ++id) {
-    for (const ValueId value : program.ops[id].made) {
-      program.values[value].producer = id;
-    }
-  }
-  verify(program);
+  program.set_ops(std::move(ops));
 }
 
 }  // namespace refleet::detail

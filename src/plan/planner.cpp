@@ -90,10 +90,10 @@ Plan fit_budget(const Graph& graph, Bytes budget, const SearchOptions& options) 
   return plan.peak <= budget ? refine(graph, plan, budget, moves) : plan;
 }
 
-Plan minimize_peak(const Graph& graph, double cost_ratio, const SearchOptions& options) {
+Plan minimize_peak(const Graph& graph, const SearchOptions& options) {
   check(graph);
   Plan start = validated(graph, given_order(graph));
-  const double highest_cost = cost_ratio * start.cost;
+  const double highest_cost = 2 * start.cost;
   std::int64_t moves = move_count(graph, options.effort);
   if (!options.start.empty()) {
     if (Plan earlier = validated(graph, options.start); earlier.cost <= highest_cost) {

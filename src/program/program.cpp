@@ -35,6 +35,15 @@ std::string Op::label() const {
   return origin.empty() ? name() : std::format("{} ({})", name(), origin);
 }
 
+void Program::set_ops(std::vector<Op> new_ops) {
+  ops = std::move(new_ops);
+  for (OpId id = 0; id < std::ssize(ops); ++id) {
+    for (const ValueId value : ops[id].made) {
+      values[value].producer = id;
+    }
+  }
+}
+
 CapturedTensor CapturedTensor::of(const at::Tensor& tensor) {
   return {.tensor = WeakTensor(tensor.getIntrusivePtr()),
           .storage = tensor.storage().getWeakStorageImpl(),

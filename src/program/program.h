@@ -133,6 +133,9 @@ struct CapturedTensor {
 };
 
 struct Program {
+  /// Replaces the ops, and points each value at its producer's new place.
+  void set_ops(std::vector<Op> new_ops);
+
   std::vector<Value> values;
   /// In the order in which they were captured.
   std::vector<Op> ops;

@@ -1,0 +1,124 @@
+"""One measurement, in a process of its own. Prints its result as JSON."""
+
+import functools
+import json
+import re
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+
+import refleet
+import workloads
+
+WARM_STEPS = 3
+
+
+def _status_bytes(field: str) -> int:
+    match = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
+    if match is None:
+        raise RuntimeError(f"/proc/self/status has no {field}")
+    return int(match[1]) * 1024
+
+
+def _reset_high_water_mark() -> None:
+    Path("/proc/self/clear_refs").write_text("5")
+
+
+class Runner:
+    """A workload, trained in one way: "eager", "checkpoint", or by refleet under a budget."""
+
+    def __init__(self, name: str, way: str) -> None:
+        self.workload = workloads.build(name)
+        self._batches = [self.workload.batch(seed) for seed in range(2)]
+        self._steps_taken = 0
+        self.compiled: refleet.Step[Any, Any] | None = None
+        if way == "checkpoint":
+            for block in self.workload.blocks:
+                block.forward = functools.partial(
+                    torch.utils.checkpoint.checkpoint, block.forward, use_reentrant=False
+                )
+        elif way != "eager":
+            self.compiled = refleet.compile(self.workload.loss, self.workload.model, way)
+
+    def step(self, batch: workloads.Batch | None = None) -> float:
+        """Returns the seconds taken. It starts, and ends, with no gradients."""
+        self._steps_taken += 1
+        batch = batch or self._batches[self._steps_taken % 2]
+        start = time.perf_counter()
+        if self.compiled is None:
+            torch.autograd.backward(self.workload.loss(*batch))
+        else:
+            self.compiled(*batch)
+        seconds = time.perf_counter() - start
+        self.workload.model.zero_grad()
+        return seconds
+
+
+def peak(name: str, way: str) -> dict[str, int]:
+    """Resident bytes over one warm step. refleet's base is taken before it compiles."""
+    runner = Runner(name, way)
+    base = _status_bytes("VmRSS")
+    _reset_high_water_mark()
+    for _ in range(WARM_STEPS):
+        runner.step()
+    compiling = _status_bytes("VmHWM") - base
+    if runner.compiled is None:
+        base = _status_bytes("VmRSS")
+    _reset_high_water_mark()
+    runner.step()
+    result = {"resident": _status_bytes("VmHWM") - base, "compiling": compiling}
+    if runner.compiled is not None:
+        result["allocator"] = runner.compiled.report().measured_peak_bytes
+    return result
+
+
+def times(name: str, rounds: str, *ways: str) -> dict[str, list[float]]:
+    """Seconds per step. Each round runs every way once, and starts with another."""
+    runners = [(way, Runner(name, way)) for way in ways]
+    seconds: dict[str, list[float]] = {way: [] for way in ways}
+    for number in range(-WARM_STEPS, int(rounds)):
+        first = number % len(runners)
+        for way, runner in runners[first:] + runners[:first]:
+            taken = runner.step()
+            if number >= 0:
+                seconds[way].append(taken)
+    return seconds
+
+
+def start_up(name: str, budget: str) -> dict[str, float]:
+    """The first step's seconds, and how many plain steps a new length costs beyond its own."""
+    compiled = Runner(name, budget)
+    first = compiled.step()
+    eager = Runner(name, "eager")
+    for _ in range(WARM_STEPS):
+        compiled.step()
+
+    def on_length(runner: Runner, length: int) -> Callable[[], float]:
+        batches = iter([runner.workload.batch(seed, length) for seed in range(5)])
+        return lambda: runner.step(next(batches))
+
+    extras = []
+    for sixteenths in (15, 14, 13):
+        length = compiled.workload.length * sixteenths // 16
+        plain, ours = on_length(eager, length), on_length(compiled, length)
+        plain_seconds = statistics.median(plain() for _ in range(4))
+        # The second step captures again, so it is part of the price.
+        starting = ours() + ours()
+        steady = statistics.median(ours() for _ in range(3))
+        extras.append((starting - 2 * steady) / plain_seconds)
+    return {"first_step": first, "new_length": statistics.median(extras)}
+
+
+if __name__ == "__main__":
+    measurements: dict[str, Callable[..., object]] = {
+        "peak": peak,
+        "times": times,
+        "start_up": start_up,
+    }
+    print(json.dumps(measurements[sys.argv[1]](*sys.argv[2:])))

@@ -1,0 +1,65 @@
+#include "cli/byte_gpt.h"
+
+#include <string>
+
+namespace refleet::cli {
+namespace {
+
+namespace nn = torch::nn;
+
+constexpr std::int64_t kVocabulary = 256;
+constexpr std::int64_t kWidth = 128;
+constexpr std::int64_t kHeads = 4;
+constexpr int kLayers = 4;
+constexpr double kDropout = 0.05;
+constexpr double kEmbeddingDeviation = 0.04;
+
+nn::LayerNorm layer_norm() {
+  return nn::LayerNorm(nn::LayerNormOptions({kWidth}));
+}
+
+}  // namespace
+
+class ByteGpt::Block : public nn::Module {
+ public:
+  at::Tensor forward(at::Tensor x) {
+    const auto heads = query_key_value_(attention_norm_(x))
+                           .unflatten(-1, {3, kHeads, kWidth / kHeads})
+                           .permute({2, 0, 3, 1, 4})
+                           .unbind();
+    const at::Tensor mixed = at::scaled_dot_product_attention(heads[0], heads[1], heads[2], {}, 0,
+                                                              /*is_causal=*/true);
+    x = x + at::dropout(merge_(mixed.transpose(1, 2).flatten(2)), kDropout, is_training());
+    return x + at::dropout(narrow_(at::gelu(widen_(mlp_norm_(x)))), kDropout, is_training());
+  }
+
+ private:
+  nn::LayerNorm attention_norm_ = register_module("attention_norm", layer_norm());
+  nn::Linear query_key_value_ = register_module("query_key_value", nn::Linear(kWidth, 3 * kWidth));
+  nn::Linear merge_ = register_module("merge", nn::Linear(kWidth, kWidth));
+  nn::LayerNorm mlp_norm_ = register_module("mlp_norm", layer_norm());
+  nn::Linear widen_ = register_module("widen", nn::Linear(kWidth, 4 * kWidth));
+  nn::Linear narrow_ = register_module("narrow", nn::Linear(4 * kWidth, kWidth));
+};
+
+ByteGpt::ByteGpt()
+    : bytes_(register_module("bytes", nn::Embedding(kVocabulary, kWidth))),
+      positions_(register_module("positions", nn::Embedding(kContext, kWidth))),
+      norm_(register_module("norm", layer_norm())) {
+  for (int layer = 0; layer < kLayers; ++layer) {
+    blocks_.push_back(register_module("block" + std::to_string(layer), std::make_shared<Block>()));
+  }
+  const torch::NoGradGuard no_grad;
+  bytes_->weight.normal_(0, kEmbeddingDeviation);
+  positions_->weight.normal_(0, kEmbeddingDeviation);
+}
+
+at::Tensor ByteGpt::forward(const at::Tensor& bytes) {
+  at::Tensor x = bytes_(bytes) + positions_->weight.narrow(0, 0, bytes.size(1));
+  for (const auto& block : blocks_) {
+    x = block->forward(x);
+  }
+  return at::linear(norm_(x), bytes_->weight);
+}
+
+}  // namespace refleet::cli

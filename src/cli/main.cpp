@@ -1,0 +1,49 @@
+// The refleet program.
+#include <CLI/CLI.hpp>
+#include <exception>
+#include <iostream>
+
+#include "cli/plan_command.h"
+#include "cli/train_command.h"
+
+namespace {
+
+int run(int argc, char** argv) {
+  constexpr std::int64_t kMostSteps = 1'000'000'000;
+  CLI::App app("Training under a memory budget.", "refleet");
+  app.set_version_flag("--version", REFLEET_VERSION);
+  app.require_subcommand(1);
+  app.option_defaults()->always_capture_default();
+
+  refleet::cli::TrainOptions train;
+  CLI::App* command = app.add_subcommand("train", "Train a byte-level GPT on a text file");
+  command->add_option("--text", train.text, "The text to learn (default: this program's licence)")
+      ->type_name("FILE");
+  command->add_option("--memory-budget", train.memory_budget,
+                      "Bytes, a size (40MiB), a share of the plain peak (50%), min, auto or none");
+  command->add_option("--steps", train.steps, "How many optimizer steps to take")
+      ->check(CLI::Range(std::int64_t{1}, kMostSteps));
+  command->add_option("--seed", train.seed, "Seeds the weights, the batches and dropout");
+  command->callback([&] { refleet::cli::train(train); });
+
+  refleet::cli::PlanOptions plan;
+  command = app.add_subcommand("plan", "Schedule the graph in a JSON file under a budget");
+  command->add_option("graph", plan.graph, "The graph")->type_name("FILE")->required();
+  command->add_option("--budget", plan.budget, "A size, a share of the file order's peak, or min");
+  command->add_flag("--json", plan.json, "Print one JSON object");
+  command->callback([&] { refleet::cli::plan(plan); });
+
+  CLI11_PARSE(app, argc, argv);
+  return 0;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  try {
+    return run(argc, argv);
+  } catch (const std::exception& error) {
+    std::cerr << "refleet: " << error.what() << '\n';
+    return 1;
+  }
+}

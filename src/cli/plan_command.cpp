@@ -1,0 +1,87 @@
+#include "cli/plan_command.h"
+
+#include <refleet/budget.h>
+#include <refleet/errors.h>
+
+#include <cmath>
+#include <format>
+#include <iostream>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <stdexcept>
+
+#include "cli/graph_file.h"
+#include "fleet/sizes.h"
+#include "plan/planner.h"
+#include "plan/validator.h"
+
+namespace refleet::cli {
+namespace {
+
+namespace planner = detail::plan;
+using detail::BudgetRule;
+using nlohmann::ordered_json;
+
+/// Nobody waits on a training step here.
+constexpr double kEffort = 3;
+
+/// Nothing for "min".
+std::optional<planner::Bytes> budget_in_bytes(const BudgetRule& rule, planner::Bytes plain_peak) {
+  switch (rule.kind) {
+    case BudgetRule::Kind::kNone:
+      return plain_peak;
+    case BudgetRule::Kind::kBytes:
+      return rule.bytes;
+    case BudgetRule::Kind::kPercent:
+      return detail::percent_of(plain_peak, rule.percent);
+    case BudgetRule::Kind::kAuto:
+      throw std::invalid_argument(
+          "a graph file has no device, so the budget cannot be \"auto\"; give a size or a share");
+    case BudgetRule::Kind::kSmallest:
+      break;
+  }
+  return std::nullopt;
+}
+
+ordered_json whole_if_possible(double number) {
+  const bool is_whole = std::floor(number) == number && number < 0x1p63;
+  return is_whole ? ordered_json(static_cast<std::int64_t>(number)) : ordered_json(number);
+}
+
+}  // namespace
+
+void plan(const PlanOptions& options) {
+  const BudgetRule rule = detail::parse_budget(options.budget);
+  const GraphFile file = read_graph_file(options.graph);
+  const planner::Simulation plain = planner::validate(file.graph, planner::given_order(file.graph));
+  const std::optional<planner::Bytes> budget = budget_in_bytes(rule, plain.peak);
+  planner::Plan found = budget ? planner::fit_budget(file.graph, *budget, {.effort = kEffort})
+                               : planner::minimize_peak(file.graph, {.effort = kEffort});
+  if (budget && found.peak > *budget) {
+    throw BudgetError(std::format("no schedule fits the budget of {}. The smallest peak found is "
+                                  "{}; raise the budget to that.",
+                                  *budget, found.peak),
+                      found.peak);
+  }
+  for (planner::NodeId& node : found.schedule) {
+    node = file.index_in_file[node];
+  }
+  const double overhead = plain.cost > 0 ? (found.cost / plain.cost) - 1 : 0;
+  const ordered_json result{{"schedule", found.schedule},
+                            {"peak", found.peak},
+                            {"cost", whole_if_possible(found.cost)},
+                            {"budget", budget.value_or(found.peak)},
+                            {"plain_peak", plain.peak},
+                            {"plain_cost", whole_if_possible(plain.cost)},
+                            {"overhead", overhead}};
+  if (options.json) {
+    std::cout << result << '\n';
+    return;
+  }
+  for (const auto& [name, value] : result.items()) {
+    std::cout << std::format("{:<12}{}\n", name,
+                             name == "overhead" ? std::format("{:.2f}%", 100 * overhead) : value.dump());
+  }
+}
+
+}  // namespace refleet::cli
