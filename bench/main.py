@@ -33,9 +33,7 @@ def median_with_interval(samples: list[float]) -> str:
     left_out = 0
     while sum(math.comb(count, below) for below in range(left_out + 2)) <= 0.025 * 2**count:
         left_out += 1
-    return (
-        f"{statistics.median(ordered):.2f} ({ordered[left_out]:.2f} to {ordered[-1 - left_out]:.2f})"
-    )
+    return f"{statistics.median(ordered):.2f} ({ordered[left_out]:.2f} to {ordered[-1 - left_out]:.2f})"
 
 
 def row(*cells: str) -> None:

@@ -25,8 +25,8 @@ namespace detail {
 template <typename Function, typename... Arguments>
 class BoundFunction final : public StepFunction {
  public:
-  using Result = std::remove_cvref_t<decltype(std::apply(std::declval<Function&>(),
-                                                         std::declval<std::tuple<Arguments...>&>()))>;
+  using Result = std::remove_cvref_t<decltype(std::apply(
+      std::declval<Function&>(), std::declval<std::tuple<Arguments...>&>()))>;
 
   explicit BoundFunction(Function& function, const Arguments&... arguments)
       : function_(function), arguments_(arguments...) {}

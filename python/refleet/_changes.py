@@ -66,7 +66,9 @@ class Snapshot:
         for index, (place, before) in enumerate(zip(self._places, self._entries, strict=True)):
             after = place.read()
             for key in {**before, **after}:
-                change = Change(index, place, key, before.get(key, MISSING), after.get(key, MISSING))
+                change = Change(
+                    index, place, key, before.get(key, MISSING), after.get(key, MISSING)
+                )
                 if not _same(change.before, change.after):
                     changes.append(change)
                     if change.is_repeated:

@@ -70,7 +70,11 @@ class Survey:
     """
 
     def __init__(
-        self, models: Iterable[torch.nn.Module], loss_fn: object, others: list[Any], ignored: Ignored
+        self,
+        models: Iterable[torch.nn.Module],
+        loss_fn: object,
+        others: list[Any],
+        ignored: Ignored,
     ) -> None:
         self.tokens: list[Hashable] = []
         self.tensors: list[torch.Tensor] = []

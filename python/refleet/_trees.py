@@ -45,7 +45,9 @@ def plain_token(value: object) -> Hashable | None:
     return None
 
 
-def map_tree(tree: Any, convert: Callable[[Any], Any], shape: list[Hashable], depth: int = 0) -> Any:
+def map_tree(
+    tree: Any, convert: Callable[[Any], Any], shape: list[Hashable], depth: int = 0
+) -> Any:
     """Copies the containers with `convert(leaf)` for each leaf, and describes them in `shape`."""
     if depth > DEEPEST_NESTING:
         raise ValueError(

@@ -143,14 +143,16 @@ Write Buffers::record_write(Buffer& buffer, const at::Tensor& tensor) {
   return write;
 }
 
-c10::Storage Buffers::storage_or_stand_in(Buffer& buffer) {
+c10::Storage Buffers::storage_or_stand_in(Buffer& buffer, bool zeroed) {
   if (auto storage = buffer.storages.back().lock()) {
     return {std::move(storage)};
   }
   const KernelScope kernels;
   const Value& value = program_.values[buffer.current];
   c10::Storage stand_in = allocate_storage(value.device, value.bytes);
-  as_bytes(stand_in).zero_();
+  if (zeroed) {
+    as_bytes(stand_in).zero_();
+  }
   buffer.storages.push_back(stand_in.getWeakStorageImpl());
   by_storage_[stand_in.unsafeGetStorageImpl()] = &buffer;
   set_sealed(buffer, true);

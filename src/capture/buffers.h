@@ -73,8 +73,8 @@ class Buffers {
   /// Starts a new version, made by the op that is being recorded.
   Write record_write(Buffer& buffer, const at::Tensor& tensor);
 
-  /// The buffer's storage, or zeros in its place if it is gone.
-  c10::Storage storage_or_stand_in(Buffer& buffer);
+  /// The buffer's storage, or new memory in its place if it is gone.
+  c10::Storage storage_or_stand_in(Buffer& buffer, bool zeroed);
   [[nodiscard]] static bool is_stand_in(const Buffer& buffer, const at::Tensor& tensor);
   [[nodiscard]] static bool is_alive(const Buffer& buffer);
   static void set_sealed(const Buffer& buffer, bool sealed);

@@ -46,12 +46,8 @@ bool mentions(const std::exception& error, std::string_view text) {
 
 class Capturer {
  public:
-  Capturer(StepFunction& function, const CallInputs& inputs,
-           std::span<const at::Generator> generators, std::int64_t resident_bytes)
-      : function_(function),
-        inputs_(inputs),
-        generators_(generators),
-        resident_bytes_(resident_bytes) {}
+  Capturer(StepFunction& function, const CallInputs& inputs, const CaptureOptions& options)
+      : function_(function), inputs_(inputs), options_(options) {}
 
   Capture run() {
     for (attempts_ = 1;; ++attempts_) {
@@ -69,11 +65,11 @@ class Capturer {
     Capture result;
     result.program.device = inputs_.device;
     const FreshAutocastCache casts;
-    const auto meter = MemoryMeter::start(inputs_.device, resident_bytes_);
+    const auto meter = MemoryMeter::start(inputs_.device, options_.resident_bytes);
     const auto note_peak =
         c10::make_scope_exit([&] { peak_bytes_ = std::max(peak_bytes_, meter->peak()); });
     const std::size_t known_ops = OpTap::known_ops();
-    Recorder recorder(result.program, function_, *meter, keep_real_);
+    Recorder recorder(result.program, function_, *meter, keep_real_, options_.earlier);
     try {
       Returned returned = run_step(recorder);
       if (recorder.refusal()) {
@@ -92,10 +88,9 @@ class Capturer {
     } catch (const std::exception& error) {
       explain(error, recorder);
       const bool defined_ops = OpTap::known_ops() != known_ops;
-      const bool blames_stand_ins =
-          drop_saved_ && !function_.is_interruption(error) &&
-          ((in_backward_ && recorder.stand_ins().may_have_misled()) ||
-           mentions(error, "saved tensor hooks"));
+      const bool blames_stand_ins = drop_saved_ && !function_.is_interruption(error) &&
+                                    ((in_backward_ && recorder.stand_ins().may_have_misled()) ||
+                                     mentions(error, "saved tensor hooks"));
       if (attempts_ == kMostAttempts || !(defined_ops || blames_stand_ins)) {
         throw;
       }
@@ -108,7 +103,7 @@ class Capturer {
     for (std::size_t index = 0; index < inputs_.tensors.size(); ++index) {
       recorder.add_input(inputs_.tensors[index], inputs_.is_window(index));
     }
-    for (const at::Generator& generator : generators_) {
+    for (const at::Generator& generator : options_.generators) {
       recorder.add_generator(generator);
     }
     std::vector<at::Tensor> arguments;
@@ -167,8 +162,7 @@ class Capturer {
 
   StepFunction& function_;
   const CallInputs& inputs_;
-  std::span<const at::Generator> generators_;
-  std::int64_t resident_bytes_;
+  const CaptureOptions& options_;
   int attempts_ = 0;
   bool drop_saved_ = true;
   bool in_backward_ = false;
@@ -178,9 +172,8 @@ class Capturer {
 
 }  // namespace
 
-Capture capture(StepFunction& function, const CallInputs& inputs,
-                std::span<const at::Generator> generators, std::int64_t resident_bytes) {
-  return Capturer(function, inputs, generators, resident_bytes).run();
+Capture capture(StepFunction& function, const CallInputs& inputs, const CaptureOptions& options) {
+  return Capturer(function, inputs, options).run();
 }
 
 }  // namespace refleet::detail

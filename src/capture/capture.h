@@ -5,8 +5,8 @@
 
 #include <cstdint>
 #include <memory>
-#include <span>
 #include <string>
+#include <vector>
 
 #include "capture/call_inputs.h"
 #include "program/program.h"
@@ -22,9 +22,17 @@ struct Capture {
   std::int64_t peak_bytes = 0;
 };
 
+struct CaptureOptions {
+  /// Those that the step may draw from, beside the default ones.
+  std::vector<at::Generator> generators;
+  /// As for a MemoryMeter.
+  std::int64_t resident_bytes = 0;
+  /// A program that this capture is likely to find again.
+  const Program* earlier = nullptr;
+};
+
 /// Runs forward and backward, and leaves tensors, gradients and generators as they were, also when
-/// it throws. `resident_bytes` is as for a MemoryMeter.
-Capture capture(StepFunction& function, const CallInputs& inputs,
-                std::span<const at::Generator> generators, std::int64_t resident_bytes);
+/// it throws.
+Capture capture(StepFunction& function, const CallInputs& inputs, const CaptureOptions& options);
 
 }  // namespace refleet::detail

@@ -1,4 +1,5 @@
-// Numbers the states that generators pass through, so that a random op can be replayed from its own.
+// Numbers the states that generators pass through, so that a random op can be replayed from its
+// own.
 #pragma once
 
 #include <ATen/core/Generator.h>

@@ -25,7 +25,7 @@ bool has_history(const at::Tensor& tensor) {
 }  // namespace
 
 bool InputStates::State::was_rebound() const {
-  return !tensor.storage().is_alias_of(storage) || Geometry::of(tensor) != geometry;
+  return !same_storage(tensor.storage(), storage) || Geometry::of(tensor) != geometry;
 }
 
 bool InputStates::State::gained_history() const {

@@ -27,8 +27,9 @@ bool is_literal(const at::Tensor& tensor) {
 
 void require_plain(const at::Tensor& tensor, const std::string& role) {
   if (const char* kind = unusual_kind(tensor)) {
-    throw Refusal(std::format("{} a {} tensor, and a program holds only plain dense ones", role, kind),
-                  "Use a dense torch.Tensor there (for an embedding, sparse=False)");
+    throw Refusal(
+        std::format("{} a {} tensor, and a program holds only plain dense ones", role, kind),
+        "Use a dense torch.Tensor there (for an embedding, sparse=False)");
   }
 }
 
@@ -79,13 +80,14 @@ std::size_t checksum(const at::Tensor& tensor) {
 }  // namespace
 
 Recorder::Recorder(Program& program, const StepFunction& function, MemoryMeter& meter,
-                   const std::set<int>& keep_real)
+                   const std::set<int>& keep_real, const Program* earlier)
     : program_(program),
       function_(function),
       meter_(meter),
       buffers_(program),
       draws_(program),
-      stand_ins_(program, buffers_, keep_real),
+      rehearsal_(earlier),
+      stand_ins_(program, buffers_, keep_real, rehearsal_),
       leaves_(function, [this](const at::Tensor& leaf, const at::Tensor& gradient) {
         noting_refusal([&] { record_gradient(leaf, gradient); });
       }) {
@@ -106,8 +108,8 @@ void Recorder::noting_refusal(const Action& action) {
 }
 
 void Recorder::add_input(const at::Tensor& tensor, bool is_window) {
-  const bool sealed = is_window || tensor.requires_grad() ||
-                      tensor.storage().nbytes() <= kLargestSealedFrozenBytes;
+  const bool sealed =
+      is_window || tensor.requires_grad() || tensor.storage().nbytes() <= kLargestSealedFrozenBytes;
   input_indices_.emplace(tensor.unsafeGetTensorImpl(), input_buffers_.size());
   input_buffers_.push_back(&buffers_.add_input(tensor, sealed));
   input_states_.add(tensor, is_window);
@@ -168,7 +170,7 @@ void Recorder::run_view(const c10::OperatorHandle& handle, c10::DispatchKeySet k
   for_each_tensor(last(stack, schema.returns().size()),
                   [&](const at::Tensor& view, int /*position*/, int /*element*/) {
                     require_plain(view, schema.name() + " returns");
-                    if (!view.is_alias_of(base)) {
+                    if (!same_storage(view.storage(), base.storage())) {
                       throw Refusal(schema.name() + " claims to return a view, but made a copy",
                                     "Use clone() there");
                     }
@@ -237,14 +239,19 @@ void Recorder::record(const c10::OperatorHandle& handle, c10::DispatchKeySet key
     checksums.push_back(traits.is_foreign ? checksum(operand.tensor) : 0);
   }
 
-  run_measured(op, device, keys, stack);
+  op.mode = OpMode::current(device.type(), keys);
+  plain_memory_.sweep();
+  if (!reads_stand_ins(operands) || !rehearsal_.skip(op, stack)) {
+    run_measured(op, device, keys, stack);
+  }
 
   for (std::size_t index = 0; traits.is_foreign && index < operands.size(); ++index) {
     const Met& operand = operands[index];
     const auto declares_it = [&](const Met& other) {
       return other.written && other.buffer == operand.buffer;
     };
-    if (std::ranges::none_of(operands, declares_it) && checksums[index] != checksum(operand.tensor)) {
+    if (std::ranges::none_of(operands, declares_it) &&
+        checksums[index] != checksum(operand.tensor)) {
       operand.buffer->may_differ = true;
       throw Refusal(op.name() + " writes an argument that its schema does not mark as written",
                     "Declare the write in the op's schema (mutates_args)");
@@ -266,7 +273,6 @@ void Recorder::record(const c10::OperatorHandle& handle, c10::DispatchKeySet key
 void Recorder::run_measured(Op& op, c10::Device device, c10::DispatchKeySet keys,
                             torch::jit::Stack& stack) {
   const OpTraits& traits = traits_of(*op.handle);
-  op.mode = OpMode::current(device.type(), keys);
   at::Generator generator;
   if (traits.may_draw && !device.is_meta()) {
     const int position = traits.generator_argument;
@@ -275,7 +281,6 @@ void Recorder::run_measured(Op& op, c10::Device device, c10::DispatchKeySet keys
     op.draw = draws_.before_op(generator);
     op.draw->argument = position;
   }
-  plain_memory_.sweep();
   synchronize(device);
   meter_.take_recent_peak();
   const std::int64_t live_before = meter_.live();
@@ -288,6 +293,13 @@ void Recorder::run_measured(Op& op, c10::Device device, c10::DispatchKeySet keys
   if (op.draw) {
     draws_.after_op(generator, *op.draw);
   }
+}
+
+bool Recorder::reads_stand_ins(const std::vector<Met>& operands) const {
+  return std::ranges::any_of(operands, [&](const Met& operand) {
+    return Buffers::is_stand_in(*operand.buffer, operand.tensor) ||
+           stand_ins_.is_tainted(operand.buffer->current);
+  });
 }
 
 void Recorder::record_writes(Op& op, const std::vector<Met>& operands) {
@@ -328,8 +340,8 @@ void Recorder::record_results(Op& op, const OpTraits& traits,
 }
 
 void Recorder::record_gradient(const at::Tensor& leaf, const at::Tensor& gradient) {
-  require_plain(gradient, std::format("the gradient of a parameter ({}) is",
-                                      Geometry::of(leaf).type_name()));
+  require_plain(gradient,
+                std::format("the gradient of a parameter ({}) is", Geometry::of(leaf).type_name()));
   const at::Tensor dense = gradient._is_zerotensor() ? gradient.clone() : gradient;
   Buffer& buffer = buffers_.resolve(dense);
   buffers_.absorb_host_writes(buffer, dense);
@@ -365,6 +377,7 @@ void Recorder::append(Op op, const std::vector<Met>& operands) {
   if (const auto node = torch::autograd::get_current_node(); node && op.origin.empty()) {
     op.origin = node->name();
   }
+  rehearsal_.follow(op);
   program_.ops.push_back(std::move(op));
   std::vector<int> stand_ins;
   for (const Met& operand : operands) {

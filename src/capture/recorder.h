@@ -17,6 +17,7 @@
 #include "capture/input_states.h"
 #include "capture/leaves.h"
 #include "capture/plain_memory.h"
+#include "capture/rehearsal.h"
 #include "capture/stand_ins.h"
 #include "program/program.h"
 #include "runtime/memory_meter.h"
@@ -28,7 +29,7 @@ namespace refleet::detail {
 class Recorder final : public OpObserver {
  public:
   Recorder(Program& program, const StepFunction& function, MemoryMeter& meter,
-           const std::set<int>& keep_real);
+           const std::set<int>& keep_real, const Program* earlier);
 
   void add_input(const at::Tensor& tensor, bool is_window);
   void add_generator(const at::Generator& generator) { draws_.watch(generator); }
@@ -58,10 +59,12 @@ class Recorder final : public OpObserver {
   Buffer& meet(const at::Tensor& tensor);
   std::vector<Met> read_operands(Op& op, const OpTraits& traits,
                                  std::span<const c10::IValue> arguments);
-  void record(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack& stack);
+  void record(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
+              torch::jit::Stack& stack);
   void run_view(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
                 torch::jit::Stack& stack);
   void run_measured(Op& op, c10::Device device, c10::DispatchKeySet keys, torch::jit::Stack& stack);
+  [[nodiscard]] bool reads_stand_ins(const std::vector<Met>& operands) const;
   void record_writes(Op& op, const std::vector<Met>& operands);
   void record_results(Op& op, const OpTraits& traits, std::span<const c10::IValue> results);
   void record_gradient(const at::Tensor& leaf, const at::Tensor& gradient);
@@ -75,6 +78,7 @@ class Recorder final : public OpObserver {
   InputStates input_states_;
   Buffers buffers_;
   Draws draws_;
+  Rehearsal rehearsal_;
   StandIns stand_ins_;
   Leaves leaves_;
   PlainMemory plain_memory_;

@@ -54,7 +54,8 @@ class StandIns::Pack {
     }
     TORCH_CHECK(owner, "this graph was built while refleet captured a step, and cannot run again");
     const PausedTap paused;
-    buffer_->unpacked = owner->buffers_.storage_or_stand_in(*buffer_);
+    buffer_->unpacked =
+        owner->buffers_.storage_or_stand_in(*buffer_, /*zeroed=*/!owner->rehearsal_.is_on_track());
     owner->handed_out_ = owner->handed_out_ || buffer_->storages.size() > 1;
     return make_tensor(buffer_->unpacked, geometry_);
   }
@@ -81,8 +82,9 @@ class StandIns::Pack {
   Geometry geometry_;
 };
 
-StandIns::StandIns(const Program& program, Buffers& buffers, const std::set<int>& keep_real)
-    : program_(program), buffers_(buffers), keep_real_(keep_real) {}
+StandIns::StandIns(const Program& program, Buffers& buffers, const std::set<int>& keep_real,
+                   const Rehearsal& rehearsal)
+    : program_(program), buffers_(buffers), keep_real_(keep_real), rehearsal_(rehearsal) {}
 
 Packer StandIns::packer() const {
   return [owner = std::weak_ptr(self_)](const at::Tensor& tensor) -> Unpacker {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "capture/buffers.h"
+#include "capture/rehearsal.h"
 #include "program/program.h"
 #include "runtime/saved_tensors.h"
 
@@ -17,7 +18,8 @@ namespace refleet::detail {
 class StandIns {
  public:
   /// `keep_real` holds the ids of buffers that must not be dropped.
-  StandIns(const Program& program, Buffers& buffers, const std::set<int>& keep_real);
+  StandIns(const Program& program, Buffers& buffers, const std::set<int>& keep_real,
+           const Rehearsal& rehearsal);
 
   /// Its unpackers may outlive this object.
   [[nodiscard]] Packer packer() const;
@@ -37,6 +39,7 @@ class StandIns {
   const Program& program_;
   Buffers& buffers_;
   const std::set<int>& keep_real_;
+  const Rehearsal& rehearsal_;
   /// By op.
   std::vector<std::vector<int>> read_by_;
   std::vector<bool> tainted_;

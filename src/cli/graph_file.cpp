@@ -52,8 +52,9 @@ std::string excerpt(const json& value) {
 
 const json& field(const json& node, const char* name, std::size_t index) {
   if (!node.is_object() || !node.contains(name)) {
-    throw std::invalid_argument(std::format(
-        R"(node {} has no "{}"; a node is {{"cost": C, "size": S, "inputs": [...]}})", index, name));
+    throw std::invalid_argument(
+        std::format(R"(node {} has no "{}"; a node is {{"cost": C, "size": S, "inputs": [...]}})",
+                    index, name));
   }
   return node[name];
 }

@@ -55,8 +55,9 @@ void plan(const PlanOptions& options) {
   const GraphFile file = read_graph_file(options.graph);
   const planner::Simulation plain = planner::validate(file.graph, planner::given_order(file.graph));
   const std::optional<planner::Bytes> budget = budget_in_bytes(rule, plain.peak);
-  planner::Plan found = budget ? planner::fit_budget(file.graph, *budget, {.effort = kEffort})
-                               : planner::minimize_peak(file.graph, {.effort = kEffort});
+  planner::Plan found = budget
+                            ? planner::fit_budget(file.graph, *budget, {.effort = kEffort})
+                            : planner::minimize_peak(file.graph, plain.cost, {.effort = kEffort});
   if (budget && found.peak > *budget) {
     throw BudgetError(std::format("no schedule fits the budget of {}. The smallest peak found is "
                                   "{}; raise the budget to that.",
@@ -79,8 +80,9 @@ void plan(const PlanOptions& options) {
     return;
   }
   for (const auto& [name, value] : result.items()) {
-    std::cout << std::format("{:<12}{}\n", name,
-                             name == "overhead" ? std::format("{:.2f}%", 100 * overhead) : value.dump());
+    std::cout << std::format(
+        "{:<12}{}\n", name,
+        name == "overhead" ? std::format("{:.2f}%", 100 * overhead) : value.dump());
   }
 }
 

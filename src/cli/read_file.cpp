@@ -13,7 +13,8 @@ std::string read_file(const std::filesystem::path& path, std::uint64_t most_byte
   const auto refusal = [&](const std::string& reason) {
     return std::invalid_argument(std::format("cannot use '{}': {}", path.string(), reason));
   };
-  const std::string too_large = std::format("it is larger than the limit of {} MiB", most_bytes >> 20U);
+  const std::string too_large =
+      std::format("it is larger than the limit of {} MiB", most_bytes >> 20U);
   std::error_code ignored;
   if (std::filesystem::is_directory(path, ignored)) {
     throw refusal("it is a directory; name a file");

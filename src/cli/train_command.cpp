@@ -37,7 +37,8 @@ std::string load_text(const std::optional<std::string>& path) {
         ;
   }
   std::string text = read_file(*path, kMostTextBytes);
-  if (constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF"; text.starts_with(kByteOrderMark)) {
+  if (constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+      text.starts_with(kByteOrderMark)) {
     text.erase(0, kByteOrderMark.size());
   }
   if (text.size() < 2) {
@@ -84,7 +85,8 @@ void train(const TrainOptions& options) {
 
   at::manual_seed(options.seed);
   ByteGpt model;
-  torch::optim::AdamW optimizer(model.parameters(), torch::optim::AdamWOptions().betas({0.9, 0.95}));
+  torch::optim::AdamW optimizer(model.parameters(),
+                                torch::optim::AdamWOptions().betas({0.9, 0.95}));
   auto step = compile(
       [&](const at::Tensor& inputs, const at::Tensor& targets) {
         return at::cross_entropy_loss(model.forward(inputs).flatten(0, 1), targets.flatten());

@@ -146,7 +146,8 @@ class Run {
       return;
     }
     const at::Generator& real = program_.generators[draw.generator].generator;
-    const auto restore = c10::make_scope_exit([&, was = copy_of(real)] { assign_state(real, was); });
+    const auto restore =
+        c10::make_scope_exit([&, was = copy_of(real)] { assign_state(real, was); });
     assign_state(real, states_[draw.state_before]);
     op.mode.call(handle, stack);
     states_[draw.state_after] = copy_of(real);

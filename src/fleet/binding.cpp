@@ -17,7 +17,7 @@ bool overlap(const c10::Storage& left, const c10::Storage& right) {
   const auto starts_before_end_of = [&](const c10::Storage& one, const c10::Storage& other) {
     return std::less()(bytes(one).data(), std::to_address(bytes(other).end()));
   };
-  return !left.is_alias_of(right) && left.device() == right.device() &&
+  return !same_storage(left, right) && left.device() == right.device() &&
          starts_before_end_of(left, right) && starts_before_end_of(right, left);
 }
 

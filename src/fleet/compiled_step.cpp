@@ -58,7 +58,8 @@ void note_surprise(Family& family, const std::string& guard) {
   family.surprises.push_back(family.steps);
 }
 
-/// C++ modules can swap a member tensor without telling anyone, but the old one then loses a holder.
+/// C++ modules can swap a member tensor without telling anyone, but the old one then loses a
+/// holder.
 std::vector<std::size_t> count_holders(const Call& call, const std::vector<at::Tensor>& inputs) {
   std::vector<std::size_t> holders(inputs.size());
   for (std::size_t index = 0; index < inputs.size() && !call.described.sees_rebinding; ++index) {
@@ -88,7 +89,7 @@ class CompiledStep::Core {
     bool captured = false;
     for (;;) {
       if (program == nullptr || is_due_for_check(*program)) {
-        program = &capture_and_match(call);
+        program = &capture_and_match(call, program);
         captured = true;
       }
       auto outcome = attempt(call, *program);
@@ -109,7 +110,7 @@ class CompiledStep::Core {
     const std::unique_lock turn = take_turn();
     const Call call = begin(described, function);
     CachedProgram* program = latest_valid(call);
-    make_ready(call, program != nullptr ? *program : capture_and_match(call));
+    make_ready(call, program != nullptr ? *program : capture_and_match(call, nullptr));
   }
 
   void reset() {
@@ -140,7 +141,8 @@ class CompiledStep::Core {
   /// Under a capture, waiting for the turn could mean waiting for ourselves.
   std::unique_lock<std::mutex> take_turn() const {
     if (OpTap::is_open()) {
-      throw Refusal("it uses a compiled step inside itself", "Call the inner loss function directly")
+      throw Refusal("it uses a compiled step inside itself",
+                    "Call the inner loss function directly")
           .at({});
     }
     return std::unique_lock(mutex_);
@@ -156,9 +158,9 @@ class CompiledStep::Core {
 
   Call begin(const StepCall& described, StepFunction& function) const {
     CallInputs inputs(described);
-    auto family = cache_.family(std::format("{} {}{}{}", described.key.size(), described.key,
-                                            describe_settings(inputs.device.type()),
-                                            inputs.describe()));
+    auto family =
+        cache_.family(std::format("{} {}{}{}", described.key.size(), described.key,
+                                  describe_settings(inputs.device.type()), inputs.describe()));
     return {.described = described,
             .function = function,
             .inputs = std::move(inputs),
@@ -189,15 +191,17 @@ class CompiledStep::Core {
   }
 
   /// Captures the step, and returns the cached program that this confirms, or a new one.
-  CachedProgram& capture_and_match(const Call& call) {
+  CachedProgram& capture_and_match(const Call& call, const CachedProgram* expected) {
     const std::vector<CachedProgram*> members = cache_.members(*call.family);
-    std::vector<at::Generator> generators = call.described.generators;
+    CaptureOptions options{.generators = call.described.generators,
+                           .resident_bytes = capture_allowance(),
+                           .earlier = expected != nullptr ? &expected->capture.program : nullptr};
     for (const CachedProgram* member : members) {
       for (const GeneratorUse& use : member->capture.program.generators) {
-        generators.push_back(use.generator);
+        options.generators.push_back(use.generator);
       }
     }
-    Capture fresh = capture(call.function, call.inputs, generators, capture_allowance());
+    Capture fresh = capture(call.function, call.inputs, options);
     std::string new_outcome;
     for (CachedProgram* member : members) {
       Comparison comparison = compare(member->capture.program, fresh.program);
@@ -224,7 +228,8 @@ class CompiledStep::Core {
     }
     CachedProgram program;
     program.family = call.family;
-    // A step that sets a flag on its first call gets a new key, but need not be captured a third time.
+    // A step that sets a flag on its first call gets a new key, but need not be captured a third
+    // time.
     if (const CachedProgram* previous = cache_.latest();
         previous != nullptr && previous->runs > 0 &&
         compare(previous->capture.program, fresh.program).verdict == Comparison::Verdict::kSame) {
@@ -294,7 +299,8 @@ class CompiledStep::Core {
     const PlannedProgram& planned = latest().second;
     const Program& program = planned.program;
     const auto meter = MemoryMeter::start(
-        program.device, cached.budget_bytes.value_or(std::max(capture_allowance(), planned.plan.peak)));
+        program.device,
+        cached.budget_bytes.value_or(std::max(capture_allowance(), planned.plan.peak)));
     auto outcome = execute(program, planned.schedule, inputs);
     if (auto* miss = std::get_if<GuardMiss>(&outcome)) {
       return std::move(*miss);
@@ -332,7 +338,8 @@ class CompiledStep::Core {
   bool warned_of_overrun_ = false;
 };
 
-CompiledStep::CompiledStep(const CompileOptions& options) : core_(std::make_unique<Core>(options)) {}
+CompiledStep::CompiledStep(const CompileOptions& options)
+    : core_(std::make_unique<Core>(options)) {}
 
 CompiledStep::~CompiledStep() = default;
 

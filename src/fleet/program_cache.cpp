@@ -33,7 +33,9 @@ CachedProgram* ProgramCache::expecting(const Family& family,
     auto guards = candidate->capture.program.ops |
                   std::views::filter([](const Op& op) { return op.guard.has_value(); }) |
                   std::views::take(outcomes.size());
-    if (std::ranges::equal(guards, outcomes, [](const Op& op, const std::string& outcome) { return op.guard == outcome; })) {
+    if (std::ranges::equal(guards, outcomes, [](const Op& op, const std::string& outcome) {
+          return op.guard == outcome;
+        })) {
       return candidate;
     }
   }
@@ -66,8 +68,8 @@ CachedProgram& ProgramCache::insert(CachedProgram program) {
 }
 
 void ProgramCache::touch(const CachedProgram& program) {
-  const auto place =
-      std::ranges::find_if(programs_, [&](const CachedProgram& other) { return &other == &program; });
+  const auto place = std::ranges::find_if(
+      programs_, [&](const CachedProgram& other) { return &other == &program; });
   programs_.splice(programs_.begin(), programs_, place);
 }
 

@@ -44,7 +44,8 @@ class ProgramCache {
   [[nodiscard]] std::shared_ptr<Family> family(std::string key) const;
   [[nodiscard]] std::vector<CachedProgram*> members(const Family& family);
   /// A program whose first guards expect these outcomes.
-  [[nodiscard]] CachedProgram* expecting(const Family& family, const std::vector<std::string>& outcomes);
+  [[nodiscard]] CachedProgram* expecting(const Family& family,
+                                         const std::vector<std::string>& outcomes);
   [[nodiscard]] const CachedProgram* latest() const;
   [[nodiscard]] std::vector<const PlannedProgram*> plans() const;
 

@@ -77,8 +77,8 @@ void with_word_type(c10::ScalarType dtype, const Action& action) {
 
 at::Tensor pack_mask(const at::Tensor& mask) {
   TORCH_CHECK(mask.is_non_overlapping_and_dense(), "only a dense mask can be packed");
-  const at::Tensor packed =
-      at::detail::empty_cpu({packed_mask_numel(mask.numel(), mask.scalar_type())}, mask.scalar_type());
+  const at::Tensor packed = at::detail::empty_cpu(
+      {packed_mask_numel(mask.numel(), mask.scalar_type())}, mask.scalar_type());
   with_word_type(mask.scalar_type(), [&]<typename Word>(Word /*zero*/) {
     const std::span elements(static_cast<const Word*>(mask.const_data_ptr()), mask.numel());
     auto* words = static_cast<Word*>(packed.mutable_data_ptr());

@@ -16,7 +16,8 @@ namespace {
 constexpr double kRefiningMovesPerSecond = 80'000;
 
 bool same_sizes(const plan::Graph& left, const plan::Graph& right) {
-  return std::ranges::equal(left.values, right.values, {}, &plan::Value::bytes, &plan::Value::bytes);
+  return std::ranges::equal(left.values, right.values, {}, &plan::Value::bytes,
+                            &plan::Value::bytes);
 }
 
 plan::SearchOptions search_options(const PlannedProgram& planned,
@@ -89,7 +90,7 @@ PlannedProgram plan_program(const Program& captured, std::span<const at::Tensor>
   }
   const plan::SearchOptions options = search_options(planned, earlier);
   planned.plan = budget ? plan::fit_budget(planned.graph, *budget, options)
-                        : plan::minimize_peak(planned.graph, options);
+                        : plan::minimize_peak(planned.graph, plain.cost, options);
   const plan::Simulation simulation = plan::validate(planned.graph, planned.plan.schedule);
   planned.schedule = problem.to_schedule(planned.plan.schedule, simulation);
   describe_peak(planned, problem, simulation);

@@ -34,9 +34,7 @@ struct PlannedProgram {
   std::int64_t temporary_bytes_at_peak = 0;
 
   /// Predicted, as a share of the plain step's time.
-  [[nodiscard]] double overhead() const {
-    return std::max((plan.cost / plain_seconds) - 1, 0.0);
-  }
+  [[nodiscard]] double overhead() const { return std::max((plan.cost / plain_seconds) - 1, 0.0); }
   /// False if a gradient that existed when it was planned is gone.
   [[nodiscard]] bool suits(std::span<const at::Tensor> inputs) const;
 };

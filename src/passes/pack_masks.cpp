@@ -45,7 +45,8 @@ Geometry flat(c10::ScalarType dtype, std::int64_t numel) {
 }
 
 /// Either op makes one pass over the mask, as the division does, so it gets that op's time.
-Op make_op(const c10::OperatorHandle& handle, const Op& scale, TensorRef operand, TensorRef result) {
+Op make_op(const c10::OperatorHandle& handle, const Op& scale, TensorRef operand,
+           TensorRef result) {
   Op op;
   op.handle = handle;
   op.arguments.resize(1);

@@ -14,6 +14,8 @@ namespace {
 /// Rough figures for work that a capture does not time.
 constexpr double kSecondsPerInstruction = 1e-6;
 constexpr double kSecondsPerCopiedByte = 2e-10;
+/// A gradient may be copied into its weight's layout. ATen transposes a matrix through one tile.
+constexpr plan::Bytes kTransposeTileElements = 60 * 60;
 
 /// A capture times each op once, with cold caches and page faults. Calls that look alike share the
 /// best of their times.
@@ -45,7 +47,8 @@ std::vector<double> steady_seconds(const Program& program) {
 PlanProblem::PlanProblem(const Program& program, std::span<const at::Tensor> inputs)
     : program_(program), graph_values_(program.values.size(), kNone) {
   for (const GeneratorUse& use : program.generators) {
-    generator_state_bytes_ = std::max(generator_state_bytes_, std::ssize(state_bytes(use.generator)));
+    generator_state_bytes_ =
+        std::max(generator_state_bytes_, std::ssize(state_bytes(use.generator)));
   }
   const std::vector<double> seconds = steady_seconds(program);
   std::vector<bool> has_gradient(inputs.size());
@@ -87,7 +90,8 @@ plan::Node PlanProblem::make_node(const Op& op) {
     node.temporary = std::max(node.temporary, generator_state_bytes_);
   }
   for (const Operand& operand : op.operands) {
-    const plan::ValueId input = operand.ref.value == kNone ? kNone : graph_values_[operand.ref.value];
+    const plan::ValueId input =
+        operand.ref.value == kNone ? kNone : graph_values_[operand.ref.value];
     if (input != kNone && std::ranges::count(node.inputs, input) == 0) {
       node.inputs.push_back(input);
     }
@@ -109,9 +113,13 @@ plan::Node PlanProblem::make_node(const Op& op) {
 void PlanProblem::add_gradient(plan::Node& node, const Op& op) {
   const Operand& gradient = op.operands[0];
   const Geometry& geometry = gradient.ref.geometry;
-  const auto bytes = geometry.numel() * static_cast<plan::Bytes>(c10::elementSize(geometry.dtype));
+  const auto element_bytes = static_cast<plan::Bytes>(c10::elementSize(geometry.dtype));
+  const plan::Bytes bytes = geometry.numel() * element_bytes;
   node.outputs.push_back(add_value(kNone, gradient.device == program_.device ? bytes : 0));
   graph_.values.back().pinned = true;
+  if (!reuses_.back() && geometry.sizes.size() == 2 && geometry.numel() >= kTransposeTileElements) {
+    node.temporary = kTransposeTileElements * std::max<plan::Bytes>(element_bytes, 4);
+  }
 }
 
 void PlanProblem::add_overwrite(plan::Node& node, std::span<const ValueId> candidates,

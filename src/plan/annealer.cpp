@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 
 #include "plan/moves.h"
 #include "plan/random.h"
@@ -12,21 +11,25 @@
 namespace refleet::detail::plan {
 namespace {
 
-double tune(const char* name, double fallback) { const char* text = std::getenv(name); return text ? std::atof(text) : fallback; }
-
 /// The temperature and the price of overflow change once a round.
-const int kRounds = tune("ROUNDS", 400);
+constexpr int kRounds = 400;
 /// The last temperature over the first.
-const double kCooling = tune("COOL", 0.01);
+constexpr double kCooling = 0.01;
 /// What a region's overflow weighs beside the highest. It gives a slope where peaks tie.
-const double kRegionWeight = tune("REGION", 0.25);
-/// How hard lifetimes are drawn short, in temperatures per mean value and slot.
-const double kCompaction = tune("COMPACT", 0.05);
-/// What every step costs on top, in mean node costs, so that free nodes are not repeated for nothing.
+constexpr double kRegionWeight = 0.25;
+/// How hard lifetimes are drawn short, in temperatures. It makes room for later moves, and keeps
+/// a value's uses near enough to find it in the cache.
+constexpr double kCompaction = 0.05;
+/// What every step costs on top, in mean node costs, so that free nodes are not repeated for
+/// nothing.
 constexpr double kStepCost = 1e-4;
-const double kPriceStep = tune("PSTEP", 1.1);
-const double kPrice0 = tune("P0", 0.1);
-const double kShrinkStep = tune("SHRINK", 0.03);
+/// The price of overflow starts at this many mean node costs per mean value, and moves in steps
+/// that keep about this share of the search within the budget.
+constexpr double kFirstPrice = 0.1;
+constexpr double kPriceStep = 1.1;
+constexpr double kFittingShare = 0.2;
+/// How far below the best peak a shrinking search first aims.
+constexpr double kShrinkStep = 0.03;
 constexpr std::int64_t kMostStepsPerNode = 12;
 
 class Annealer {
@@ -48,7 +51,7 @@ class Annealer {
     }
     mean_cost_ = plain_cost_ > 0 ? plain_cost_ / static_cast<double>(node_count_) : 1;
     mean_bytes_ = std::max(bytes / static_cast<double>(node_count_), 1.0);
-    price_ = kPrice0 * mean_cost_ / mean_bytes_;
+    price_ = kFirstPrice * mean_cost_ / mean_bytes_;
     timeline_.load(start);
     best_ = {.schedule = start, .peak = timeline_.profile().peak(), .cost = timeline_.cost()};
   }
@@ -109,7 +112,8 @@ class Annealer {
 
   [[nodiscard]] double energy_without_overflow() const {
     return timeline_.cost() + (kStepCost * mean_cost_ * static_cast<double>(timeline_.steps())) +
-           (kCompaction * temperature_ * timeline_.area() / mean_bytes_ / std::sqrt(timeline_.slots()));
+           (kCompaction * temperature_ * timeline_.area() / mean_bytes_ /
+            std::sqrt(timeline_.slots()));
   }
 
   [[nodiscard]] double overflow_penalty() const {
@@ -121,8 +125,7 @@ class Annealer {
   /// The price rises until the budget is met, so cheap evictions come first. Then it keeps the
   /// search on the budget's edge, where trading one recomputation for another is easiest.
   void adjust_price(double fitting_share) {
-    static const double target = tune("SHARE", 0.2);
-    price_ *= fitting_share < target ? kPriceStep : 1 / kPriceStep;
+    price_ *= fitting_share < kFittingShare ? kPriceStep : 1 / kPriceStep;
   }
 
   void keep_if_best() {
@@ -135,8 +138,7 @@ class Annealer {
   }
 
   [[nodiscard]] bool is_optimal() const {
-    return !settings_.shrink && best_.peak <= budget_ &&
-           std::ssize(best_.schedule) == node_count_;
+    return !settings_.shrink && best_.peak <= budget_ && std::ssize(best_.schedule) == node_count_;
   }
 
   Annealing settings_;

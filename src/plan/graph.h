@@ -49,7 +49,8 @@ struct Graph {
 };
 
 /// Nodes in running order, with repeats. A use reads its input's latest computation, which is freed
-/// after its last use. Memory at a step is all that is live there, outputs and temporaries included.
+/// after its last use. Memory at a step is all that is live there, outputs and temporaries
+/// included.
 using Schedule = std::vector<NodeId>;
 
 struct Plan {

@@ -90,12 +90,12 @@ bool Moves::recompute(ValueId value, Slot use, Slot freed_at) {
     return false;
   }
   const double typical_cost = timeline_.cost() / static_cast<double>(timeline_.steps());
-  const Reach reach{
-      .depth = (1 << random_.below(6)) - random_.below(2),
-      .dearest_node = random_.chance(0.4) ? std::numeric_limits<double>::infinity()
-                                          : typical_cost * std::exp2((6 * random_.unit()) - 2),
-      .smallest_input =
-          static_cast<double>(graph_.values[value].bytes) * std::exp2(-6 * random_.unit())};
+  const Reach reach{.depth = (1 << random_.below(6)) - random_.below(2),
+                    .dearest_node = random_.chance(0.4)
+                                        ? std::numeric_limits<double>::infinity()
+                                        : typical_cost * std::exp2((6 * random_.unit()) - 2),
+                    .smallest_input = static_cast<double>(graph_.values[value].bytes) *
+                                      std::exp2(-6 * random_.unit())};
   chain_.clear();
   gather_chain(producer, use, freed_at, reach);
   return insert_chain(use);
@@ -166,7 +166,8 @@ bool Moves::move_across(Slot hot) {
   return move_earlier(lifetime.end, random_.chance(0.5) ? previous_use + 1 : hot);
 }
 
-/// Takes along the steps before `target` that read its results, and perhaps those that only feed it.
+/// Takes along the steps before `target` that read its results, and perhaps those that only feed
+/// it.
 bool Moves::move_later(Slot slot, Slot target) {
   group_.assign(1, slot);
   for (std::size_t index = 0; index < group_.size(); ++index) {

@@ -2,24 +2,23 @@
 
 #include <algorithm>
 #include <utility>
-#include <cstdlib>
 
 #include "plan/annealer.h"
 #include "plan/validator.h"
 
 namespace refleet::detail::plan {
 namespace {
-double tune(const char* name, double fallback) { const char* text = std::getenv(name); return text ? std::atof(text) : fallback; }
 
-const double kFreshHeat = tune("HEAT", 0.1);
-const double kRefiningHeat = tune("RHEAT", 0.02);
+constexpr double kFreshHeat = 0.1;
+constexpr double kRefiningHeat = 0.02;
 /// How much more than the given order the last-resort plan may cost, in bytes touched.
 constexpr double kLastResortCostRatio = 6;
 
 std::int64_t move_count(const Graph& graph, double effort) {
   constexpr double kMovesPerNode = 400;
   constexpr double kMostMoves = 4e6;
-  const double moves = std::min(kMovesPerNode * static_cast<double>(graph.nodes.size()), kMostMoves);
+  const double moves =
+      std::min(kMovesPerNode * static_cast<double>(graph.nodes.size()), kMostMoves);
   return static_cast<std::int64_t>(moves * effort);
 }
 
@@ -33,8 +32,7 @@ Plan search(const Graph& graph, const Schedule& start, const Annealing& settings
 }
 
 Plan refine(const Graph& graph, const Plan& start, Bytes budget, std::int64_t moves) {
-  return search(graph, start.schedule,
-                {.budget = budget, .moves = moves, .heat = kRefiningHeat});
+  return search(graph, start.schedule, {.budget = budget, .moves = moves, .heat = kRefiningHeat});
 }
 
 Plan shrink(const Graph& graph, const Plan& start, double highest_cost, std::int64_t moves) {
@@ -90,10 +88,10 @@ Plan fit_budget(const Graph& graph, Bytes budget, const SearchOptions& options) 
   return plan.peak <= budget ? refine(graph, plan, budget, moves) : plan;
 }
 
-Plan minimize_peak(const Graph& graph, const SearchOptions& options) {
+Plan minimize_peak(const Graph& graph, double plain_cost, const SearchOptions& options) {
   check(graph);
   Plan start = validated(graph, given_order(graph));
-  const double highest_cost = 2 * start.cost;
+  const double highest_cost = 2 * plain_cost;
   std::int64_t moves = move_count(graph, options.effort);
   if (!options.start.empty()) {
     if (Plan earlier = validated(graph, options.start); earlier.cost <= highest_cost) {

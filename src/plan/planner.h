@@ -20,7 +20,7 @@ struct SearchOptions {
 /// over the budget, and its peak is a budget for which this function succeeds whatever the costs.
 Plan fit_budget(const Graph& graph, Bytes budget, const SearchOptions& options = {});
 
-/// The smallest plan found that costs at most twice the given order.
-Plan minimize_peak(const Graph& graph, const SearchOptions& options = {});
+/// The smallest plan found that costs at most twice `plain_cost`, or else the given order.
+Plan minimize_peak(const Graph& graph, double plain_cost, const SearchOptions& options = {});
 
 }  // namespace refleet::detail::plan

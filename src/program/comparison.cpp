@@ -11,6 +11,7 @@ namespace refleet::detail {
 namespace {
 
 bool same_bytes(const c10::Storage& left, const c10::Storage& right) {
+  const KernelScope kernels;
   return left.nbytes() == right.nbytes() && as_bytes(left).equal(as_bytes(right));
 }
 
@@ -32,14 +33,6 @@ bool same_literal(const c10::IValue& left, const c10::IValue& right) {
            std::bit_cast<std::uint64_t>(right.toDouble());
   }
   return left.tagKind() == right.tagKind() && left == right;
-}
-
-bool same_call(const Op& left, const Op& right) {
-  return left.handle == right.handle && left.leaf == right.leaf &&
-         left.operands == right.operands && left.draw == right.draw &&
-         left.mode.grad_enabled == right.mode.grad_enabled &&
-         left.mode.autocast == right.mode.autocast &&
-         std::ranges::equal(left.arguments, right.arguments, same_literal);
 }
 
 const CapturedTensor* captured_behind(const Program& program, ValueId value) {
@@ -104,8 +97,15 @@ Comparison compare_ops(const Program& earlier, const Program& later, std::size_t
 
 }  // namespace
 
+bool same_call(const Op& left, const Op& right) {
+  return left.handle == right.handle && left.leaf == right.leaf &&
+         left.operands == right.operands && left.draw == right.draw &&
+         left.mode.grad_enabled == right.mode.grad_enabled &&
+         left.mode.autocast == right.mode.autocast &&
+         std::ranges::equal(left.arguments, right.arguments, same_literal);
+}
+
 Comparison compare(const Program& earlier, const Program& later) {
-  const KernelScope kernels;
   for (std::size_t index = 0; index < std::min(earlier.ops.size(), later.ops.size()); ++index) {
     if (Comparison found = compare_ops(earlier, later, index);
         found.verdict != Comparison::Verdict::kSame) {

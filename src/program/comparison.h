@@ -22,6 +22,9 @@ struct Comparison {
   std::string difference;
 };
 
+/// Whether the ops have the same operator, operands, literals and mode.
+bool same_call(const Op& left, const Op& right);
+
 /// Compares ops, constants, and the identity of captured tensors and generators.
 Comparison compare(const Program& earlier, const Program& later);
 

@@ -61,7 +61,7 @@ at::Tensor CapturedTensor::lock() const {
     return as_bytes(memory);
   }
   const at::Tensor found(tensor->lock());
-  const bool unchanged = found.defined() && found.storage().is_alias_of(memory) &&
+  const bool unchanged = found.defined() && same_storage(found.storage(), memory) &&
                          Geometry::of(found) == geometry && found.requires_grad() == requires_grad;
   return unchanged ? found : at::Tensor();
 }

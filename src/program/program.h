@@ -153,7 +153,8 @@ struct Program {
 /// The text of a guard, for an op's results.
 std::string describe_outcome(std::span<const c10::IValue> results);
 
-/// Calls `visit(tensor, position, element)` for each tensor among the items or in a list among them.
+/// Calls `visit(tensor, position, element)` for each tensor among the items or in a list among
+/// them.
 template <typename Visit>
 void for_each_tensor(std::span<const c10::IValue> items, const Visit& visit) {
   for (int position = 0; position < std::ssize(items); ++position) {

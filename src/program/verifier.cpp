@@ -42,9 +42,9 @@ class Verifier {
 
  private:
   void check_op(const Op& op) {
-    require(op.handle ? op.arguments.size() == op.handle->schema().arguments().size()
-                      : op.operands.size() == 1 && op.leaf >= 0 &&
-                            op.leaf < std::ssize(program_.inputs),
+    require(op.handle
+                ? op.arguments.size() == op.handle->schema().arguments().size()
+                : op.operands.size() == 1 && op.leaf >= 0 && op.leaf < std::ssize(program_.inputs),
             "has the wrong arguments");
     for (const Operand& operand : op.operands) {
       require(operand.argument < std::ssize(op.arguments), "has an operand past its arguments");

@@ -54,8 +54,9 @@ std::int64_t free_in_control_groups(const ControlGroupFiles& files) {
          group = group.parent_path()) {
       const std::filesystem::path folder = files.mount / group.relative_path();
       if (const auto limit = read_number(folder / files.limit)) {
-        const std::int64_t used = read_number(folder / files.usage).value_or(0) -
-                                  read_number(folder / "memory.stat", files.reclaimable).value_or(0);
+        const std::int64_t used =
+            read_number(folder / files.usage).value_or(0) -
+            read_number(folder / "memory.stat", files.reclaimable).value_or(0);
         least = std::min(least, *limit - std::max<std::int64_t>(used, 0));
       }
       if (!group.has_relative_path()) {
@@ -72,7 +73,8 @@ std::int64_t available_host_memory() {
   const auto kibibytes = read_number("/proc/meminfo", "MemAvailable:");
   if (!kibibytes) {
     throw std::invalid_argument(
-        "the memory budget \"auto\" needs /proc/meminfo, which cannot be read; name a size instead");
+        "the memory budget \"auto\" needs /proc/meminfo, which cannot be read; name a size "
+        "instead");
   }
   return std::min({*kibibytes * 1024,
                    free_in_control_groups({.controller = "0::",
@@ -91,8 +93,8 @@ std::int64_t available_host_memory() {
 namespace {
 
 constexpr std::int64_t kSmallestWatchedBlock = 256 << 10;
-constexpr std::int64_t kFixedSlack = 8 << 20;
-constexpr std::int64_t kSlackDivisor = 25;
+/// Without some slack, a step that sits at its budget would trim at every block.
+constexpr std::int64_t kSlackDivisor = 100;
 
 bool user_set_trim_threshold() {
   const char* tunables = std::getenv("GLIBC_TUNABLES");
@@ -139,8 +141,7 @@ void ResidentLimit::admit(void* block, std::int64_t bytes, std::int64_t live, st
   }
   const std::int64_t allowed = std::max(limit_, peak);
   const std::int64_t resident = resident_bytes() + growth;
-  if (resident > resident_at_start_ &&
-      resident - baseline - (allowed / kSlackDivisor) - kFixedSlack > allowed) {
+  if (resident > resident_at_start_ && resident - baseline - (allowed / kSlackDivisor) > allowed) {
     malloc_trim(0);
     resident_at_start_ = resident_bytes();
     baseline = resident_at_start_ + growth - live;

@@ -24,7 +24,7 @@ OpMode OpMode::current(c10::DeviceType device, c10::DispatchKeySet keys) {
   return {.grad_enabled = c10::GradMode::is_enabled(),
           .autocast = autocast_dtype(device),
           .device = device,
-          .keys = keys.remove(c10::DispatchKey::Python)};
+          .keys = keys};
 }
 
 void OpMode::call(const c10::OperatorHandle& op, torch::jit::Stack& stack) const {

@@ -19,7 +19,8 @@ OpenTap& open_tap() {
 
 /// Inference mode lets such ops through whole. Their parts are what every other mode shows.
 bool is_only_composite(const c10::OperatorHandle& op, c10::DispatchKeySet keys) {
-  const c10::DispatchKey backend = keys.remove(c10::DispatchKey::BackendSelect).highestPriorityTypeId();
+  const c10::DispatchKey backend =
+      keys.remove(c10::DispatchKey::BackendSelect).highestPriorityTypeId();
   return op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
          !op.hasKernelForDispatchKey(backend) &&
          !op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd);

@@ -16,9 +16,8 @@ bool is_one_of(std::string_view name, std::initializer_list<std::string_view> na
 
 bool declares_write(const c10::Argument& argument) {
   const c10::AliasInfo* alias = argument.alias_info();
-  return alias != nullptr &&
-         (alias->isWrite() ||
-          std::ranges::any_of(alias->containedTypes(), &c10::AliasInfo::isWrite));
+  return alias != nullptr && (alias->isWrite() || std::ranges::any_of(alias->containedTypes(),
+                                                                      &c10::AliasInfo::isWrite));
 }
 
 bool has_mask_index(const c10::IValue& indices) {
@@ -32,10 +31,9 @@ bool has_mask_index(const c10::IValue& indices) {
 /// The CPU's softmax kernels read a whole row before they write it, if it lies along the last axis.
 bool works_row_by_row(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments,
                       c10::IntArrayRef sizes, c10::Device device) {
-  if (!device.is_cpu() ||
-      !is_one_of(op.schema().name(), {"aten::_softmax", "aten::_log_softmax",
-                                      "aten::_softmax_backward_data",
-                                      "aten::_log_softmax_backward_data"})) {
+  if (!device.is_cpu() || !is_one_of(op.schema().name(), {"aten::_softmax", "aten::_log_softmax",
+                                                          "aten::_softmax_backward_data",
+                                                          "aten::_log_softmax_backward_data"})) {
     return false;
   }
   const std::int64_t axis = arguments[op.schema().argumentIndexWithName("dim").value_or(0)].toInt();
@@ -62,20 +60,18 @@ OpTraits::OpTraits(const c10::OperatorHandle& op) {
   is_marker = name.starts_with("profiler::") || name == "aten::record_stream";
   is_collective = name.substr(0, name.find(':')).find("c10d") != std::string::npos;
   lifts_constant = name == "aten::lift_fresh";
-  only_allocates =
-      !writes && is_one_of(name, {"aten::empty", "aten::empty_like", "aten::empty_strided",
-                                  "aten::empty_permuted", "aten::new_empty",
-                                  "aten::new_empty_strided"});
+  only_allocates = !writes && is_one_of(name, {"aten::empty", "aten::empty_like",
+                                               "aten::empty_strided", "aten::empty_permuted",
+                                               "aten::new_empty", "aten::new_empty_strided"});
   ignores_data =
       only_allocates ||
       (!writes && is_one_of(name, {"aten::zeros_like", "aten::ones_like", "aten::full_like",
                                    "aten::rand_like", "aten::randn_like", "aten::new_zeros",
                                    "aten::new_ones", "aten::new_full", "aten::is_same_size",
                                    "aten::_fused_sdp_choice", "aten::_has_same_storage_numel"}));
-  only_views =
-      !is_foreign &&
-      (op.hasTag(at::Tag::inplace_view) ||
-       (!writes && !schema.returns().empty() && schema.returns()[0].alias_info() != nullptr));
+  only_views = !is_foreign &&
+               (op.hasTag(at::Tag::inplace_view) || (!writes && !schema.returns().empty() &&
+                                                     schema.returns()[0].alias_info() != nullptr));
   for (int position = 0; position < std::ssize(schema.arguments()); ++position) {
     if (schema.arguments()[position].type()->isSubtypeOf(
             *c10::OptionalType::create(c10::GeneratorType::get()))) {

@@ -1,4 +1,5 @@
-// Tensors taken apart into a storage and a geometry, and put together again, without the dispatcher.
+// Tensors taken apart into a storage and a geometry, and put together again, without the
+// dispatcher.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -45,6 +46,10 @@ at::Tensor make_window(const at::Tensor& tensor);
 
 c10::Storage allocate_storage(c10::Device device, std::int64_t bytes);
 c10::Storage clone_storage(const c10::Storage& storage);
+/// Unlike is_alias_of(), it works on sealed storages.
+inline bool same_storage(const c10::Storage& left, const c10::Storage& right) {
+  return left.unsafeGetStorageImpl() == right.unsafeGetStorageImpl();
+}
 at::Tensor as_bytes(const c10::Storage& storage);
 
 /// Why a tensor is not plain strided memory ("sparse", ...), or null if it is.

@@ -1,0 +1,224 @@
+#include <c10/core/CPUAllocator.h>
+
+#include <map>
+#include <mutex>
+#include <sstream>
+#include <unordered_map>
+
+#include "twins.h"
+
+namespace refleet::tests {
+namespace {
+
+namespace nn = torch::nn;
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+struct Cube : torch::autograd::Function<Cube> {
+  static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& x) {
+    context->save_for_backward({x});
+    return x.pow(3);
+  }
+  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
+                                                 const torch::autograd::variable_list& gradients) {
+    return {3 * context->get_saved_variables()[0].square() * gradients[0]};
+  }
+};
+
+/// Counts with no help from the library.
+class Counter final : public c10::Allocator {
+ public:
+  template <typename Action>
+  static std::int64_t peak_of(const Action& action) {
+    Counter& counter = instance();
+    counter.sizes_.clear();
+    counter.live_ = counter.peak_ = 0;
+    c10::SetCPUAllocator(&counter);
+    action();
+    c10::SetCPUAllocator(c10::GetDefaultCPUAllocator());
+    return counter.peak_;
+  }
+
+  c10::DataPtr allocate(std::size_t size) override {
+    void* data = c10::GetDefaultCPUAllocator()->raw_allocate(size);
+    const std::scoped_lock lock(mutex_);
+    live_ += sizes_[data] = static_cast<std::int64_t>(size);
+    peak_ = std::max(peak_, live_);
+    return {data, data, &release, c10::kCPU};
+  }
+  [[nodiscard]] c10::DeleterFnPtr raw_deleter() const override { return &release; }
+  void copy_data(void* target, const void* source, std::size_t count) const override {
+    default_copy_data(target, source, count);
+  }
+
+ private:
+  static Counter& instance() {
+    static Counter counter;
+    return counter;
+  }
+  static void release(void* data) {
+    const std::scoped_lock lock(instance().mutex_);
+    instance().live_ -= std::exchange(instance().sizes_[data], 0);
+    c10::GetDefaultCPUAllocator()->raw_deallocate(data);
+  }
+
+  std::mutex mutex_;
+  std::unordered_map<void*, std::int64_t> sizes_;
+  std::int64_t live_ = 0;
+  std::int64_t peak_ = 0;
+};
+
+class AtEachBudget : public testing::TestWithParam<const char*> {};
+INSTANTIATE_TEST_SUITE_P(Compile, AtEachBudget, testing::Values("none", "60%", "min"));
+
+TEST_P(AtEachBudget, EqualsPlainAndKeepsItsPeak) {
+  Twins twins(squared, {.memory_budget = GetParam()});
+  twins.train();
+  const Report report = twins.step.report();
+  EXPECT_EQ(report.recomputed_ops == 0, std::string(GetParam()) == "none");
+  EXPECT_LT(report.capture_peak_bytes, report.plain_peak_bytes / 2);
+  const at::Tensor x = rows();
+  EXPECT_LE(Counter::peak_of([&] { twins.step(x); }),
+            report.budget_bytes.value_or(report.peak_bytes));
+  EXPECT_NEAR(Counter::peak_of([&] { squared(twins.plain, x).backward(); }),
+              report.plain_peak_bytes, 0.02 * report.plain_peak_bytes);
+}
+
+TEST_P(AtEachBudget, FollowsCustomFunctionsViewsAndHostConstants) {
+  Twins twins(
+      [](nn::Sequential& model, const at::Tensor& x) {
+        const at::Tensor hidden = Cube::apply(model->forward(x)).tanh() + 1;
+        hidden.narrow(1, 0, 3).mul_(torch::tensor(std::vector<float>{1, 2, 3}));
+        std::array<float, 2> borrowed{0.5, 0.25};
+        const at::Tensor scale = torch::from_blob(borrowed.data(), {2}).sum();
+        return (hidden.sum() + (hidden / 4).prod(1).sum()) * scale * torch::tensor({0.01}).sum();
+      },
+      {.memory_budget = GetParam()});
+  twins.train();
+}
+
+TEST_P(AtEachBudget, FollowsBranchesShapesAndModes) {
+  Twins twins(
+      [](nn::Sequential& model, const at::Tensor& x) {
+        const at::Tensor hidden = model->forward(x);
+        return (x[0][0] > 0).item<bool>() ? hidden.mean() : squared(model, hidden);
+      },
+      {.memory_budget = GetParam()});
+  for (int number = 0; number < 12; ++number) {
+    twins.check_step(rows(number % 4 == 3 ? 200 : 256));
+  }
+  for (const nn::Sequential& twin : {twins.model, twins.plain}) {
+    twin->ptr<nn::DropoutImpl>(3)->options.p(0.5);
+  }
+  twins.train();
+  twins.model->eval();
+  twins.plain->eval();
+  twins.train();
+}
+
+TEST(Compile, NoticesAParameterThatWasSwappedInItsModule) {
+  Twins twins(squared);
+  twins.train();
+  const auto weight = [](const nn::Sequential& twin) -> at::Tensor& {
+    return twin->ptr<nn::LinearImpl>(4)->weight;
+  };
+  weight(twins.model) = torch::eye(32).requires_grad_();
+  weight(twins.plain) = torch::eye(32).requires_grad_();
+  twins.train();
+  EXPECT_TRUE(weight(twins.model).grad().equal(weight(twins.plain).grad()));
+}
+
+TEST(Compile, ReadsClosureTensorsAnew) {
+  at::Tensor scale = torch::ones({});
+  Twins twins(
+      [&](nn::Sequential& model, const at::Tensor& x) { return squared(model, x) * scale; });
+  twins.train();
+  scale.fill_(3);
+  twins.train();
+  scale = torch::full({}, 0.5);
+  twins.train();
+}
+
+TEST(Compile, TakesAndReturnsTheCallablesOwnTypes) {
+  nn::Linear first(32, 8);
+  const auto second = std::make_shared<nn::LinearImpl>(8, 1);
+  int calls = 0;
+  const auto loss = [&](const std::map<std::string, at::Tensor>& batch,
+                        const std::optional<at::Tensor>& mask, double scale) {
+    ++calls;
+    const at::Tensor output = second->forward(first(batch.at("x"))) * scale;
+    return std::tuple((mask ? output * *mask : output).sum(), std::vector{output, at::Tensor()}, 7);
+  };
+  auto step = compile(loss, {first, second});
+  for (const double scale : {1.0, 1.0, 1.0, 1.0, 2.0}) {
+    const std::map<std::string, at::Tensor> batch{{"x", rows()}};
+    const auto [value, outputs, seven] = step(batch, std::nullopt, scale);
+    EXPECT_TRUE(outputs[0].equal(second->forward(first(batch.at("x"))) * scale));
+    EXPECT_TRUE(value.equal(outputs[0].sum()));
+    EXPECT_FALSE(value.requires_grad() || outputs[1].defined());
+    EXPECT_EQ(seven, 7);
+  }
+  EXPECT_EQ(calls, 3);
+  EXPECT_TRUE(first->weight.grad().defined());
+}
+
+TEST(Compile, BudgetErrorNamesABudgetThatWorks) {
+  Twins twins(squared, {.memory_budget = 1000});
+  const at::Tensor x = rows();
+  const auto before = state_of(*twins.model);
+  try {
+    twins.step(x);
+    FAIL() << "1000 bytes were enough";
+  } catch (const BudgetError& error) {
+    expect_same(state_of(*twins.model), before);
+    Twins smallest(squared, {.memory_budget = error.smallest_bytes});
+    smallest.train();
+    EXPECT_THAT((std::ostringstream() << smallest.step.report()).str(), HasSubstr("Recomputed:"));
+    EXPECT_THAT(smallest.step.program(), HasSubstr(" recomputed"));
+  }
+}
+
+template <typename Error>
+void expect_refused(const Loss& loss, const char* cause) {
+  Twins twins(loss);
+  const at::Tensor x = rows();
+  const auto before = state_of(*twins.model);
+  EXPECT_THAT([&] { twins.step(x); }, ThrowsMessage<Error>(HasSubstr(cause)));
+  expect_same(state_of(*twins.model), before);
+}
+
+TEST(Compile, RefusesWithTheCauseAndChangesNothing) {
+  expect_refused<std::invalid_argument>([](auto& model, auto& x) { return model->forward(x); },
+                                        "must be a scalar");
+  expect_refused<std::invalid_argument>(
+      [](auto& model, auto& x) { return squared(model, x).detach(); },
+      "does not require a gradient");
+  expect_refused<CaptureError>(
+      [](auto& model, const at::Tensor& x) { return squared(model, x) * *x.data_ptr<float>(); },
+      "without an op");
+  expect_refused<CaptureError>(
+      [](auto& model, auto& x) { return squared(model, x) + x.to_sparse().sum(); }, "sparse");
+  expect_refused<c10::Error>([](auto& model, auto& x) { return squared(model, x).exp().add_(1); },
+                             "modified by an inplace operation");
+}
+
+TEST(Compile, SecondCaptureFindsChangingPlainValuesAndReboundTensors) {
+  nn::Sequential model = make_mlp();
+  double scale = 1;
+  auto counting = compile([&](const at::Tensor& x) { return squared(model, x) * scale++; }, model);
+  counting(rows());
+  EXPECT_THAT([&] { counting(rows()); }, ThrowsMessage<CaptureError>(HasSubstr("two captures")));
+
+  at::Tensor mean = torch::zeros({32});
+  auto rebinding = compile(
+      [&](const at::Tensor& x) {
+        mean = mean + x.mean(0);
+        return squared(model, x - mean);
+      },
+      model);
+  rebinding(rows());
+  EXPECT_THAT([&] { rebinding(rows()); }, ThrowsMessage<CaptureError>(HasSubstr("two captures")));
+}
+
+}  // namespace
+}  // namespace refleet::tests

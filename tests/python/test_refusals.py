@@ -1,0 +1,340 @@
+"""What a program cannot follow is refused, with its cause, and changes nothing."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+import refleet as fleet
+from harness import Twins, assert_same, mlp, rows, squared, state_of
+
+BYPASS = r"memory without an op.*test_refusals\.py:\d+"
+
+
+class ThroughNumpy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return torch.from_numpy(np.tanh(x.detach().numpy()))
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+
+class BackwardThroughPointer(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        result = torch.empty_like(grad)
+        result.numpy()[:] = grad.numpy()
+        return result
+
+
+class Wrapper(torch.Tensor):
+    @staticmethod
+    def __new__(cls, inner):
+        wrapper = torch.Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)
+        wrapper.inner = inner
+        return wrapper
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        return func(*tree_map_only(cls, lambda t: t.inner, args), **(kwargs or {}))
+
+
+LIBRARY = torch.library.Library("refleet_refusals", "DEF")
+LIBRARY.define("count(Tensor counter) -> Tensor")
+LIBRARY.impl("count", lambda counter: counter.add_(1).clone(), "CPU")
+
+
+def lengths_of(x):
+    return (x[:4, 0].abs() * 3).long().clamp(1, 6)
+
+
+def ctc(h, x):
+    scores = h.view(64, 4, 32).log_softmax(2)
+    targets = torch.ones(4, 6, dtype=torch.long)
+    return F.ctc_loss(scores, targets, torch.full((4,), 64), lengths_of(x))
+
+
+def packed(h, x):
+    lengths = lengths_of(x)
+    return nn.utils.rnn.pack_padded_sequence(h.view(64, 4, 32), lengths, False, False).data.sum()
+
+
+def reseeded(h, x):
+    torch.manual_seed(7)
+    return F.dropout(h).sum()
+
+
+def keeps_a_gradient(h, x):
+    h.register_hook(KEPT.append)
+    return h.exp().sum()
+
+
+KEPT = []
+
+REFUSED_AT_ONCE = {
+    "ctc_loss": (ctc, BYPASS),
+    "packed sequence": (packed, "memory without an op"),
+    "tensor_split": (lambda h, x: h.tensor_split(lengths_of(x).cumsum(0))[1].sum(), BYPASS),
+    "tensor of tensors": (lambda h, x: (h[0, :2] * torch.tensor([x.max(), x.min()])).sum(), BYPASS),
+    "tolist": (lambda h, x: h.sum() * x[0].tolist()[0], BYPASS),
+    "data_ptr": (lambda h, x: h.sum() * bool(h.data_ptr()), BYPASS),
+    "numpy in forward": (lambda h, x: ThroughNumpy.apply(h).sum(), BYPASS),
+    "numpy in backward": (lambda h, x: BackwardThroughPointer.apply(h).exp().sum(), BYPASS),
+    "manual_seed": (reseeded, r"seeded or set.*test_refusals\.py:\d+"),
+    "python's generator": (lambda h, x: h.sum() * random.random(), "Python's random"),
+    "numpy's generator": (lambda h, x: h.sum() * np.random.rand(), "NumPy's random"),
+    "sparse": (lambda h, x: torch.sparse.mm(x.T.to_sparse(), h).sum(), "sparse tensor"),
+    "subclass": (lambda h, x: (h.sum(), Wrapper(x)), "subclassed tensor"),
+    "kept gradient": (keeps_a_gradient, "keeps a tensor .* from backward"),
+    "returned object": (lambda h, x: (h.sum(), object()), "returns an object"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED_AT_ONCE)
+def test_refused_at_once(name):
+    head, message = REFUSED_AT_ONCE[name]
+    model, x = mlp(), rows()
+    before = state_of(model), random.getstate(), np.random.get_state()[1:3]
+    with pytest.raises(fleet.CaptureError, match=message):
+        fleet.compile(lambda x: head(model(x), x), model, fallback=False)(x)
+    assert_same(state_of(model), before[0])
+    assert random.getstate() == before[1]
+    assert np.random.get_state()[2] == before[2][1]
+    # Nothing stays sealed or hooked.
+    squared(model, x).backward()
+    assert np.isfinite(model[0].weight.grad.numpy()).all()
+    assert x.tolist()
+
+
+def assigns_data(model, x):
+    model[1].running_mean.data = x.mean(0)
+    return squared(model, x)
+
+
+def clears_gradients(model, x):
+    model.zero_grad()
+    return squared(model, x)
+
+
+def freezes(model, x):
+    model[0].bias.requires_grad_(False)
+    return squared(model, x)
+
+
+def writes_history_into_a_buffer(model, x):
+    loss = squared(model, x)
+    model.total += loss
+    return loss
+
+
+def makes_a_parameter(model, x):
+    model.scale = nn.Parameter(torch.ones(()))
+    return squared(model, x) * model.scale
+
+
+@pytest.mark.parametrize(
+    ("loss", "message"),
+    [
+        (assigns_data, r"assigns to \.data"),
+        (clears_gradients, r"clears \.grad"),
+        (freezes, "changes requires_grad"),
+        (writes_history_into_a_buffer, "needs a gradient into"),
+        (makes_a_parameter, "`model.scale` a new parameter"),
+        (
+            lambda model, x: squared(model, x) * torch.ops.refleet_refusals.count(model.total),
+            "does not mark as written",
+        ),
+    ],
+)
+def test_change_that_a_program_would_not_repeat(loss, message):
+    model, x = mlp(), rows()
+    model.register_buffer("total", torch.zeros(()))
+    squared(model, x).backward()
+    before = state_of(model)
+    with pytest.raises(fleet.CaptureError, match=message):
+        fleet.compile(lambda x: loss(model, x), model)(x)
+    assert_same(state_of(model), before)
+    assert all(p.requires_grad for p in model.parameters())
+    assert not model.total.requires_grad
+
+
+def test_sparse_gradient():
+    twins = Twins(lambda: nn.Embedding(50, 8, sparse=True), squared)
+    twins.assert_refused(lambda: torch.randint(50, (9,)), "sparse tensor.*sparse=False")
+
+
+class Plain(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("make_argument", "message"),
+    [
+        (lambda: rows().to_sparse(), "sparse"),
+        (lambda: Wrapper(rows()), "subclass Wrapper"),
+        (lambda: rows().as_subclass(Plain), "subclass Plain"),
+        (lambda: rows().requires_grad_() * 2, "autograd history"),
+    ],
+)
+def test_argument(make_argument, message):
+    model = mlp()
+    with pytest.raises(fleet.CaptureError, match=message):
+        fleet.compile(lambda x: squared(model, x), model)(make_argument())
+
+
+def test_subclassed_parameter():
+    model = nn.Linear(32, 32)
+    model.scale = Wrapper(torch.ones(32)).requires_grad_()
+    with pytest.raises(fleet.CaptureError, match="subclassed tensor"):
+        fleet.compile(lambda x: (model(x) * model.scale).sum(), model)(rows())
+
+
+def test_closure_tensor_with_a_history():
+    model = mlp()
+    scale = model[0].bias.sum()
+    with pytest.raises(fleet.CaptureError, match="history from outside the step"):
+        fleet.compile(lambda x: squared(model, x) * scale, model)(rows())
+
+
+def test_write_to_an_argument_that_overlaps_another():
+    model, data = mlp(), rows(257)
+    step = fleet.compile(lambda x, y: F.mse_loss(model(x.mul_(2)), y), model)
+    before = data.clone()
+    with pytest.raises(fleet.CaptureError, match="shares memory"):
+        step(data[:-1], data[1:])
+    assert_same(data, before)
+
+
+def test_hook_on_gradient_accumulation_until_it_is_removed():
+    twins = Twins(mlp, squared).train(rows, steps=3)
+    handle = twins.model[0].weight.register_post_accumulate_grad_hook(lambda p: None)
+    with pytest.raises(fleet.CaptureError, match="hook on the accumulation"):
+        twins.step(rows())
+    handle.remove()
+    twins.train(rows)
+
+
+def test_ddp_and_collectives():
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        wrapped = nn.parallel.DistributedDataParallel(mlp())
+        with pytest.raises(fleet.CaptureError, match="DDP"):
+            fleet.compile(lambda x: squared(wrapped, x), wrapped)(rows())
+
+        def reduces(x):
+            torch.distributed.all_reduce(x)
+            return squared(model, x)
+
+        model = mlp()
+        with pytest.raises(fleet.CaptureError, match="collective"):
+            fleet.compile(reduces, model)(rows())
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_step_inside_a_step():
+    model = mlp()
+    inner = fleet.compile(lambda x: squared(model, x), model)
+    with pytest.raises(fleet.CaptureError, match="inside itself"):
+        fleet.compile(lambda x: inner(x) + squared(model, x), model)(rows())
+
+
+def test_lazy_module():
+    model = nn.LazyLinear(3)
+    with pytest.raises(fleet.CaptureError, match="Run the model once"):
+        fleet.compile(lambda x: squared(model, x), model)(rows())
+
+
+def test_second_capture_finds_what_no_guard_can():
+    model, counter = mlp(), itertools.count(1)
+    step = fleet.compile(lambda x: squared(model, x) * next(counter), model)
+    step(rows())
+    x = rows()
+    before = state_of(model)
+    with pytest.raises(fleet.CaptureError, match=r"two captures.*aten::mul.*, 1\).*, 2\)"):
+        step(x)
+    assert_same(state_of(model), before)
+
+
+def test_verify_every_finds_a_later_change():
+    model, scales = mlp(), iter([1, 1, 1, 2])
+    step = fleet.compile(lambda x: squared(model, x) * next(scales), model, verify_every=3)
+    for _ in range(7):
+        step(rows())
+    with pytest.raises(fleet.CaptureError, match="two captures"):
+        step(rows())
+
+
+def test_generator_of_the_users_reseeded_inside():
+    model, generator = mlp(), torch.Generator()
+
+    def loss(x):
+        return squared(model, x + torch.randn(32, generator=generator.manual_seed(1)))
+
+    with pytest.raises(fleet.CaptureError, match="seeded or set"):
+        fleet.compile(loss, model)(rows())
+
+
+def logs_the_loss(model, x):
+    loss = squared(model, x)
+    assert f"{loss.item():.3f}"
+    return loss
+
+
+def counts_its_calls(model, x):
+    model.calls = getattr(model, "calls", 0) + 1
+    return squared(model, x) / model.calls
+
+
+@pytest.mark.parametrize(
+    ("loss", "message"),
+    [
+        (logs_the_loss, r"do not settle.*test_refusals\.py:\d+.*log line, return the tensor"),
+        (lambda model, x: model(x)[x > 0].sum(), "do not settle.*aten::index"),
+        (counts_its_calls, "do not settle.*`model.calls`"),
+    ],
+)
+def test_guards_that_never_settle(loss, message):
+    Twins(mlp, loss).assert_refused(rows, message, steps=8)
+
+
+@pytest.mark.parametrize(
+    ("loss", "error", "message"),
+    [
+        (lambda model, x: model(x), ValueError, r"must be a scalar.*f32\[256, 32\]"),
+        (lambda model, x: squared(model, x).detach(), ValueError, "does not require a gradient"),
+        (lambda model, x: {"loss": squared(model, x)}, TypeError, "of type dict"),
+        (lambda model, x: model(x) is None or None, TypeError, "of type NoneType"),
+        (lambda model, x: model(x)[1000].sum(), IndexError, "out of bounds"),
+    ],
+)
+def test_bad_loss_function(loss, error, message):
+    model, x = mlp(), rows()
+    before = state_of(model)
+    with pytest.raises(error, match=message):
+        fleet.compile(lambda x: loss(model, x), model)(x)
+    assert_same(state_of(model), before)
+
+
+def test_error_in_a_running_program_applies_nothing():
+    twins = Twins(mlp, lambda model, x, labels: F.cross_entropy(model(x), labels), "min")
+    twins.train(lambda: (rows(), torch.randint(32, (256,))))
+    x = rows()
+    before = state_of(twins.model)
+    with pytest.raises(IndexError, match="out of bounds"):
+        twins.step(x, torch.full((256,), 99))
+    assert_same(state_of(twins.model), before)
+    twins.train(lambda: (rows(), torch.randint(32, (256,))))

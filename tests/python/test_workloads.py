@@ -1,0 +1,59 @@
+"""The benchmark's three workloads, at full size."""
+
+import pytest
+import torch
+
+import refleet as fleet
+import workloads
+from harness import allocator_peak, assert_same, state_of
+
+MIB = 1 << 20
+# The peak of checkpointing every block.
+TIGHT_BUDGETS = {"llama": 210 * MIB, "gpt2": 210 * MIB, "resnet50": 273 * MIB}
+STEPS = 3
+
+
+def train(workload, step):
+    """Returns each step's loss and state, and the last step's peak."""
+    torch.manual_seed(5)
+    optimizer = torch.optim.SGD(workload.model.parameters(), lr=1e-3, momentum=0.9)
+    history = []
+    for number in range(STEPS):
+        batch, losses = workload.batch(number), []
+        peak = allocator_peak(lambda batch=batch, losses=losses: losses.append(step(*batch)))
+        history.append((losses[0].detach(), state_of(workload.model)))
+        optimizer.step()
+        optimizer.zero_grad()
+    return history, peak
+
+
+@pytest.fixture(scope="module", params=workloads.NAMES)
+def plain(request):
+    workload = workloads.build(request.param)
+
+    def step(*batch):
+        loss = workload.loss(*batch)
+        loss.backward()
+        return loss
+
+    return request.param, *train(workload, step)
+
+
+@pytest.mark.parametrize("kind", ["ample", "tight", "min"])
+def test_equals_plain_and_keeps_the_budget(plain, kind):
+    name, expected, plain_peak = plain
+    budget = {"ample": "4GiB", "tight": TIGHT_BUDGETS[name], "min": "min"}[kind]
+    workload = workloads.build(name)
+    step = fleet.compile(workload.loss, workload.model, budget)
+    history, peak = train(workload, step)
+    assert_same(history, expected)
+
+    report = step.report()
+    assert 0.98 * report.peak_bytes <= peak <= report.peak_bytes
+    assert report.plain_peak_bytes == pytest.approx(plain_peak, rel=0.02)
+    assert report.capture_peak_bytes <= TIGHT_BUDGETS[name]
+    if kind == "ample":
+        assert report.recomputed_ops == 0
+    else:
+        assert report.recomputed_ops > 0
+        assert peak <= TIGHT_BUDGETS[name]
