@@ -10,6 +10,7 @@ dependencies:
   - cmake=4.4
   - ninja=1.13
   - ccache=4.14
+  - mpich=5.0
   - pybind11=3.0
   - scikit-build-core=1.1
   # The refleet program
@@ -24,5 +25,6 @@ dependencies:
   # Linters
   - clang-format=22.1
   - clang-tools=22.1
+  - clang-22=22.1  # has the built-in headers that clang-tidy needs
   - ruff=0.16
   - mypy=1.20

@@ -23,7 +23,7 @@ DEFAULT_MALLOC: dict[str, str] = {}
 def measure(malloc: dict[str, str], *arguments: object) -> Any:
     environment = {key: value for key, value in os.environ.items() if not key.startswith("MALLOC_")}
     command = [sys.executable, str(Path(__file__).with_name("measure.py")), *map(str, arguments)]
-    return json.loads(subprocess.check_output(command, env=environment | malloc))
+    return json.loads(subprocess.check_output(command, env={**environment, **malloc}))
 
 
 def median_with_interval(samples: list[float]) -> str:
@@ -33,7 +33,8 @@ def median_with_interval(samples: list[float]) -> str:
     left_out = 0
     while sum(math.comb(count, below) for below in range(left_out + 2)) <= 0.025 * 2**count:
         left_out += 1
-    return f"{statistics.median(ordered):.2f} ({ordered[left_out]:.2f} to {ordered[-1 - left_out]:.2f})"
+    low, high = ordered[left_out], ordered[-1 - left_out]
+    return f"{statistics.median(ordered):.2f} ({low:.2f} to {high:.2f})"
 
 
 def row(*cells: str) -> None:

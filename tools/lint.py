@@ -11,9 +11,10 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+PREFIX = Path(os.environ["CONDA_PREFIX"])
 CPP_FOLDERS = ("include", "src", "tests", "examples")
 # clang-tidy takes long on torch's headers, so a file that passed is not checked again unchanged.
-PASSED = Path(os.environ["CONDA_PREFIX"]) / "var" / "clang-tidy-passed"
+PASSED = PREFIX / "var" / "clang-tidy-passed"
 
 
 def succeeds(*command: str | Path) -> bool:
@@ -23,7 +24,8 @@ def succeeds(*command: str | Path) -> bool:
 def parsing_flags(command: str) -> list[str]:
     """The compiler's flags that decide what a file means, less gcc's precompiled header."""
     words = shlex.split(command)
-    return [
+    # The environment's compiler searches this folder unasked.
+    return [f"-isystem{PREFIX}/include"] + [
         word
         for before, word in zip(["", *words], words, strict=False)
         if word.startswith(("-I", "-D", "-std", "-isystem")) or before == "-isystem"

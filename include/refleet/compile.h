@@ -31,47 +31,36 @@ class BoundFunction final : public StepFunction {
   explicit BoundFunction(Function& function, const Arguments&... arguments)
       : function_(function), arguments_(arguments...) {}
 
-  StepCall describe(const Models& models) const {
+  [[nodiscard]] StepCall describe(const Models& models) const {
     StepCall call;
-    call.key = typeid(arguments_).name();
-    walk_tree(arguments_, call.key,
-              [&](const at::Tensor& tensor) { call.arguments.push_back(tensor); });
+    call.key = typeid(arguments_).name() + describe_tree(arguments_);
+    visit_tensors(arguments_, [&](const at::Tensor& tensor) { call.arguments.push_back(tensor); });
     models.describe(call);
     return call;
   }
 
   static Result rebuild(const Returned& returned) {
-    return with_tensors(*static_cast<const Result*>(returned.layout.get()), returned.tensors);
+    Result result = *static_cast<const Result*>(returned.layout.get());
+    put_tensors(result, returned.tensors);
+    return result;
   }
 
   at::Tensor forward(const std::vector<at::Tensor>& tensors) override {
-    auto arguments = with_tensors(arguments_, tensors);
+    std::tuple<Arguments...> arguments = arguments_;
+    put_tensors(arguments, tensors);
     result_ = std::make_shared<Result>(std::apply(function_, arguments));
     return loss_of(*result_);
   }
 
   Returned finish() override {
-    Returned returned;
-    // A stand-in that is defined, so that rebuild() knows where the tensors go.
-    const at::Tensor mark = at::detail::make_tensor<c10::TensorImpl>(
-        c10::DispatchKeySet(c10::DispatchKey::CPU), caffe2::TypeMeta::Make<float>(), c10::kCPU);
-    walk_tree(*result_, returned.signature,
-              [&](at::Tensor& tensor) { returned.tensors.push_back(std::exchange(tensor, mark)); });
-    returned.layout = std::move(result_);
-    return returned;
+    const std::shared_ptr<Result> result = std::move(result_);
+    return {
+        .tensors = take_tensors(*result), .layout = result, .signature = describe_tree(*result)};
   }
 
   void abandon() override { result_.reset(); }
 
  private:
-  template <typename Tree>
-  static Tree with_tensors(Tree tree, const std::vector<at::Tensor>& tensors) {
-    std::string unused;
-    std::size_t next = 0;
-    walk_tree(tree, unused, [&](at::Tensor& tensor) { tensor = tensors[next++]; });
-    return tree;
-  }
-
   static at::Tensor loss_of(const Result& result) {
     if constexpr (TupleLike<Result>) {
       return std::get<0>(result);

@@ -4,7 +4,7 @@ import dataclasses
 import sys
 import traceback
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -35,11 +35,11 @@ class Capture:
         self.warnings: list[str] = []
 
     def forward(self, tensors: list[torch.Tensor]) -> torch.Tensor:
+        args, kwargs = _trees.fill(self._arguments, tensors)
         self._before = (
-            _changes.Snapshot(self._survey),
+            _changes.Snapshot(_changes.places_of(self._survey, (args, kwargs))),
             _foreign_random.States(self._survey.foreign_generators),
         )
-        args, kwargs = _trees.fill(self._arguments, tensors)
         result = self._result = self._loss_fn(*args, **kwargs)
         loss = result[0] if isinstance(result, tuple | list) and result else result
         if not isinstance(loss, torch.Tensor):
@@ -62,7 +62,7 @@ class Capture:
                 "Draw with torch, or outside the step and pass the numbers as tensors",
             )
         outputs: list[torch.Tensor] = []
-        shape: list[Hashable] = []
+        shape: list[object] = []
         template = _trees.split(result, outputs, shape, _refuse_result)
         assignments = [
             _changes.to_assignment(change, self._survey, outputs, shape)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import types
+import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -33,9 +34,16 @@ class Change:
     @property
     def is_repeated(self) -> bool:
         """The others are counters and logs outside the model, and happen only in a capture."""
-        is_sequence = not isinstance(self.place.container, dict | types.CellType)
-        assigns_tensor = not is_sequence and _holds_tensor(self.after)
-        return self.place.in_model or self.only_swaps_tensors or assigns_tensor
+        if self.place.in_model or self.only_swaps_tensors:
+            return True
+        if not isinstance(self.place.container, dict | types.CellType):
+            return False
+        is_flag = any(_is_flag(value) for value in (self.before, self.after))
+        return is_flag or _holds_tensor(self.after)
+
+    @property
+    def stores_tensors(self) -> bool:
+        return _holds_tensor(self.after)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,17 +56,22 @@ class Assignment:
     label: str
     only_swaps_tensors: bool
 
-    def apply(self, survey: Survey, outputs: Sequence[torch.Tensor]) -> None:
-        value = _trees.fill(self.template, [*outputs, *reversed(survey.tensors)])
-        survey.places[self.place_index].write(self.key, value)
+    def apply(self, places: list[Place], tensors: Sequence[torch.Tensor]) -> None:
+        """`tensors` are the program's outputs, and then the survey's in reverse."""
+        places[self.place_index].write(self.key, _trees.fill(self.template, tensors))
+
+
+def places_of(survey: Survey, arguments: Any) -> list[Place]:
+    in_arguments = _trees.mutable_parts(arguments)
+    return survey.places + [Place(part, None, True, (None, "arguments")) for part in in_arguments]
 
 
 class Snapshot:
-    """The contents of a survey's places."""
+    """The contents of places."""
 
-    def __init__(self, survey: Survey) -> None:
-        self._places = survey.places
-        self._entries = [place.read() for place in survey.places]
+    def __init__(self, places: list[Place]) -> None:
+        self._places = places
+        self._entries = [place.read() for place in places]
 
     def undo(self) -> list[Change]:
         """Returns every change since, and undoes those that a program repeats."""
@@ -77,7 +90,7 @@ class Snapshot:
 
 
 def to_assignment(
-    change: Change, survey: Survey, outputs: list[torch.Tensor], shape: list[Hashable]
+    change: Change, survey: Survey, outputs: list[torch.Tensor], shape: list[object]
 ) -> Assignment:
     """Appends the new tensors to `outputs`. Those that the survey found get slots from the end."""
     known = {id(tensor): index for index, tensor in enumerate(survey.tensors)}
@@ -94,7 +107,7 @@ def to_assignment(
         if is_tensor:
             outputs.append(leaf)
             return _trees.Slot(len(outputs) - 1)
-        shape.append(_trees.plain_token(leaf) or id(leaf))
+        shape.append(_trees.plain_token(leaf) or isinstance(leaf, weakref.ref) or id(leaf))
         return leaf
 
     shape.append(change.label)
@@ -114,7 +127,9 @@ def _same(before: Any, after: Any) -> bool:
 
 
 def _differs_only_in_tensors(before: Any, after: Any) -> bool:
-    if isinstance(before, torch.Tensor) and isinstance(after, torch.Tensor):
+    if type(before) is type(after) is weakref.ref or (
+        isinstance(before, torch.Tensor) and isinstance(after, torch.Tensor)
+    ):
         return True
     if isinstance(before, tuple | list) and isinstance(after, tuple | list):
         return len(before) == len(after) and all(map(_differs_only_in_tensors, before, after))
@@ -125,3 +140,7 @@ def _holds_tensor(value: Any) -> bool:
     tensors: list[torch.Tensor] = []
     _trees.split(value, tensors, [], lambda other: None)
     return bool(tensors)
+
+
+def _is_flag(value: Any) -> bool:
+    return value is None or isinstance(value, bool | str)

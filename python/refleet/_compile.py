@@ -4,15 +4,15 @@ import itertools
 import numbers
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Generic, ParamSpec, TypeVar, cast
 
 import torch
 
-from refleet import _native, _trees
+from refleet import _changes, _native, _trees
 from refleet._capture import Capture, Layout
 from refleet._errors import refusal
-from refleet._survey import Ignored, Survey
+from refleet._survey import CALLED_BY_TORCH, Survey
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -33,9 +33,11 @@ class Step(Generic[P, R]):
         self._core = core
         self._lock = threading.RLock()
         # The core wants text, so each distinct Python state gets a number.
-        self._keys: dict[tuple[Hashable, ...], int] = {}
+        self._keys: dict[tuple[object, ...], int] = {}
         self._key_numbers = itertools.count()
-        self._ignored: Ignored = {}
+        # Every name that the step's code mentions.
+        self._names = CALLED_BY_TORCH
+        self._warned_of: set[str] = set()
         # What the latest step changed in the model, and how often in a row that made a new key.
         self._changed_attribute: str | None = None
         self._self_inflicted_captures = 0
@@ -61,11 +63,10 @@ class Step(Generic[P, R]):
         with self._lock:
             self._core.reset()
             self._keys.clear()
-            self._ignored.clear()
             self._changed_attribute = None
 
     def report(self) -> _native.Report:
-        """The plan of the latest call. Print it to see what is recomputed and what holds the peak."""
+        """The latest call's plan. Print it to see what is recomputed and what holds the peak."""
         return self._core.report()
 
     @property
@@ -75,30 +76,35 @@ class Step(Generic[P, R]):
 
     def _enter(self, arguments: Any, run: bool) -> Any:
         tensors: list[torch.Tensor] = []
-        shape: list[Hashable] = []
+        shape: list[object] = []
         others: list[Any] = []
         template = _trees.split(arguments, tensors, shape, others.append)
         _require_plain_tensors(tensors)
         result = None
         with self._lock:
-            survey = Survey(self._models, self._loss_fn, others, self._ignored)
+            survey = self._survey(others)
             key = self._number((*shape, *survey.tokens))
             call = _native.StepCall(str(key), tensors, survey.tensors, survey.generators)
             capture = Capture(self._loss_fn, template, survey)
             if run:
-                result = self._finish(survey, *self._core.run(call, capture))
+                result = self._finish(survey, arguments, *self._core.run(call, capture))
             else:
                 self._core.prepare(call, capture)
-            if capture.unrepeated:
-                self._ignore_unrepeated(capture)
-                if not self._changed_attribute:
-                    survey = Survey(self._models, self._loss_fn, others, self._ignored)
-                    self._keys.setdefault((*shape, *survey.tokens), key)
+            # The step's own counters and logs must not make a new key, or it would never repeat.
+            if self._warn_of_unrepeated(capture) and not self._changed_attribute:
+                self._keys.setdefault((*shape, *self._survey(others).tokens), key)
         for message in capture.warnings:
             warnings.warn(message, RuntimeWarning, stacklevel=3)
         return result
 
-    def _number(self, tokens: tuple[Hashable, ...]) -> int:
+    def _survey(self, arguments: list[Any]) -> Survey:
+        while True:
+            survey = Survey(self._models, self._loss_fn, arguments, self._names)
+            if survey.mentioned <= self._names:
+                return survey
+            self._names |= survey.mentioned
+
+    def _number(self, tokens: tuple[object, ...]) -> int:
         number = self._keys.pop(tokens, None)
         if number is None and self._changed_attribute:
             if self._self_inflicted_captures == _MOST_SELF_INFLICTED_CAPTURES:
@@ -115,26 +121,32 @@ class Step(Generic[P, R]):
             del self._keys[next(iter(self._keys))]
         return self._keys[tokens]
 
-    def _finish(self, survey: Survey, outputs: list[torch.Tensor], layout: Layout) -> Any:
+    def _finish(
+        self, survey: Survey, arguments: Any, outputs: list[torch.Tensor], layout: Layout
+    ) -> Any:
         self._changed_attribute = None
-        for assignment in layout.assignments:
-            assignment.apply(survey, outputs)
-            if not assignment.only_swaps_tensors:
-                self._changed_attribute = assignment.label
+        if layout.assignments:
+            places = _changes.places_of(survey, arguments)
+            tensors = [*outputs, *reversed(survey.tensors)]
+            for assignment in layout.assignments:
+                assignment.apply(places, tensors)
+                if not assignment.only_swaps_tensors and assignment.place_index < len(
+                    survey.places
+                ):
+                    self._changed_attribute = assignment.label
         return _trees.fill(layout.result, outputs)
 
-    def _ignore_unrepeated(self, capture: Capture) -> None:
-        """Leaves the step's own counters and logs out of the key, or it would never repeat."""
-        for change in capture.unrepeated:
-            container = change.place.container
-            _, keys = self._ignored.setdefault(id(container), (container, set()))
-            if change.key not in keys:
-                keys.add(change.key)
-                capture.warn(
-                    f"the step changes `{change.label}`, which will happen only when refleet "
-                    "captures it, since no Python runs otherwise. Return values from the loss "
-                    "function to get them at every step."
-                )
+    def _warn_of_unrepeated(self, capture: Capture) -> bool:
+        """Returns whether there were any. More tensors make a new key, and so another capture."""
+        labels = {change.label for change in capture.unrepeated if not change.stores_tensors}
+        for label in sorted(labels - self._warned_of):
+            capture.warn(
+                f"the step changes `{label}`, which will happen only when refleet captures it, "
+                "since no Python runs otherwise. Return values from the loss function to get them "
+                "at every step."
+            )
+        self._warned_of |= labels
+        return bool(labels)
 
 
 def _require_plain_tensors(tensors: list[torch.Tensor]) -> None:
@@ -151,7 +163,7 @@ def _budget_text(budget: object) -> str:
         return "none"
     if isinstance(budget, bool) or not isinstance(budget, str | numbers.Real):
         raise TypeError(
-            f'memory_budget must be a number of bytes, text such as "1.5GiB", or None, not {budget!r}'
+            f'memory_budget must be bytes, text such as "1.5GiB", or None, not {budget!r}'
         )
     return str(budget)
 

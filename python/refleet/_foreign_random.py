@@ -1,4 +1,4 @@
-"""Python's and NumPy's generators. A program cannot repeat their draws, so a step may not make any."""
+"""Python's and NumPy's generators. A program cannot repeat their draws."""
 
 import pickle
 import random

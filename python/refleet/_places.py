@@ -10,16 +10,17 @@ MISSING: Any = object()
 WHOLE = "<contents>"
 
 Container = dict[Any, Any] | list[Any] | set[Any] | collections.deque[Any] | types.CellType
+# A linked list of the steps that led to a value: (earlier steps, key).
+Path = tuple[Any, Hashable] | None
 
 
 class Place(NamedTuple):
     container: Container
     # The keys of a dict that matter, or None for all.
     keys: frozenset[str] | None
-    # Reached through a module's attributes, as opposed to a closure or a global.
+    # Part of a module or of the arguments, as opposed to reached through a closure or a global.
     in_model: bool
-    # A linked list of the steps that led here: (earlier steps, key).
-    path: tuple[Any, Hashable] | None
+    path: Path
 
     def read(self) -> dict[Any, Any]:
         container = self.container
@@ -56,7 +57,7 @@ class Place(NamedTuple):
     def label(self, key: Hashable) -> str:
         """As in "model.blocks.0.scale"."""
         names = []
-        path: tuple[Any, Hashable] | None = (self.path, key)
+        path: Path = (self.path, key)
         while path is not None:
             path, name = path
             if name not in (WHOLE, "_modules", "_buffers", "_parameters"):

@@ -4,21 +4,22 @@ import collections
 import functools
 import hashlib
 import types
-from collections.abc import Hashable, Iterable, Mapping
-from typing import Any
+import weakref
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 
 from refleet import _foreign_random, _user_code
 from refleet._errors import refusal
-from refleet._places import Container, Place
+from refleet._places import Path, Place
 from refleet._trees import plain_token
 
 # Past these, only a value's identity is followed.
 LARGEST_CONTAINER = 4096
 LARGEST_ARRAY_BYTES = 16 << 20
-MOST_OBJECTS_DEEP = 4
-DEEPEST_PATH = 200
+MOST_OBJECTS_DEEP = 6
+DEEPEST_PATH = 100
 
 _GLOBAL_HOOKS = [
     hooks
@@ -27,10 +28,8 @@ _GLOBAL_HOOKS = [
 ]
 _AS_THEY_ARE = frozenset({type(None), str, int})
 _CONTAINERS = (dict, list, set, collections.deque)
-
-Path = tuple[Any, Hashable] | None
-# By a container's id: the container, and those of its keys that are left out.
-Ignored = dict[int, tuple[Container, set[Hashable]]]
+# What torch calls by name, so that the user's code need not mention it.
+CALLED_BY_TORCH = frozenset({"forward", "backward", "setup_context"})
 
 
 class Identity:
@@ -48,51 +47,54 @@ class Identity:
         return isinstance(other, Identity) and other.target is self.target
 
 
-class Scope:
-    """How a value was reached, which decides how much of it can matter."""
+class Scope(NamedTuple):
+    """How a value was reached."""
 
-    __slots__ = ("in_model", "names", "objects_deep")
-
-    def __init__(self, in_model: bool, names: frozenset[str] | None, objects_deep: int) -> None:
-        self.in_model = in_model
-        # The attributes that the code on the way mentions, or None for all.
-        self.names = names
-        self.objects_deep = objects_deep
+    in_model: bool
+    # Library code reads a module's config, so all its attributes matter, named or not.
+    whole_objects: bool
+    objects_deep: int
 
 
-_IN_MODULE = Scope(in_model=True, names=None, objects_deep=0)
+_IN_MODULE = Scope(in_model=True, whole_objects=True, objects_deep=0)
+_ARGUMENT = Scope(in_model=False, whole_objects=True, objects_deep=0)
+_OUTSIDE = Scope(in_model=False, whole_objects=False, objects_deep=0)
 
 
 class Survey:
     """Walks modules, and the closures and globals of the user's functions.
 
-    Two surveys with equal tokens list their tensors and places in the same order.
+    Of other objects it follows the attributes in `names`. Two surveys with equal tokens list their
+    tensors and places in the same order.
     """
 
     def __init__(
         self,
         models: Iterable[torch.nn.Module],
         loss_fn: object,
-        others: list[Any],
-        ignored: Ignored,
+        arguments: list[Any],
+        names: frozenset[str],
     ) -> None:
-        self.tokens: list[Hashable] = []
+        self.tokens: list[object] = []
         self.tensors: list[torch.Tensor] = []
         self.generators: list[torch.Generator] = []
         self.foreign_generators: list[Any] = []
         self.places: list[Place] = []
-        self._ignored = ignored
-        self._seen: dict[Hashable, int] = {}
+        # Every name in the code that it met. If these are not all in `names`, survey again.
+        self.mentioned: set[str] = set()
+        self._names = names
+        self._seen: dict[object, int] = {}
         self._depth = 0
         for model in models:
             self._walk(model, _IN_MODULE, (None, "model"))
-        outside = Scope(in_model=False, names=None, objects_deep=0)
-        for root in (loss_fn, *others, *_GLOBAL_HOOKS):
-            self._walk(root, outside, None)
+        for argument in arguments:
+            self._walk(argument, _ARGUMENT, None)
+        for root in (loss_fn, *_GLOBAL_HOOKS):
+            self._walk(root, _OUTSIDE, None)
 
     def _walk(self, value: Any, scope: Scope, path: Path) -> None:
         if isinstance(value, torch.Tensor):
-            self._tensor(value)
+            self._tensor(value, path)
         elif (token := plain_token(value)) is not None:
             self.tokens.append(token)
         elif self._depth == DEEPEST_PATH:
@@ -104,42 +106,59 @@ class Survey:
 
     def _composite(self, value: Any, scope: Scope, path: Path) -> None:
         if isinstance(value, torch.nn.Module):
-            if self._is_new(id(value)):
-                self._class(type(value), None)
-                self._place(Place(vars(value), None, True, path), _IN_MODULE)
+            self._module(value, path)
         elif isinstance(value, (*_CONTAINERS, tuple, frozenset)):
             self._collection(value, scope, path)
         elif isinstance(value, types.FunctionType):
             self._function(value)
         elif isinstance(value, types.MethodType):
-            self._bound(value.__func__, {"self": value.__self__}, scope, path)
+            self._walk(value.__func__, scope, path)
+            self._walk(value.__self__, scope._replace(whole_objects=False), path)
         elif isinstance(value, functools.partial):
-            self._bound(value.func, {**dict(enumerate(value.args)), **value.keywords}, scope, path)
+            self._walk((value.func, value.args, value.keywords), scope, path)
         elif isinstance(value, type):
-            self._class(value, scope.names)
+            self._class(value, self._names, is_constructed=True)
+        elif isinstance(value, weakref.ref):
+            self.tokens.append(weakref.ref)
         elif isinstance(value, torch.Generator):
             self.tokens.append(Identity(value))
             self.generators.append(value)
         elif _foreign_random.is_generator(value):
             self.foreign_generators.append(value)
-        elif not self._array(value):
+        elif _foreign_random.is_numpy(value) and value.nbytes <= LARGEST_ARRAY_BYTES:
+            digest = hashlib.sha256(value.tobytes()).digest()
+            self.tokens.append((str(value.dtype), value.shape, digest))
+        else:
             self._object(value, scope, path)
 
-    def _is_new(self, key: Hashable) -> bool:
+    def _is_new(self, key: object) -> bool:
         count = len(self._seen)
         self.tokens.append(self._seen.setdefault(key, count))
         return len(self._seen) > count
 
-    def _tensor(self, tensor: torch.Tensor) -> None:
+    def _module(self, module: torch.nn.Module, path: Path) -> None:
+        if self._is_new(id(module)):
+            # A scripted module keeps this flag outside its __dict__.
+            self.tokens.append(module.training)
+            self._class(type(module), None)
+            self._place(Place(vars(module), None, True, path), _IN_MODULE)
+
+    def _tensor(self, tensor: torch.Tensor, path: Path) -> None:
         if type(tensor) is not torch.Tensor and torch.nn.parameter.is_lazy(tensor):
             raise refusal(
                 "a lazy module has not made its parameters yet", "Run the model once first"
             )
         self.tensors.append(tensor)
-        self.tokens.append(type(tensor))
+        self.tokens.append((type(tensor), tensor.is_leaf and tensor.grad_dtype))
         for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks):
             if hooks:
                 self._walk(tuple(hooks.values()), _IN_MODULE, None)
+        self._extra_attributes(tensor, path)
+
+    def _extra_attributes(self, value: object, path: Path) -> None:
+        attributes = getattr(value, "__dict__", None)
+        if attributes and not self._names.isdisjoint(attributes) and self._is_new(id(attributes)):
+            self._place(Place(attributes, self._names, False, path), _OUTSIDE)
 
     def _collection(self, value: Any, scope: Scope, path: Path) -> None:
         if len(value) > LARGEST_CONTAINER and not scope.in_model:
@@ -147,15 +166,13 @@ class Survey:
         elif not isinstance(value, _CONTAINERS):
             self.tokens.append((type(value), len(value)))
             self._items(enumerate(value), scope, path)
-        elif self._is_new((id(value), scope.names)):
+        elif self._is_new(id(value)):
             self._place(Place(value, None, scope.in_model, path), scope)
+            self._extra_attributes(value, path)
 
     def _place(self, place: Place, scope: Scope) -> None:
         self.places.append(place)
         entries = place.read()
-        if id(place.container) in self._ignored:
-            for key in self._ignored[id(place.container)][1]:
-                entries.pop(key, None)
         self.tokens.append(tuple(entries))
         self._items(entries.items(), scope, place.path)
 
@@ -176,96 +193,48 @@ class Survey:
 
     def _function(self, function: types.FunctionType) -> None:
         code = function.__code__
-        if not _user_code.is_user_file(code.co_filename):
-            self.tokens.append(Identity(function))
-            if self._is_new(id(function)):
-                self._walk(getattr(function, "__wrapped__", None), _IN_MODULE, None)
-            return
-        self.tokens.append(Identity(code))
+        is_users = _user_code.is_user_file(code.co_filename)
+        self.tokens.append(Identity(code if is_users else function))
         if not self._is_new(id(function)):
             return
-        scope = Scope(in_model=False, names=_user_code.mentioned_names(code), objects_deep=0)
-        self._walk((function.__defaults__, function.__kwdefaults__), scope, None)
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            self._place(Place(cell, None, False, (None, name)), scope)
-        self._place(Place(function.__globals__, _user_code.global_names(code), False, None), scope)
-
-    def _bound(self, function: Any, bound: Mapping[Any, Any], scope: Scope, path: Path) -> None:
-        self._walk(function, scope, path)
-        names = _names_in(function)
-        inner = Scope(scope.in_model, names, scope.objects_deep)
-        self.tokens.append(tuple(bound))
-        self._items(bound.items(), inner, path)
-
-    def _class(self, kind: type, names: frozenset[str] | None) -> None:
-        self.tokens.append(kind)
-        if not self._is_new((kind, names)):
+        if not is_users:
+            self._walk(getattr(function, "__wrapped__", None), _OUTSIDE, None)
             return
-        scope = Scope(in_model=False, names=frozenset(), objects_deep=1)
+        self.mentioned |= _user_code.mentioned_names(code)
+        self._walk((function.__defaults__, function.__kwdefaults__), _OUTSIDE, None)
+        self._extra_attributes(function, (None, function.__name__))
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            if name != "__class__":
+                self._place(Place(cell, None, False, (None, name)), _OUTSIDE)
+        names = _user_code.global_names(code)
+        self._place(Place(function.__globals__, names, False, None), _OUTSIDE)
+
+    def _class(
+        self, kind: type, names: frozenset[str] | None, is_constructed: bool = False
+    ) -> None:
+        self.tokens.append(kind)
+        if not self._is_new((kind, names, is_constructed)):
+            return
         for base in kind.__mro__:
             if _user_code.is_user_module(base.__module__):
-                members = [
-                    (name, _function_in(member))
-                    for name, member in vars(base).items()
-                    if _may_run(name) and (names is None or name in names or name == "__call__")
-                ]
-                self._items(members, scope, (None, base.__name__))
-
-    def _array(self, value: Any) -> bool:
-        if not _foreign_random.is_numpy(value) or value.nbytes > LARGEST_ARRAY_BYTES:
-            return False
-        digest = hashlib.sha256(value.tobytes()).digest()
-        self.tokens.append((str(value.dtype), value.shape, digest))
-        return True
+                members = _user_code.members_that_may_run(base, names, is_constructed)
+                self._items(members, _OUTSIDE, (None, base.__name__))
 
     def _object(self, value: Any, scope: Scope, path: Path) -> None:
-        self.tokens.append(Identity(value))
-        is_library = isinstance(value, types.ModuleType) and not _user_code.is_user_module(
-            value.__name__
-        )
-        attributes = getattr(value, "__dict__", None)
-        if is_library or type(attributes) is not dict or scope.objects_deep == MOST_OBJECTS_DEEP:
+        kind = type(value)
+        is_module = isinstance(value, types.ModuleType)
+        is_users = _user_code.is_user_module(value.__name__ if is_module else kind.__module__)
+        # A batch of the user's own class is a new object at every step.
+        if not (scope is _ARGUMENT and is_users and hasattr(value, "__dict__")):
+            self.tokens.append(Identity(value))
+        if (is_module and not is_users) or scope.objects_deep == MOST_OBJECTS_DEEP:
             return
-        names = _with_methods(type(value), scope.names)
-        if self._is_new((id(value), names)):
-            self._class(type(value), names)
-            inner = Scope(scope.in_model, names or frozenset(), scope.objects_deep + 1)
+        is_whole = scope.whole_objects and not isinstance(value, torch.optim.Optimizer)
+        if not self._is_new((id(value), is_whole)):
+            return
+        self._class(kind, self._names)
+        names = None if is_whole else _user_code.with_library_names(kind, self._names)
+        inner = Scope(scope.in_model, whole_objects=False, objects_deep=scope.objects_deep + 1)
+        if type(attributes := getattr(value, "__dict__", None)) is dict:
             self._place(Place(attributes, names, scope.in_model, path), inner)
-
-
-def _may_run(name: str) -> bool:
-    """Whether a class's member can take part in a step."""
-    return name not in ("__init__", "__doc__", "__annotations__", "_abc_impl") and (
-        not name.startswith("__") or name in ("__call__", "__getattr__", "__getitem__")
-    )
-
-
-def _function_in(member: Any) -> Any:
-    if isinstance(member, property):
-        return member.fget
-    return member.__func__ if isinstance(member, staticmethod | classmethod) else member
-
-
-def _names_in(function: Any) -> frozenset[str] | None:
-    while isinstance(function, types.MethodType) or hasattr(function, "__wrapped__"):
-        function = getattr(function, "__wrapped__", None) or function.__func__
-    code = getattr(function, "__code__", None)
-    return _user_code.mentioned_names(code) if isinstance(code, types.CodeType) else None
-
-
-@functools.lru_cache(maxsize=1024)
-def _with_methods(kind: type, names: frozenset[str] | None) -> frozenset[str] | None:
-    """Adds the names that are mentioned by the methods and properties among `names`."""
-    if names is None:
-        return None
-    found = set(names)
-    pending = [*names, "__call__", "__getattr__", "__getitem__"]
-    while pending:
-        name = pending.pop()
-        member = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
-        member = _function_in(member)
-        if isinstance(member, types.FunctionType):
-            new = (_names_in(member) or frozenset()) - found
-            found |= new
-            pending += new
-    return frozenset(found)
+        self._items(_user_code.slots_of(value, names), inner, path)

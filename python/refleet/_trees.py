@@ -1,12 +1,13 @@
 """Nestings of tensors and plain values: a step's arguments and its results."""
 
+import collections
 import copy
 import dataclasses
 import enum
 import numbers
 import pathlib
 import types
-from collections.abc import Callable, Hashable, MutableMapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, MutableMapping, Sequence
 from typing import Any
 
 import torch
@@ -39,15 +40,15 @@ class Slot:
 
 def plain_token(value: object) -> Hashable | None:
     """Equal for two plain values exactly if code cannot tell them apart; None for other values."""
-    if isinstance(value, _PLAIN):
+    if isinstance(value, _PLAIN) or (
+        isinstance(value, slice) and all(map(plain_token, (value.start, value.stop, value.step)))
+    ):
         # By text, since 0.0 equals -0.0 and NaN equals nothing.
         return type(value), repr(value)
     return None
 
 
-def map_tree(
-    tree: Any, convert: Callable[[Any], Any], shape: list[Hashable], depth: int = 0
-) -> Any:
+def map_tree(tree: Any, convert: Callable[[Any], Any], shape: list[object], depth: int = 0) -> Any:
     """Copies the containers with `convert(leaf)` for each leaf, and describes them in `shape`."""
     if depth > DEEPEST_NESTING:
         raise ValueError(
@@ -58,6 +59,7 @@ def map_tree(
         return map_tree(item, convert, shape, depth + 1)
 
     kind = type(tree)
+    result: Any
     if isinstance(tree, Slot | torch.Size):
         return convert(tree)
     if isinstance(tree, tuple | list):
@@ -73,7 +75,7 @@ def map_tree(
     if isinstance(tree, types.SimpleNamespace):
         shape.append(kind)
         return kind(**child(vars(tree)))
-    if dataclasses.is_dataclass(tree) and not isinstance(tree, type | torch.nn.Module):
+    if _is_record(tree):
         shape.append(kind)
         result = copy.copy(tree)
         for name in vars(tree) if hasattr(tree, "__dict__") else tree.__dataclass_fields__:
@@ -83,7 +85,7 @@ def map_tree(
 
 
 def split(
-    tree: Any, tensors: list[torch.Tensor], shape: list[Hashable], on_other: Callable[[Any], None]
+    tree: Any, tensors: list[torch.Tensor], shape: list[object], on_other: Callable[[Any], None]
 ) -> Any:
     """Returns a template with a Slot for each tensor, which is appended to `tensors`."""
 
@@ -105,3 +107,20 @@ def fill(template: Any, tensors: Sequence[torch.Tensor]) -> Any:
     return map_tree(
         template, lambda leaf: tensors[leaf.index] if isinstance(leaf, Slot) else leaf, []
     )
+
+
+def mutable_parts(tree: Any) -> Iterator[dict[Any, Any] | list[Any]]:
+    """The dicts and lists that hold a tree together. A copy lists its own in the same order."""
+    if isinstance(tree, collections.UserDict):
+        tree = tree.data
+    elif isinstance(tree, types.SimpleNamespace) or _is_record(tree):
+        tree = getattr(tree, "__dict__", None)
+    if isinstance(tree, dict | list):
+        yield tree
+    if isinstance(tree, dict | list | tuple):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            yield from mutable_parts(item)
+
+
+def _is_record(value: object) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type | torch.nn.Module)

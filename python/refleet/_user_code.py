@@ -7,6 +7,7 @@ import sys
 import sysconfig
 import types
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 
@@ -15,6 +16,7 @@ _LIBRARY_FOLDERS = tuple(
 )
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _OWN_FOLDER = os.path.dirname(__file__) + os.sep
+_NOT_OPERATORS = ("__repr__", "__str__", "__eq__", "__hash__", "__getstate__", "__setstate__")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -68,3 +70,53 @@ def innermost_line(frames: Iterable[tuple[types.FrameType, int]]) -> str:
         if not path.startswith(_TORCH_FOLDER):
             return f"{os.path.basename(path)}:{line}"
     return ""
+
+
+def members_that_may_run(
+    kind: type, names: frozenset[str] | None, is_constructed: bool
+) -> list[tuple[str, Any]]:
+    """A class's own operators, and its members in `names`; with no names, all of them."""
+    members = []
+    for name, member in vars(kind).items():
+        function = _function_in(member)
+        if name in ("__init__", "__post_init__"):
+            wanted = is_constructed
+        elif name.startswith("__"):
+            wanted = isinstance(function, types.FunctionType) and name not in _NOT_OPERATORS
+        else:
+            wanted = name != "_abc_impl" if names is None else name in names
+        if wanted:
+            members.append((name, function))
+    return members
+
+
+@functools.lru_cache(maxsize=1024)
+def with_library_names(kind: Any, names: frozenset[str]) -> frozenset[str]:
+    """Adds what the methods and properties among `names` mention, whoever wrote them."""
+    found = set(names)
+    pending = [*names, "__call__", "__getattr__", "__getitem__"]
+    while pending:
+        name = pending.pop()
+        for base in kind.__mro__:
+            function = _function_in(vars(base).get(name))
+            if isinstance(function, types.FunctionType) and name != "__init__":
+                new = mentioned_names(function.__code__) - found
+                found |= new
+                pending += new
+    return frozenset(found)
+
+
+def slots_of(value: object, names: frozenset[str] | None) -> list[tuple[str, Any]]:
+    return [
+        (name, getattr(value, name, None))
+        for base in type(value).__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType) and (names is None or name in names)
+    ]
+
+
+def _function_in(member: Any) -> Any:
+    if isinstance(member, property):
+        return member.fget
+    return member.__func__ if isinstance(member, staticmethod | classmethod) else member

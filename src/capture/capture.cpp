@@ -4,6 +4,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include <format>
+#include <mutex>
 #include <optional>
 #include <set>
 #include <stdexcept>
@@ -86,11 +87,14 @@ class Capturer {
       result.plain_peak_bytes = recorder.plain_peak_bytes();
       return result;
     } catch (const std::exception& error) {
+      if (function_.is_interruption(error)) {
+        throw;
+      }
       explain(error, recorder);
       const bool defined_ops = OpTap::known_ops() != known_ops;
-      const bool blames_stand_ins = drop_saved_ && !function_.is_interruption(error) &&
-                                    ((in_backward_ && recorder.stand_ins().may_have_misled()) ||
-                                     mentions(error, "saved tensor hooks"));
+      const bool blames_stand_ins =
+          drop_saved_ && ((in_backward_ && recorder.stand_ins().may_have_misled()) ||
+                          mentions(error, "saved tensor hooks"));
       if (attempts_ == kMostAttempts || !(defined_ops || blames_stand_ins)) {
         throw;
       }
@@ -173,6 +177,9 @@ class Capturer {
 }  // namespace
 
 Capture capture(StepFunction& function, const CallInputs& inputs, const CaptureOptions& options) {
+  // There is one tap, and one set of default generators to put back.
+  static std::mutex turn;
+  const std::scoped_lock lock(turn);
   return Capturer(function, inputs, options).run();
 }
 

@@ -10,7 +10,8 @@ namespace refleet::detail {
 namespace {
 
 std::int64_t version_of(const at::Tensor& tensor) {
-  return tensor.is_inference() ? 0 : tensor._version();
+  const c10::VariableVersion& counter = tensor.unsafeGetTensorImpl()->version_counter();
+  return counter.enabled() ? counter.current_version() : 0;
 }
 
 at::Tensor gradient_of(const at::Tensor& tensor) {
@@ -25,7 +26,8 @@ bool has_history(const at::Tensor& tensor) {
 }  // namespace
 
 bool InputStates::State::was_rebound() const {
-  return !same_storage(tensor.storage(), storage) || Geometry::of(tensor) != geometry;
+  return !same_storage(tensor.storage(), data.storage()) ||
+         Geometry::of(tensor) != Geometry::of(data);
 }
 
 bool InputStates::State::gained_history() const {
@@ -37,7 +39,7 @@ InputStates::~InputStates() {
     at::Tensor& tensor = state.tensor;
     c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
     if (state.was_rebound()) {
-      impl.shallow_copy_from(make_tensor(state.storage, state.geometry).getIntrusivePtr());
+      impl.shallow_copy_from(state.data.getIntrusivePtr());
     }
     if (state.gained_history()) {
       impl.set_autograd_meta(nullptr);
@@ -56,20 +58,26 @@ InputStates::~InputStates() {
 
 void InputStates::add(const at::Tensor& tensor, bool is_window) {
   states_.push_back({.tensor = tensor,
-                     .storage = tensor.storage(),
-                     .geometry = Geometry::of(tensor),
+                     .data = tensor.tensor_data(),
                      .gradient = gradient_of(tensor),
                      .version = version_of(tensor),
                      .is_leaf = !has_history(tensor),
                      .requires_grad = tensor.requires_grad(),
                      .is_window = is_window});
+  if (const at::Tensor& gradient = states_.back().gradient; gradient.has_storage()) {
+    gradient_storages_.insert(gradient.storage().unsafeGetStorageImpl());
+  }
+}
+
+bool InputStates::is_gradient(const at::Tensor& tensor) const {
+  return gradient_storages_.contains(tensor.storage().unsafeGetStorageImpl());
 }
 
 void InputStates::check() const {
   for (const State& state : states_) {
     const auto refusal = [&](std::string_view change, std::string_view way_out) {
       return Refusal(std::format("it {} a tensor ({}) that outlives the step", change,
-                                 state.geometry.type_name()),
+                                 Geometry::of(state.data).type_name()),
                      way_out);
     };
     if (state.was_rebound()) {

@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <unordered_set>
 #include <vector>
 
 #include "runtime/storages.h"
@@ -23,6 +24,8 @@ class InputStates {
   /// Refuses a change that a program would not repeat.
   void check() const;
   [[nodiscard]] bool version_moved(std::size_t input) const;
+  /// Whether the tensor shares memory with an input's `.grad`.
+  [[nodiscard]] bool is_gradient(const at::Tensor& tensor) const;
 
  private:
   struct State {
@@ -30,8 +33,8 @@ class InputStates {
     [[nodiscard]] bool gained_history() const;
 
     at::Tensor tensor;
-    c10::Storage storage;
-    Geometry geometry;
+    /// Another tensor on the same storage.
+    at::Tensor data;
     at::Tensor gradient;
     std::int64_t version = 0;
     bool is_leaf = false;
@@ -40,6 +43,7 @@ class InputStates {
   };
 
   std::vector<State> states_;
+  std::unordered_set<const c10::StorageImpl*> gradient_storages_;
 };
 
 }  // namespace refleet::detail

@@ -29,21 +29,23 @@ void require_plain(const at::Tensor& tensor, const std::string& role) {
   if (const char* kind = unusual_kind(tensor)) {
     throw Refusal(
         std::format("{} a {} tensor, and a program holds only plain dense ones", role, kind),
-        "Use a dense torch.Tensor there (for an embedding, sparse=False)");
+        kind == std::string_view("sparse")
+            ? "Use dense tensors (for an embedding, sparse=False)"
+            : "Use plain tensors, with no tracing or forward-mode transform");
   }
 }
 
 void require_replayable(const Op& op, const OpTraits& traits,
                         std::span<const c10::IValue> arguments) {
   if (traits.is_collective) {
-    throw Refusal(op.name() + " is a collective, which a capture would send once too often",
+    throw Refusal(op.name + " is a collective, which a capture would send once too often",
                   "Communicate outside the step");
   }
   for (const c10::IValue& argument : arguments) {
     if (argument.isObject() || argument.isPyObject() || argument.isCapsule() ||
         argument.isStorage() || argument.isGenericDict() || argument.isTuple()) {
       throw Refusal(std::format("{} takes an argument ({}) whose contents cannot be followed",
-                                op.name(), argument.tagKind()),
+                                op.name, argument.tagKind()),
                     "Pass the op tensors and plain values only");
     }
   }
@@ -84,6 +86,7 @@ Recorder::Recorder(Program& program, const StepFunction& function, MemoryMeter& 
     : program_(program),
       function_(function),
       meter_(meter),
+      settings_(current_kernel_settings(program.device.type())),
       buffers_(program),
       draws_(program),
       rehearsal_(earlier),
@@ -135,6 +138,10 @@ void Recorder::observe(const c10::OperatorHandle& handle, c10::DispatchKeySet ke
 }
 
 Buffer& Recorder::meet(const at::Tensor& tensor) {
+  if (input_states_.is_gradient(tensor)) {
+    throw Refusal("it reads or writes a .grad, which a program adds to only as it ends",
+                  "Clear and read gradients outside the step, use autograd.grad inside it");
+  }
   const bool is_new = buffers_.find(tensor) == nullptr;
   Buffer& buffer = buffers_.resolve(tensor);
   if (is_new) {
@@ -187,7 +194,7 @@ std::vector<Recorder::Met> Recorder::read_operands(Op& op, const OpTraits& trait
     if (is_literal(tensor)) {
       return;
     }
-    require_plain(tensor, op.name() + " takes");
+    require_plain(tensor, op.name + " takes");
     ValueId value = kNone;
     if (!traits.ignores_data) {
       Buffer& buffer = meet(tensor);
@@ -216,8 +223,15 @@ void Recorder::record(const c10::OperatorHandle& handle, c10::DispatchKeySet key
   const auto arguments = last(stack, handle.schema().arguments().size());
   Op op;
   op.handle = handle;
+  op.name = c10::toString(handle.operator_name());
   op.once = traits.is_foreign;
   require_replayable(op, traits, arguments);
+  if (current_kernel_settings(program_.device.type()) != settings_) {
+    throw Refusal(
+        "it changes a process-wide setting of the kernels, such as the thread count, the default "
+        "dtype, a precision or a backend's flags",
+        "Set that around the call of the step");
+  }
   const std::vector<Met> operands = read_operands(op, traits, arguments);
   const bool shapes_vary = traits.is_foreign || shapes_depend_on_values(handle, arguments);
   const c10::Device device = device_of_call(arguments);
@@ -230,33 +244,14 @@ void Recorder::record(const c10::OperatorHandle& handle, c10::DispatchKeySet key
       Buffers::set_sealed(*operand.buffer, true);
     }
   });
-  std::vector<std::size_t> checksums;
-  for (const Met& operand : operands) {
-    if (operand.written || (traits.is_foreign && !operand.tensor.requires_grad())) {
-      Buffers::back_up(*operand.buffer);
-    }
-    operand.buffer->may_differ = operand.buffer->may_differ || operand.written;
-    checksums.push_back(traits.is_foreign ? checksum(operand.tensor) : 0);
-  }
-
+  const std::vector<std::size_t> checksums = protect(operands, traits);
   op.mode = OpMode::current(device.type(), keys);
   plain_memory_.sweep();
   if (!reads_stand_ins(operands) || !rehearsal_.skip(op, stack)) {
     run_measured(op, device, keys, stack);
   }
 
-  for (std::size_t index = 0; traits.is_foreign && index < operands.size(); ++index) {
-    const Met& operand = operands[index];
-    const auto declares_it = [&](const Met& other) {
-      return other.written && other.buffer == operand.buffer;
-    };
-    if (std::ranges::none_of(operands, declares_it) &&
-        checksums[index] != checksum(operand.tensor)) {
-      operand.buffer->may_differ = true;
-      throw Refusal(op.name() + " writes an argument that its schema does not mark as written",
-                    "Declare the write in the op's schema (mutates_args)");
-    }
-  }
+  require_declared_writes(op, operands, checksums);
   const auto results = last(stack, handle.schema().returns().size());
   record_writes(op, operands);
   record_results(op, traits, results);
@@ -264,9 +259,49 @@ void Recorder::record(const c10::OperatorHandle& handle, c10::DispatchKeySet key
   if (!traits.ignores_data && (shapes_vary || leaks_values)) {
     op.guard = describe_outcome(results);
   }
+  if (traits.is_foreign) {
+    program_.foreign_ops.try_emplace(op.name, handle);
+  }
   // Whatever else makes nothing, such as a view in disguise, is needed only if it is a check.
   if (!op.made.empty() || op.guard || op.draw || results.empty()) {
     append(std::move(op), operands);
+  }
+}
+
+/// Returns a checksum of each operand if the op's schema may hide a write.
+std::vector<std::size_t> Recorder::protect(const std::vector<Met>& operands,
+                                           const OpTraits& traits) {
+  std::vector<std::size_t> checksums;
+  for (const Met& operand : operands) {
+    if (operand.written && operand.buffer->kind == Buffer::Kind::kConstant &&
+        !operand.tensor.storage().resizable()) {
+      throw Refusal("it writes into a tensor that borrows its memory, as from_numpy() gives",
+                    "Clone the tensor first");
+    }
+    if (operand.written || (traits.is_foreign && !operand.tensor.requires_grad())) {
+      Buffers::back_up(*operand.buffer);
+    }
+    operand.buffer->may_differ = operand.buffer->may_differ || operand.written;
+    if (traits.is_foreign) {
+      checksums.push_back(checksum(operand.tensor));
+    }
+  }
+  return checksums;
+}
+
+void Recorder::require_declared_writes(const Op& op, const std::vector<Met>& operands,
+                                       const std::vector<std::size_t>& checksums) {
+  for (std::size_t index = 0; index < checksums.size(); ++index) {
+    const Met& operand = operands[index];
+    const auto declares_it = [&](const Met& other) {
+      return other.written && other.buffer == operand.buffer;
+    };
+    if (std::ranges::none_of(operands, declares_it) &&
+        checksums[index] != checksum(operand.tensor)) {
+      operand.buffer->may_differ = true;
+      throw Refusal(op.name + " writes an argument that its schema does not mark as written",
+                    "Declare the write in the op's schema (mutates_args)");
+    }
   }
 }
 
@@ -274,7 +309,7 @@ void Recorder::run_measured(Op& op, c10::Device device, c10::DispatchKeySet keys
                             torch::jit::Stack& stack) {
   const OpTraits& traits = traits_of(*op.handle);
   at::Generator generator;
-  if (traits.may_draw && !device.is_meta()) {
+  if (traits.may_draw && !device.is_meta() && !has_dropout_off(*op.handle, op.arguments)) {
     const int position = traits.generator_argument;
     const bool is_named = position != kNone && op.arguments[position].isGenerator();
     generator = is_named ? op.arguments[position].toGenerator() : default_generator(device);
@@ -324,7 +359,7 @@ void Recorder::record_results(Op& op, const OpTraits& traits,
       op.results.emplace_back();
       return;
     }
-    require_plain(tensor, op.name() + " returns");
+    require_plain(tensor, op.name + " returns");
     Buffer* buffer = buffers_.find(tensor);
     if (buffer == nullptr) {
       buffer = &buffers_.add_made(tensor, traits.only_allocates);
@@ -346,6 +381,7 @@ void Recorder::record_gradient(const at::Tensor& leaf, const at::Tensor& gradien
   Buffer& buffer = buffers_.resolve(dense);
   buffers_.absorb_host_writes(buffer, dense);
   Op op;
+  op.name = "accumulate_grad";
   op.leaf = input_index(leaf);
   op.once = true;
   op.arguments.resize(1);

@@ -63,6 +63,9 @@ class Recorder final : public OpObserver {
               torch::jit::Stack& stack);
   void run_view(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
                 torch::jit::Stack& stack);
+  static std::vector<std::size_t> protect(const std::vector<Met>& operands, const OpTraits& traits);
+  static void require_declared_writes(const Op& op, const std::vector<Met>& operands,
+                                      const std::vector<std::size_t>& checksums);
   void run_measured(Op& op, c10::Device device, c10::DispatchKeySet keys, torch::jit::Stack& stack);
   [[nodiscard]] bool reads_stand_ins(const std::vector<Met>& operands) const;
   void record_writes(Op& op, const std::vector<Met>& operands);
@@ -75,6 +78,7 @@ class Recorder final : public OpObserver {
   Program& program_;
   const StepFunction& function_;
   MemoryMeter& meter_;
+  KernelSettings settings_;
   InputStates input_states_;
   Buffers buffers_;
   Draws draws_;

@@ -39,8 +39,11 @@ class Run {
       const torch::jit::Stack results = call(op, instruction);
       if (op.guard) {
         if (std::string outcome = describe_outcome(results); outcome != *op.guard) {
+          TORCH_CHECK(instruction.op > latest_guard_, op.label(), " showed ", outcome,
+                      " when it was recomputed: a kernel before it is not deterministic");
           return miss_at(instruction.op, std::move(outcome));
         }
+        latest_guard_ = std::max(latest_guard_, instruction.op);
       }
       keep_results(op, results);
     } else {
@@ -71,7 +74,9 @@ class Run {
       }
     }
     for (const GeneratorUse& use : program_.generators) {
-      assign_state(use.generator, states_[use.final_state]);
+      if (state_bytes(states_[use.final_state]) != state_bytes(states_[use.initial_state])) {
+        assign_state(use.generator, states_[use.final_state]);
+      }
     }
     return outputs;
   }
@@ -164,7 +169,7 @@ class Run {
         throw CaptureError(std::format(
             "{} returned {} with another shape or layout than when it was captured, although it "
             "does not declare that these depend on values. Run this step without compile.",
-            op.name(), expected.geometry.type_name()));
+            op.name, expected.geometry.type_name()));
       }
       if (std::ranges::count(op.made, expected.value) > 0) {
         storages_[expected.value] = result.storage();
@@ -198,6 +203,7 @@ class Run {
   std::vector<at::Tensor> new_gradients_;
   /// By generator state.
   std::vector<at::Generator> states_;
+  OpId latest_guard_ = kNone;
 };
 
 }  // namespace

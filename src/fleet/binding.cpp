@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <format>
 #include <functional>
+#include <ranges>
 #include <span>
 
 #include "capture/refusal.h"
@@ -24,6 +25,9 @@ bool overlap(const c10::Storage& left, const c10::Storage& right) {
 }  // namespace
 
 std::optional<std::vector<at::Tensor>> bind_inputs(const Program& program, const CallInputs& call) {
+  if (!std::ranges::all_of(std::views::values(program.foreign_ops), &ForeignOp::is_still_defined)) {
+    return std::nullopt;
+  }
   std::vector<at::Tensor> inputs = call.tensors;
   for (const CapturedTensor& captured : program.captured) {
     inputs.push_back(captured.lock());

@@ -11,7 +11,8 @@
 
 namespace refleet::detail {
 
-/// The call's tensors, then the captured ones. Nothing if one of those is gone or has changed.
+/// The call's tensors, then the captured ones. Nothing if one of those, or an op, is gone or has
+/// changed.
 std::optional<std::vector<at::Tensor>> bind_inputs(const Program& program, const CallInputs& call);
 
 /// Throws CaptureError if the program writes an argument that shares memory with another input. It

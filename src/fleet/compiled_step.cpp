@@ -1,3 +1,4 @@
+#include <ATen/SavedTensorHooks.h>
 #include <refleet/detail/compiled_step.h>
 #include <refleet/errors.h>
 
@@ -71,6 +72,12 @@ std::vector<std::size_t> count_holders(const Call& call, const std::vector<at::T
   return holders;
 }
 
+bool has_gradients(const Call& call) {
+  return std::ranges::any_of(call.inputs.tensors, [](const at::Tensor& tensor) {
+    return tensor.requires_grad() && tensor.is_leaf() && tensor.grad().defined();
+  });
+}
+
 }  // namespace
 
 class CompiledStep::Core {
@@ -87,8 +94,10 @@ class CompiledStep::Core {
     const Call call = begin(described, function);
     CachedProgram* program = latest_valid(call);
     bool captured = false;
-    for (;;) {
-      if (program == nullptr || is_due_for_check(*program)) {
+    // Guards that differ between runs on the same data could otherwise send us round for ever.
+    for (std::size_t tries = 0;; ++tries) {
+      if (program == nullptr || is_due_for_check(call, *program) ||
+          tries > ProgramCache::kCapacity) {
         program = &capture_and_match(call, program);
         captured = true;
       }
@@ -157,6 +166,11 @@ class CompiledStep::Core {
   }
 
   Call begin(const StepCall& described, StepFunction& function) const {
+    if (at::SavedTensorDefaultHooks::get_hooks()) {
+      throw Refusal("it is called under saved-tensor hooks, which a program would not run",
+                    "Move the hooks into the loss function")
+          .at({});
+    }
     CallInputs inputs(described);
     auto family =
         cache_.family(std::format("{} {}{}{}", described.key.size(), described.key,
@@ -183,7 +197,11 @@ class CompiledStep::Core {
     return found;
   }
 
-  bool is_due_for_check(const CachedProgram& program) const {
+  bool is_due_for_check(const Call& call, const CachedProgram& program) const {
+    // Only then does it show whether the step's own code clears or reads them.
+    if (!program.seen_with_gradients && has_gradients(call)) {
+      return true;
+    }
     if (!program.confirmed_at) {
       return program.runs > 0;
     }
@@ -210,8 +228,14 @@ class CompiledStep::Core {
       } else if (comparison.verdict == Comparison::Verdict::kSame &&
                  member->capture.signature == fresh.signature) {
         member->confirmed_at = member->runs;
+        member->seen_with_gradients = member->seen_with_gradients || has_gradients(call);
         member->capture.peak_bytes = fresh.peak_bytes;
         return *member;
+      } else if (!member->confirmed_at &&
+                 fresh.program.ops.size() < member->capture.program.ops.size()) {
+        // Its first run filled a cache. The shorter program has a second capture of its own to
+        // pass.
+        cache_.retire(*member);
       } else {
         throw Refusal(
             std::format("two captures of it differ, although no guard did: {}. It depends on "
@@ -223,11 +247,12 @@ class CompiledStep::Core {
             .at({});
       }
     }
-    if (!members.empty()) {
+    if (!new_outcome.empty()) {
       note_surprise(*call.family, new_outcome);
     }
     CachedProgram program;
     program.family = call.family;
+    program.seen_with_gradients = has_gradients(call);
     // A step that sets a flag on its first call gets a new key, but need not be captured a third
     // time.
     if (const CachedProgram* previous = cache_.latest();
@@ -322,12 +347,14 @@ class CompiledStep::Core {
           "as tensors.",
           kCapturesInARowToWarnAt));
     }
-    if (program.budget_bytes && program.measured_peak_bytes > *program.budget_bytes &&
-        !std::exchange(warned_of_overrun_, true)) {
+    const bool is_smallest = rule_of(options_.memory_budget).kind == BudgetRule::Kind::kSmallest;
+    const std::int64_t limit =
+        is_smallest ? latest().second.plan.peak : program.budget_bytes.value_or(kUnlimitedBytes);
+    if (program.measured_peak_bytes > limit && !std::exchange(warned_of_overrun_, true)) {
       call.function.warn(std::format(
           "a step took {} bytes, over its budget of {}: a kernel needed more temporary memory than "
           "when it was captured. Lower the budget by the difference.",
-          program.measured_peak_bytes, *program.budget_bytes));
+          program.measured_peak_bytes, limit));
     }
   }
 

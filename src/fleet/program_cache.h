@@ -30,6 +30,7 @@ struct CachedProgram {
   std::int64_t runs = 0;
   /// Its runs when a capture last confirmed it.
   std::optional<std::int64_t> confirmed_at;
+  bool seen_with_gradients = false;
   std::int64_t measured_peak_bytes = 0;
   /// By input: how many references it had at the latest run.
   std::vector<std::size_t> holders;

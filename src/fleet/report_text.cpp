@@ -65,7 +65,7 @@ std::string describe_recomputation(const PlannedProgram& planned) {
   std::vector<bool> ran(program.ops.size());
   for (const Instruction& instruction : planned.schedule) {
     if (ran[instruction.op]) {
-      tally.add(program.ops[instruction.op].name(), planned.graph.nodes[instruction.op].cost);
+      tally.add(program.ops[instruction.op].name, planned.graph.nodes[instruction.op].cost);
     }
     ran[instruction.op] = true;
   }

@@ -26,7 +26,7 @@ bool rewrites_whole_value(const Program& program, const Op& op) {
 
 /// Dropout draws zeros and ones, then divides them by the share that it keeps.
 bool is_scaled_mask(const Program& program, const Op& op) {
-  if (op.name() != "aten::div_.Scalar" || !rewrites_whole_value(program, op) ||
+  if (op.name != "aten::div_.Scalar" || !rewrites_whole_value(program, op) ||
       !op.arguments[1].isDouble() || op.arguments[1].toDouble() < 1e-4 ||
       !std::isfinite(op.arguments[1].toDouble())) {
     return false;
@@ -36,7 +36,7 @@ bool is_scaled_mask(const Program& program, const Op& op) {
     return false;
   }
   const Op& draw = program.ops[producer];
-  return draw.name().starts_with("aten::bernoulli_.") && rewrites_whole_value(program, draw) &&
+  return draw.name.starts_with("aten::bernoulli_.") && rewrites_whole_value(program, draw) &&
          draw.operands[0].ref.geometry.dtype == op.operands[0].ref.geometry.dtype;
 }
 
@@ -49,6 +49,7 @@ Op make_op(const c10::OperatorHandle& handle, const Op& scale, TensorRef operand
            TensorRef result) {
   Op op;
   op.handle = handle;
+  op.name = handle.schema().name();
   op.arguments.resize(1);
   op.operands.push_back({.ref = std::move(operand)});
   op.made = {result.value};

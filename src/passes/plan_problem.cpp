@@ -23,7 +23,7 @@ std::vector<double> steady_seconds(const Program& program) {
   std::unordered_map<std::string, double> best;
   std::vector<const double*> best_of_op;
   for (const Op& op : program.ops) {
-    std::string call = op.name();
+    std::string call = op.name;
     for (const Operand& operand : op.operands) {
       call += operand.ref.geometry.type_name() + c10::Join(",", operand.ref.geometry.strides);
     }

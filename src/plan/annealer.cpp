@@ -30,6 +30,8 @@ constexpr double kPriceStep = 1.1;
 constexpr double kFittingShare = 0.2;
 /// How far below the best peak a shrinking search first aims.
 constexpr double kShrinkStep = 0.03;
+/// Where a value has thousands of readers, moves are slow, and a round makes fewer.
+constexpr std::int64_t kMostWorkPerMove = 200;
 constexpr std::int64_t kMostStepsPerNode = 12;
 
 class Annealer {
@@ -78,7 +80,9 @@ class Annealer {
   double run_round(std::int64_t moves) {
     std::int64_t fitting = 0;
     double energy = energy_without_overflow() + overflow_penalty();
-    for (std::int64_t move = 0; move < moves; ++move) {
+    const std::int64_t most_work = timeline_.work() + (kMostWorkPerMove * moves);
+    std::int64_t move = 0;
+    for (; move < moves && timeline_.work() < most_work; ++move) {
       if (try_move(energy)) {
         timeline_.commit();
         keep_if_best();
@@ -87,7 +91,7 @@ class Annealer {
       }
       fitting += timeline_.profile().peak() <= budget_ ? 1 : 0;
     }
-    return static_cast<double>(fitting) / static_cast<double>(moves);
+    return static_cast<double>(fitting) / static_cast<double>(move);
   }
 
   bool try_move(double& energy) {

@@ -89,6 +89,7 @@ void Timeline::edit(Slot slot, NodeId node) {
 
 void Timeline::mark_stale(ValueId value) {
   if (is_stale_[value] == 0) {
+    work_ += std::ssize(topology_.consumers[value]);
     is_stale_[value] = 1;
     stale_values_.push_back(value);
   }

@@ -48,6 +48,8 @@ class Timeline {
   [[nodiscard]] const MemoryProfile& profile() const { return profile_; }
   [[nodiscard]] double cost() const { return totals_.cost; }
   [[nodiscard]] std::int64_t steps() const { return totals_.steps; }
+  /// How many uses of values have been looked at, ever.
+  [[nodiscard]] std::int64_t work() const { return work_; }
   /// Live bytes, summed over all slots.
   [[nodiscard]] double area() const { return totals_.area; }
 
@@ -100,6 +102,7 @@ class Timeline {
   std::vector<Surcharge> surcharges_;
   MemoryProfile profile_;
   Totals totals_;
+  std::int64_t work_ = 0;
 
   std::vector<ValueId> stale_values_;
   std::vector<std::uint8_t> is_stale_;

@@ -61,7 +61,7 @@ std::string print_op(const Program& program, const Op& op) {
     arguments.push_back(print_argument(program, op, op.arguments[position], position, kNone));
   }
   std::string line = std::format("{}{}{}({})", c10::Join(", ", made), made.empty() ? "" : " = ",
-                                 op.name(), c10::Join(", ", arguments));
+                                 op.name, c10::Join(", ", arguments));
   for (const Write& write : op.writes) {
     line += std::format(" overwrites(%{} -> %{})", write.before, write.after);
   }

@@ -27,12 +27,13 @@ std::string describe(const c10::IValue& item) {
 
 }  // namespace
 
-std::string Op::name() const {
-  return handle ? c10::toString(handle->operator_name()) : "accumulate_grad";
+bool ForeignOp::is_still_defined() const {
+  return c10::Dispatcher::singleton().findSchema(schema.operator_name()) == handle &&
+         handle.schema() == schema;
 }
 
 std::string Op::label() const {
-  return origin.empty() ? name() : std::format("{} ({})", name(), origin);
+  return origin.empty() ? name : std::format("{} ({})", name, origin);
 }
 
 void Program::set_ops(std::vector<Op> new_ops) {

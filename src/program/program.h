@@ -7,6 +7,7 @@
 #include <ATen/core/ivalue.h>
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -72,6 +73,7 @@ struct Draw {
 struct Op {
   /// Empty for the op that adds its one operand to the gradient of the input `leaf`.
   std::optional<c10::OperatorHandle> handle;
+  std::string name;
   int leaf = kNone;
   /// With None in place of each operand.
   std::vector<c10::IValue> arguments;
@@ -95,7 +97,6 @@ struct Op {
   double seconds = 0;
   std::int64_t temporary_bytes = 0;
 
-  [[nodiscard]] std::string name() const;
   /// The name and the origin.
   [[nodiscard]] std::string label() const;
 };
@@ -132,6 +133,16 @@ struct CapturedTensor {
   bool requires_grad = false;
 };
 
+/// An op from outside ATen. Its library may be unloaded, and the handle then dangles.
+struct ForeignOp {
+  explicit ForeignOp(const c10::OperatorHandle& op) : handle(op), schema(op.schema()) {}
+
+  [[nodiscard]] bool is_still_defined() const;
+
+  c10::OperatorHandle handle;
+  c10::FunctionSchema schema;
+};
+
 struct Program {
   /// Replaces the ops, and points each value at its producer's new place.
   void set_ops(std::vector<Op> new_ops);
@@ -142,6 +153,8 @@ struct Program {
   /// The caller's tensors, then the captured ones.
   std::vector<Input> inputs;
   std::vector<CapturedTensor> captured;
+  /// By name.
+  std::map<std::string, ForeignOp> foreign_ops;
   std::vector<GeneratorUse> generators;
   int generator_states = 0;
   /// The loss first.

@@ -100,7 +100,7 @@ class Verifier {
   void require(bool holds, std::string_view fault) const {
     if (!holds) {
       const std::string subject =
-          op_ == kNone ? "it" : std::format("op {} ({})", op_, program_.ops[op_].name());
+          op_ == kNone ? "it" : std::format("op {} ({})", op_, program_.ops[op_].name);
       throw std::logic_error(std::format("invalid program: {} {}", subject, fault));
     }
   }

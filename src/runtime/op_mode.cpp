@@ -5,6 +5,7 @@
 #include <ATen/autocast_mode.h>
 #include <c10/core/DefaultDtype.h>
 #include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/anomaly_mode.h>
 
 #include <format>
 
@@ -58,21 +59,35 @@ FreshAutocastCache::~FreshAutocastCache() {
   at::autocast::clear_cache();
 }
 
+KernelSettings current_kernel_settings(c10::DeviceType device) {
+  at::Context& context = at::globalContext();
+  const bool on_cpu = device == c10::kCPU;
+  const auto precision = [&](at::Float32Op op) {
+    return static_cast<int>(context.float32Precision(
+        on_cpu ? at::Float32Backend::MKLDNN : at::Float32Backend::CUDA, op));
+  };
+  return {at::get_num_threads(),
+          static_cast<int>(c10::get_default_dtype_as_scalartype()),
+          precision(at::Float32Op::MATMUL),
+          precision(at::Float32Op::CONV),
+          context.deterministicAlgorithms(),
+          on_cpu ? context.userEnabledMkldnn() : context.userEnabledCuDNN(),
+          on_cpu ? context.userEnabledNNPACK() : context.benchmarkCuDNN(),
+          on_cpu ? context.deterministicMkldnn() : context.deterministicCuDNN()};
+}
+
 std::string describe_settings(c10::DeviceType device) {
   at::Context& context = at::globalContext();
   const auto autocast = [](c10::DeviceType type) {
     return c10::toString(autocast_dtype(type).value_or(c10::ScalarType::Undefined));
   };
-  std::string text =
-      std::format("{} {} {} {} ", autocast(c10::kCPU), autocast(device),
-                  c10::toString(c10::get_default_dtype_as_scalartype()), at::get_num_threads());
-  for (const bool flag :
-       {c10::GradMode::is_enabled(), c10::InferenceMode::is_enabled(),
-        at::autocast::is_autocast_cache_enabled(), context.deterministicAlgorithms(),
-        context.userEnabledMkldnn(), context.userEnabledNNPACK(), context.userEnabledCuDNN(),
-        context.userEnabledFlashSDP(), context.userEnabledMemEfficientSDP(),
-        context.userEnabledMathSDP(), context.userEnabledCuDNNSDP(),
-        context.allowFP16BF16ReductionMathSDP()}) {
+  std::string text = std::format("{} {} {} ", autocast(c10::kCPU), autocast(device),
+                                 c10::Join(" ", current_kernel_settings(device)));
+  for (const bool flag : {c10::GradMode::is_enabled(), c10::InferenceMode::is_enabled(),
+                          torch::autograd::AnomalyMode::is_enabled(),
+                          at::autocast::is_autocast_cache_enabled(), context.userEnabledFlashSDP(),
+                          context.userEnabledMemEfficientSDP(), context.userEnabledMathSDP(),
+                          context.userEnabledCuDNNSDP(), context.allowFP16BF16ReductionMathSDP()}) {
     text += flag ? '1' : '0';
   }
   return text;

@@ -6,6 +6,7 @@
 #include <c10/core/Device.h>
 #include <c10/core/ScalarType.h>
 
+#include <array>
 #include <optional>
 #include <string>
 
@@ -43,6 +44,10 @@ class FreshAutocastCache {
   FreshAutocastCache& operator=(const FreshAutocastCache&) = delete;
   ~FreshAutocastCache();
 };
+
+/// The process-wide settings that kernels read: threads, precision, the choice of libraries.
+using KernelSettings = std::array<int, 8>;
+KernelSettings current_kernel_settings(c10::DeviceType device);
 
 /// Every setting of the thread and the process that can change which ops a step runs.
 std::string describe_settings(c10::DeviceType device);

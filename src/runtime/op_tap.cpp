@@ -7,14 +7,9 @@ namespace {
 
 constexpr c10::DispatchKey kTapKey = c10::DispatchKey::Fake;
 
-struct OpenTap {
-  std::mutex turn;
-  OpObserver* observer = nullptr;
-};
-
-OpenTap& open_tap() {
-  static OpenTap tap;
-  return tap;
+OpObserver*& open_observer() {
+  static OpObserver* observer = nullptr;
+  return observer;
 }
 
 /// Inference mode lets such ops through whole. Their parts are what every other mode shows.
@@ -33,13 +28,13 @@ void tap_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::
     return;
   }
   const PausedTap paused;
-  open_tap().observer->observe(op, keys, *stack);
+  open_observer()->observe(op, keys, *stack);
 }
 
 }  // namespace
 
-OpTap::OpTap(OpObserver& observer) : turn_(open_tap().turn), included_(kTapKey) {
-  open_tap().observer = &observer;
+OpTap::OpTap(OpObserver& observer) : included_(kTapKey) {
+  open_observer() = &observer;
   // A kernel for each op, since a key can have only one fallback and torch wants this key's.
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
@@ -50,7 +45,7 @@ OpTap::OpTap(OpObserver& observer) : turn_(open_tap().turn), included_(kTapKey) 
 }
 
 OpTap::~OpTap() {
-  open_tap().observer = nullptr;
+  open_observer() = nullptr;
 }
 
 bool OpTap::is_open() {

@@ -6,7 +6,6 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <cstddef>
-#include <mutex>
 #include <vector>
 
 namespace refleet::detail {
@@ -19,8 +18,8 @@ class OpObserver {
                        torch::jit::Stack& stack) = 0;
 };
 
-/// The kernels behind a tap are registered for the whole process, so one tap exists at a time and a
-/// second waits for it. Threads that inherit this one's ThreadLocalState are tapped too.
+/// The kernels behind a tap are registered for the whole process, so only one may exist at a time.
+/// Threads that inherit this one's ThreadLocalState are tapped too.
 class OpTap {
  public:
   explicit OpTap(OpObserver& observer);
@@ -34,7 +33,6 @@ class OpTap {
   static std::size_t known_ops();
 
  private:
-  std::unique_lock<std::mutex> turn_;
   std::vector<c10::RegistrationHandleRAII> kernels_;
   c10::impl::IncludeDispatchKeyGuard included_;
 };

@@ -107,6 +107,11 @@ bool shapes_depend_on_values(const c10::OperatorHandle& op,
   return op.hasTag(at::Tag::dynamic_output_shape);
 }
 
+bool has_dropout_off(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments) {
+  const std::optional<int> rate = op.schema().argumentIndexWithName("dropout_p");
+  return op.schema().name().starts_with("aten::") && rate && arguments[*rate].toDouble() == 0;
+}
+
 std::optional<c10::OperatorHandle> overwriting_overload(const c10::OperatorHandle& op,
                                                         std::span<const c10::IValue> arguments,
                                                         c10::IntArrayRef result_sizes,

@@ -38,6 +38,9 @@ bool writes_argument(const c10::OperatorHandle& op, std::span<const c10::IValue>
 /// Whether tensors' values can decide the shapes of the call's results.
 bool shapes_depend_on_values(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments);
 
+/// Attention is tagged as random even when it draws nothing.
+bool has_dropout_off(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments);
+
 /// The overload that writes the same bits into a tensor appended to the arguments, even if that
 /// tensor is also an argument with the result's geometry.
 std::optional<c10::OperatorHandle> overwriting_overload(const c10::OperatorHandle& op,

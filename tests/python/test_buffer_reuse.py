@@ -1,4 +1,4 @@
-"""Writing a result over a dying operand changes no bit, for every op that the executor does it to."""
+"""Writing a result over a dying operand changes no bit, for each op where it is done."""
 
 import pytest
 import torch

@@ -240,6 +240,13 @@ def test_recurrent(kind, budget):
     twins.train(lambda: torch.randn(6, 40, 32))
 
 
+def test_weight_norm_on_an_lstm():
+    def make_model():
+        return nn.utils.parametrizations.weight_norm(nn.LSTM(32, 32), "weight_hh_l0")
+
+    Twins(make_model, lambda m, x: m(x)[0].square().mean()).train(rows, steps=8)
+
+
 def test_weights_that_forward_renormalises(budget):
     twins = Twins(lambda: nn.Embedding(50, 32, max_norm=1), squared, budget)
     twins.train(lambda: torch.randint(50, (64,)))

@@ -80,6 +80,11 @@ def keeps_a_gradient(h, x):
     return h.exp().sum()
 
 
+def without_onednn(h, x):
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        return h.sum()
+
+
 KEPT = []
 
 REFUSED_AT_ONCE = {
@@ -97,6 +102,8 @@ REFUSED_AT_ONCE = {
     "sparse": (lambda h, x: torch.sparse.mm(x.T.to_sparse(), h).sum(), "sparse tensor"),
     "subclass": (lambda h, x: (h.sum(), Wrapper(x)), "subclassed tensor"),
     "kept gradient": (keeps_a_gradient, "keeps a tensor .* from backward"),
+    "backend flags": (without_onednn, "process-wide setting"),
+    "write to numpy": (lambda h, x: h.sum() * torch.from_numpy(np.ones(1)).add_(1), "borrows"),
     "returned object": (lambda h, x: (h.sum(), object()), "returns an object"),
 }
 
@@ -148,6 +155,7 @@ def makes_a_parameter(model, x):
     [
         (assigns_data, r"assigns to \.data"),
         (clears_gradients, r"clears \.grad"),
+        (lambda model, x: model.zero_grad(False) or squared(model, x), r"writes a \.grad"),
         (freezes, "changes requires_grad"),
         (writes_history_into_a_buffer, "needs a gradient into"),
         (makes_a_parameter, "`model.scale` a new parameter"),
@@ -167,6 +175,37 @@ def test_change_that_a_program_would_not_repeat(loss, message):
     assert_same(state_of(model), before)
     assert all(p.requires_grad for p in model.parameters())
     assert not model.total.requires_grad
+
+
+def test_clearing_gradients_is_refused_once_there_are_some():
+    model = mlp()
+    step = fleet.compile(lambda x: clears_gradients(model, x), model)
+    for _ in range(3):
+        model.zero_grad()
+        step(rows())
+    with pytest.raises(fleet.CaptureError, match=r"clears \.grad"):
+        step(rows())
+
+
+def test_saved_tensor_hooks_around_the_step():
+    model = mlp()
+    step = fleet.compile(lambda x: squared(model, x), model)
+    with torch.autograd.graph.save_on_cpu(), pytest.raises(fleet.CaptureError, match="hooks"):
+        step(rows())
+
+
+def test_assigning_data_of_an_inference_tensor():
+    model = mlp()
+    with torch.inference_mode():
+        model.register_buffer("mean", torch.zeros(32))
+
+    def loss(x):
+        model.mean.data = x.mean(0)
+        return squared(model, x)
+
+    with pytest.raises(fleet.CaptureError, match=r"assigns to \.data"):
+        fleet.compile(loss, model)(rows())
+    assert not model.mean.any()
 
 
 def test_sparse_gradient():

@@ -44,7 +44,7 @@ def test_python_runs_only_for_the_first_two_steps():
     data = rows(2000)
     for number in range(8):
         step(data[number * 100 : number * 100 + 256])
-        if number % 3 == 0:
+        if number % 3 == 1:
             model.zero_grad()
     model.load_state_dict(mlp().state_dict())
     model[0].weight = nn.Parameter(torch.randn(32, 32))
@@ -56,7 +56,9 @@ def test_python_runs_only_for_the_first_two_steps():
 
 
 def test_cache_keeps_recent_shapes_and_is_bounded():
-    captures, step = counted(nn.Linear(32, 2))
+    model = nn.Linear(32, 2)
+    squared(model, rows()).backward()
+    captures, step = counted(model)
     with pytest.warns(RuntimeWarning, match="a shape or a plain value keeps changing"):
         for count in range(1, 41):
             step(rows(count))
@@ -165,6 +167,11 @@ def scaled_by_global(x):
     return x * SCALE
 
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    scale: float
+
+
 def holders():
     """Pairs of a function that reads a number from somewhere, and one that sets it."""
     number, tensor = 1.0, torch.ones(())
@@ -184,7 +191,20 @@ def holders():
         nonlocal tensor
         tensor = torch.tensor(value)
 
-    settings = Settings()
+    class Derived(Settings):
+        def apply(self, x):
+            return super().apply(x)
+
+    class Reversal(torch.autograd.Function):
+        scale = 1.0
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: -Reversal.scale * grad)
+
+    def helper(options, x):
+        return x * options.inner.factor
+
+    settings, derived, slotted = Settings(), Derived(), Slotted(1.0)
+    nested = types.SimpleNamespace(inner=types.SimpleNamespace(factor=1.0))
     return {
         "closure": (lambda x: x * number, set_number),
         "global": (scaled_by_global, lambda value: globals().update(SCALE=value)),
@@ -194,6 +214,10 @@ def holders():
         "attribute": (lambda x: x * space.scale, functools.partial(setattr, space, "scale")),
         "method": (settings.apply, functools.partial(setattr, settings, "scale")),
         "class": (lambda x: settings.apply(x), functools.partial(setattr, Settings, "scale")),
+        "helper": (lambda x: helper(nested, x), functools.partial(setattr, nested.inner, "factor")),
+        "base class": (derived.apply, functools.partial(setattr, derived, "scale")),
+        "slots": (lambda x: x * slotted.scale, functools.partial(setattr, slotted, "scale")),
+        "backward": (lambda x: Reversal.apply(x), functools.partial(setattr, Reversal, "scale")),
         "array": (lambda x: x * torch.tensor(array)[0], array.fill),
     }
 
@@ -371,3 +395,79 @@ def test_two_steps_on_two_threads():
     for thread in threads:
         thread.join()
     assert not failures
+
+
+def test_changes_to_an_arguments_containers_reach_the_caller(budget):
+    def loss(model, batch, memory):
+        hidden = model(batch.pop("x") + memory["hidden"])
+        memory["hidden"] = hidden.detach()
+        return hidden.square().mean()
+
+    twins = Twins(mlp, loss, budget)
+    memory = {"hidden": rows()}
+    for _ in range(5):
+        batch, before = {"x": rows()}, memory["hidden"]
+        twins.check_step(batch, memory)
+        assert not batch
+        assert not torch.equal(memory["hidden"], before)
+
+
+def test_flag_that_the_step_resets_and_a_cache_that_it_fills():
+    flags = {}
+
+    @functools.cache
+    def table(model):
+        return torch.arange(32.0).cos()
+
+    def loss(model, x):
+        scale = 2 if model.flags["boost"] else 1
+        model.flags["boost"] = False
+        return squared(model, x * table(model)) * scale
+
+    twins = Twins(mlp, loss)
+    for number in range(12):
+        for model in twins.models:
+            model.flags = flags.setdefault(model, {"boost": False})
+            model.flags["boost"] |= number % 3 == 2
+        twins.check_step(rows())
+
+
+def test_hook_that_fills_a_list_for_the_loss():
+    model, features = mlp(dropout=0), []
+    model[0].register_forward_hook(lambda module, args, y: features.append(y))
+
+    def loss(x):
+        features.clear()
+        return squared(model, x) + features[0].abs().mean()
+
+    step = fleet.compile(loss, model)
+    for _ in range(6):
+        x = rows()
+        assert_same(step(x), loss(x))
+
+
+def test_batch_of_the_users_own_class_causes_no_capture():
+    class Batch:
+        def __init__(self):
+            self.x, self.part = rows(), slice(0, 100)
+
+    model = mlp(dropout=0)
+    captures, step = counted(
+        model, loss_fn=lambda model, batch: squared(model, batch.x[batch.part])
+    )
+    for _ in range(5):
+        batch = Batch()
+        assert_same(step(batch), squared(model, batch.x[:100]))
+    assert captures.count() == 2
+
+
+def test_custom_op_that_is_defined_again():
+    model = nn.Linear(32, 32)
+    step = fleet.compile(lambda x: squared(model, torch.ops.refleet_again.scale(x)), model)
+    for factor in (2, 3):
+        with torch.library._scoped_library("refleet_again", "DEF") as library:
+            library.define("scale(Tensor x) -> Tensor")
+            library.impl("scale", functools.partial(torch.mul, other=factor), "CPU")
+            for _ in range(3):
+                x = rows()
+                assert_same(step(x), squared(model, x * factor))

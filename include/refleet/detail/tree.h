@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <concepts>
+#include <cstdint>
 #include <optional>
 #include <ranges>
 #include <sstream>
@@ -11,69 +12,114 @@
 #include <string_view>
 #include <tuple>
 #include <type_traits>
+#include <utility>
+#include <vector>
 
 namespace refleet::detail {
 
 template <typename T>
-concept TupleLike = requires { std::tuple_size<T>::value; };
+concept TupleLike = requires { typename std::tuple_size<T>::type; };
 
 template <typename T>
 concept OptionalLike = std::same_as<T, std::optional<typename T::value_type>>;
 
-/// What torch's data loaders give.
+/// What torch's data loaders give. Some have no target.
 template <typename T>
 concept ExampleLike = requires(T example) {
   typename T::DataType;
   example.data;
-  example.target;
 };
 
-/// Calls `on_tensor` with each defined tensor, and appends everything else to `key`.
-template <typename T, typename OnTensor>
-void walk_tree(T& node, std::string& key, const OnTensor& on_tensor) {
+template <typename T>
+concept TextLike = std::convertible_to<const T&, std::string_view>;
+
+/// Calls `visit` with each leaf, and with each container's size before its items.
+template <typename T, typename Visit>
+void visit_leaves(T& node, const Visit& visit) {
   using Plain = std::remove_cv_t<T>;
-  if constexpr (std::same_as<Plain, at::Tensor>) {
-    key += node.defined() ? 'T' : 'U';
-    if (node.defined()) {
-      on_tensor(node);
-    }
-  } else if constexpr (std::convertible_to<T&, std::string_view>) {
-    const std::string_view text = node;
-    key += std::to_string(text.size()) + ':';
-    key += text;
-  } else if constexpr (std::is_enum_v<Plain>) {
-    key += std::to_string(static_cast<std::underlying_type_t<Plain>>(node)) + ',';
-  } else if constexpr (std::is_arithmetic_v<Plain> || std::same_as<Plain, c10::Device>) {
-    std::ostringstream text;
-    text << std::hexfloat << node << ',';
-    key += text.str();
-  } else if constexpr (std::same_as<Plain, std::nullopt_t>) {
-    key += 'N';
-  } else if constexpr (OptionalLike<Plain>) {
-    key += node ? 'S' : 'N';
+  if constexpr (OptionalLike<Plain>) {
+    visit(node.has_value());
     if (node) {
-      walk_tree(*node, key, on_tensor);
+      visit_leaves(*node, visit);
     }
-  } else if constexpr (std::ranges::range<Plain>) {
-    key += '[';
+  } else if constexpr (std::ranges::sized_range<Plain> && !TextLike<Plain>) {
+    visit(std::ranges::size(node));
     for (auto&& item : node) {
-      if constexpr (std::same_as<std::ranges::range_value_t<Plain>, bool>) {
-        key += item ? '1' : '0';
-      } else {
-        walk_tree(item, key, on_tensor);
+      visit_leaves(item, visit);
+    }
+  } else if constexpr (TupleLike<Plain>) {
+    std::apply([&](auto&... items) { (visit_leaves(items, visit), ...); }, node);
+  } else if constexpr (ExampleLike<Plain>) {
+    visit_leaves(node.data, visit);
+    if constexpr (requires { node.target; }) {
+      visit_leaves(node.target, visit);
+    }
+  } else {
+    visit(node);
+  }
+}
+
+/// Calls `visit` with each defined tensor.
+template <typename T, typename Visit>
+void visit_tensors(T& tree, const Visit& visit) {
+  visit_leaves(tree, [&](auto&& leaf) {
+    if constexpr (std::same_as<std::remove_cvref_t<decltype(leaf)>, at::Tensor>) {
+      if (leaf.defined()) {
+        visit(leaf);
       }
     }
-    key += ']';
-  } else if constexpr (TupleLike<Plain>) {
-    std::apply([&](auto&... items) { (walk_tree(items, key, on_tensor), ...); }, node);
-  } else if constexpr (ExampleLike<Plain>) {
-    walk_tree(node.data, key, on_tensor);
-    walk_tree(node.target, key, on_tensor);
-  } else {
-    static_assert(sizeof(T) == 0,
-                  "a compiled step takes and returns tensors, numbers, enums and strings, and "
-                  "tuples, optionals and containers of those");
-  }
+  });
+}
+
+/// Whether a copy of a T has tensors of its own. Those of a span or a std::tie are the caller's.
+template <typename T>
+inline constexpr bool kOwnsItems = !std::ranges::borrowed_range<T> || TextLike<T>;
+template <typename... Items>
+inline constexpr bool kOwnsItems<std::tuple<Items...>> =
+    ((!std::is_reference_v<Items> && kOwnsItems<Items>) && ...);
+
+/// Leaves marks in their places, for put_tensors().
+template <typename T>
+std::vector<at::Tensor> take_tensors(T& tree) {
+  static_assert(kOwnsItems<T>, "pass and return tensors by value: in a vector or std::make_tuple");
+  static const at::Tensor mark = at::detail::make_tensor<c10::TensorImpl>(
+      c10::DispatchKeySet(c10::DispatchKey::CPU), caffe2::TypeMeta::Make<float>(), c10::kCPU);
+  std::vector<at::Tensor> tensors;
+  visit_tensors(tree, [&](at::Tensor& tensor) { tensors.push_back(std::exchange(tensor, mark)); });
+  return tensors;
+}
+
+template <typename T>
+void put_tensors(T& tree, const std::vector<at::Tensor>& tensors) {
+  static_assert(kOwnsItems<T>, "pass and return tensors by value: in a vector or std::make_tuple");
+  std::size_t next = 0;
+  visit_tensors(tree, [&](at::Tensor& tensor) { tensor = tensors[next++]; });
+}
+
+/// Everything about a tree but what its tensors hold.
+template <typename T>
+std::string describe_tree(const T& tree) {
+  std::ostringstream text;
+  text << std::hexfloat;
+  visit_leaves(tree, [&]<typename Leaf>(const Leaf& leaf) {
+    if constexpr (std::same_as<Leaf, at::Tensor>) {
+      text << leaf.defined();
+    } else if constexpr (TextLike<Leaf>) {
+      text << std::string_view(leaf).size() << ':' << std::string_view(leaf);
+    } else if constexpr (std::is_enum_v<Leaf>) {
+      text << static_cast<std::int64_t>(leaf);
+    } else if constexpr (std::same_as<Leaf, c10::Scalar>) {
+      text << leaf.type() << leaf.toComplexDouble() << (leaf.isIntegral(true) ? leaf.toLong() : 0);
+    } else if constexpr (std::is_arithmetic_v<Leaf> || std::same_as<Leaf, c10::Device>) {
+      text << leaf;
+    } else {
+      static_assert(std::same_as<Leaf, std::nullopt_t>,
+                    "a compiled step takes and returns tensors, numbers, enums and strings, and "
+                    "tuples, optionals and containers of those");
+    }
+    text << ',';
+  });
+  return text.str();
 }
 
 }  // namespace refleet::detail

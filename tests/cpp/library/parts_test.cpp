@@ -54,6 +54,7 @@ Program sine() {
   const Geometry geometry{.dtype = at::kFloat, .sizes = {4}, .strides = {1}};
   Op op;
   op.handle = c10::Dispatcher::singleton().findSchemaOrThrow("aten::sin", "");
+  op.name = "aten::sin";
   op.arguments.resize(1);
   op.operands = {{.ref = {.value = 0, .geometry = geometry}}};
   op.results = {{.value = 1, .geometry = geometry}};
