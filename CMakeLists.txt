@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(refleet VERSION 0.1.0 LANGUAGES CXX)
 
 option(REFLEET_BUILD_PYTHON "Build the Python package" OFF)
+option(REFLEET_WITH_MPI "Let C++ programs join MPI jobs" OFF)
 option(REFLEET_BUILD_CLI "Build the refleet program (needs CLI11 and nlohmann-json)" OFF)
 option(REFLEET_BUILD_TESTS "Build the C++ tests (needs GoogleTest and RapidCheck)" OFF)
 
@@ -39,7 +40,7 @@ refleet_sources(plan_sources plan)
 add_library(refleet_plan OBJECT ${plan_sources})
 target_include_directories(refleet_plan PRIVATE src)
 
-refleet_sources(library_sources kernels runtime program capture passes executor fleet)
+refleet_sources(library_sources kernels runtime program recompute comm capture passes executor fleet)
 add_library(refleet SHARED ${library_sources} $<TARGET_OBJECTS:refleet_plan>)
 add_library(refleet::refleet ALIAS refleet)
 target_include_directories(refleet PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
@@ -47,6 +48,13 @@ target_compile_features(refleet PUBLIC cxx_std_20)
 target_link_libraries(refleet PUBLIC torch PRIVATE OpenMP::OpenMP_CXX)
 target_precompile_headers(refleet PRIVATE
   <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h> <ATen/core/ivalue.h> <format> <ranges>)
+
+if(REFLEET_WITH_MPI)
+  set(MPI_CXX_SKIP_MPICXX ON)
+  find_package(MPI REQUIRED COMPONENTS CXX)
+  target_link_libraries(refleet PRIVATE MPI::MPI_CXX)
+  set_source_files_properties(src/comm/mpi_backend.cpp PROPERTIES COMPILE_DEFINITIONS REFLEET_WITH_MPI)
+endif()
 
 if(REFLEET_BUILD_PYTHON)
   add_subdirectory(src/python)

@@ -1,6 +1,7 @@
 """Measures refleet beside eager PyTorch and per-block checkpointing. See docs/benchmarks.md."""
 
 import argparse
+import functools
 import json
 import math
 import os
@@ -12,6 +13,7 @@ from typing import Any
 
 MIB = 1 << 20
 WORKLOADS = ("llama", "gpt2", "resnet50")
+MODES = ("", "-reentrant")
 
 # Every block goes straight back to the system, so resident memory is live memory.
 RETURNING_MALLOC = {"MALLOC_MMAP_THRESHOLD_": "32768", "MALLOC_TRIM_THRESHOLD_": "0"}
@@ -47,20 +49,58 @@ def header(*cells: str) -> None:
     row(*["---"] * len(cells))
 
 
-def compare_speed(name: str, budget: str, peaks: dict[str, int], rounds: int) -> None:
-    peaks = peaks | {budget: measure(RETURNING_MALLOC, "peak", name, budget)["allocator"]}
-    seconds = measure(KEEPING_MALLOC, "times", name, rounds, *peaks)
-    cells = [f"{peaks['eager'] / MIB:.0f} MiB, {statistics.median(seconds['eager']):.2f} s"]
+def paired_ratio(ours: list[float], theirs: list[float]) -> str:
+    return median_with_interval([a / b for a, b in zip(ours, theirs, strict=True)])
+
+
+@functools.cache
+def peaks(name: str, way: str) -> Any:
+    return measure(RETURNING_MALLOC, "peak", name, way)
+
+
+def resident_peak(name: str, way: str) -> int:
+    return int(peaks(name, way)["resident"])
+
+
+def compare_speed(name: str, budget: str, rounds: int) -> None:
+    bytes_by_way = {way: resident_peak(name, way) for way in ("eager", "checkpoint")}
+    bytes_by_way[budget] = peaks(name, budget)["allocator"]
+    seconds = measure(KEEPING_MALLOC, "times", name, rounds, *bytes_by_way)
+    cells = [f"{bytes_by_way['eager'] / MIB:.0f} MiB, {statistics.median(seconds['eager']):.2f} s"]
     for way in ("checkpoint", budget):
-        ratios = [ours / eager for ours, eager in zip(seconds[way], seconds["eager"], strict=True)]
-        cells.append(f"{peaks[way] / MIB:.0f} MiB, {median_with_interval(ratios)}")
+        ratio = paired_ratio(seconds[way], seconds["eager"])
+        cells.append(f"{bytes_by_way[way] / MIB:.0f} MiB, {ratio}")
     row(name, *cells)
+
+
+def compare_by_hand(name: str, rounds: int) -> None:
+    ways = [way + mode for mode in MODES for way in ("checkpoint", "recompute")]
+    seconds = measure(KEEPING_MALLOC, "times", name, rounds, *ways)
+    cells = []
+    for mode in MODES:
+        ours, theirs = (
+            resident_peak(name, way + mode) / MIB for way in ("recompute", "checkpoint")
+        )
+        ratio = paired_ratio(seconds["recompute" + mode], seconds["checkpoint" + mode])
+        cells.append(f"{ours:.1f} against {theirs:.1f} MiB, {ratio}")
+    row(name, *cells)
+
+
+def compare_region_costs(rounds: int) -> None:
+    costs = measure(KEEPING_MALLOC, "region_costs", rounds)
+    cells = []
+    for mode in MODES:
+        ours, theirs = costs["recompute" + mode], costs["checkpoint" + mode]
+        cells.append(
+            f"{statistics.median(ours):.0f} against {statistics.median(theirs):.0f} us, "
+            + paired_ratio(ours, theirs)
+        )
+    row("a tiny region", *cells)
 
 
 def show_resident_memory(name: str, budget: str) -> None:
     cells = [f"{int(budget) / MIB:.0f}"]
-    for malloc in (RETURNING_MALLOC, DEFAULT_MALLOC):
-        result = measure(malloc, "peak", name, budget)
+    for result in (peaks(name, budget), measure(DEFAULT_MALLOC, "peak", name, budget)):
         cells += [f"{result['resident'] / MIB:.0f}", f"{result['compiling'] / MIB:.0f}"]
     row(name, *cells)
 
@@ -74,7 +114,7 @@ def show_start_up(name: str, budget: str) -> None:
 
 
 def main() -> None:
-    tables = ("speed", "resident", "start-up")
+    tables = ("speed", "resident", "start-up", "by-hand")
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
@@ -84,21 +124,14 @@ def main() -> None:
     if options.rounds < 6:
         parser.error("a 95% interval needs at least 6 rounds")
 
-    peaks = {
-        name: {
-            way: measure(RETURNING_MALLOC, "peak", name, way)["resident"]
-            for way in ("eager", "checkpoint")
-        }
-        for name in options.workloads
-    }
     budgets = {
-        name: str(options.budget * MIB if options.budget else peaks[name]["checkpoint"])
-        for name in peaks
+        name: str(options.budget * MIB if options.budget else resident_peak(name, "checkpoint"))
+        for name in options.workloads
     }
     if "speed" in options.tables:
         header("Peak, time", "Eager", "Checkpoint on every block", "refleet")
         for name, budget in budgets.items():
-            compare_speed(name, budget, peaks[name], options.rounds)
+            compare_speed(name, budget, options.rounds)
     if "resident" in options.tables:
         header("Resident MiB", "Budget", "Step", "Compiling", "Step, default malloc", "Compiling")
         for name, budget in budgets.items():
@@ -107,6 +140,11 @@ def main() -> None:
         header("Start-up", "First step", "New length", "First step, default malloc", "New length")
         for name, budget in budgets.items():
             show_start_up(name, budget)
+    if "by-hand" in options.tables:
+        header("recompute against checkpoint", "Hooks", "Reentrant")
+        for name in options.workloads:
+            compare_by_hand(name, options.rounds)
+        compare_region_costs(options.rounds)
 
 
 if __name__ == "__main__":

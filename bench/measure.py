@@ -16,7 +16,21 @@ import torch.utils.checkpoint
 import refleet
 import workloads
 
-WARM_STEPS = 3
+WARM_STEPS = 2
+
+BY_HAND: dict[str, Callable[..., Any]] = {
+    "checkpoint": functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False),
+    "checkpoint-reentrant": functools.partial(
+        torch.utils.checkpoint.checkpoint, use_reentrant=True
+    ),
+    "recompute": refleet.recompute,
+    "recompute-reentrant": functools.partial(refleet.recompute, use_reentrant=True),
+}
+
+
+def _by_position(way: Callable[..., Any], block: Any, *args: Any, **kwargs: Any) -> Any:
+    """torch's reentrant mode takes no keywords."""
+    return way(functools.partial(block, **kwargs), *args)
 
 
 def _status_bytes(field: str) -> int:
@@ -31,18 +45,16 @@ def _reset_high_water_mark() -> None:
 
 
 class Runner:
-    """A workload, trained in one way: "eager", "checkpoint", or by refleet under a budget."""
+    """A workload, trained in one way: "eager", one of BY_HAND, or compiled under a budget."""
 
     def __init__(self, name: str, way: str) -> None:
         self.workload = workloads.build(name)
         self._batches = [self.workload.batch(seed) for seed in range(2)]
         self._steps_taken = 0
         self.compiled: refleet.Step[Any, Any] | None = None
-        if way == "checkpoint":
+        if way in BY_HAND:
             for block in self.workload.blocks:
-                block.forward = functools.partial(
-                    torch.utils.checkpoint.checkpoint, block.forward, use_reentrant=False
-                )
+                block.forward = functools.partial(_by_position, BY_HAND[way], block.forward)
         elif way != "eager":
             self.compiled = refleet.compile(self.workload.loss, self.workload.model, way)
 
@@ -65,7 +77,7 @@ def peak(name: str, way: str) -> dict[str, int]:
     runner = Runner(name, way)
     base = _status_bytes("VmRSS")
     _reset_high_water_mark()
-    for _ in range(WARM_STEPS):
+    for _ in range(1 if runner.compiled is None else WARM_STEPS):
         runner.step()
     compiling = _status_bytes("VmHWM") - base
     if runner.compiled is None:
@@ -115,10 +127,30 @@ def start_up(name: str, budget: str) -> dict[str, float]:
     return {"first_step": first, "new_length": statistics.median(extras)}
 
 
+def region_costs(rounds: str) -> dict[str, list[float]]:
+    """Microseconds that each way adds to the forward and backward of a tiny region."""
+    regions = 100
+    layer, start_tensor = torch.nn.Linear(4, 4), torch.randn(2, 4, requires_grad=True)
+
+    def microseconds(way: Callable[..., Any]) -> float:
+        x, start = start_tensor, time.perf_counter()
+        for _ in range(regions):
+            x = way(lambda x: layer(x).tanh(), x)
+        torch.autograd.backward(x.sum())
+        return (time.perf_counter() - start) * 1e6 / regions
+
+    costs: dict[str, list[float]] = {name: [] for name in BY_HAND}
+    for _ in range(WARM_STEPS + int(rounds)):
+        for name, way in BY_HAND.items():
+            costs[name].append(microseconds(way) - microseconds(lambda block, x: block(x)))
+    return {name: samples[WARM_STEPS:] for name, samples in costs.items()}
+
+
 if __name__ == "__main__":
     measurements: dict[str, Callable[..., object]] = {
         "peak": peak,
         "times": times,
         "start_up": start_up,
+        "region_costs": region_costs,
     }
     print(json.dumps(measurements[sys.argv[1]](*sys.argv[2:])))

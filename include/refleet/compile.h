@@ -92,15 +92,15 @@ class Step {
   /// As `loss_fn(arguments...)` and then backward(): gradients accumulate in grad(). Returns what
   /// loss_fn returns, detached. Throws BudgetError or CaptureError with nothing changed.
   template <typename... Arguments>
-  auto operator()(Arguments... arguments) {
-    detail::BoundFunction<Function, Arguments...> bound(loss_fn_, arguments...);
+  auto operator()(const Arguments&... arguments) {
+    detail::BoundFunction<Function, std::decay_t<const Arguments>...> bound(loss_fn_, arguments...);
     return bound.rebuild(core_->run(bound.describe(models_), bound));
   }
 
   /// Captures and plans for these arguments, and changes nothing.
   template <typename... Arguments>
-  void prepare(Arguments... arguments) {
-    detail::BoundFunction<Function, Arguments...> bound(loss_fn_, arguments...);
+  void prepare(const Arguments&... arguments) {
+    detail::BoundFunction<Function, std::decay_t<const Arguments>...> bound(loss_fn_, arguments...);
     core_->prepare(bound.describe(models_), bound);
   }
 

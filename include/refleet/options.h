@@ -1,6 +1,7 @@
 #pragma once
 
 #include <refleet/budget.h>
+#include <refleet/strategy.h>
 
 #include <cstdint>
 #include <optional>
@@ -11,6 +12,7 @@ struct CompileOptions {
   Budget memory_budget{};
   /// False allows plans whose rounding differs from the plain step's. None does so yet.
   bool exact = true;
+  DistributedStrategy strategy{};
   /// A program's second step captures again and must find the same ops and constants. This repeats
   /// that check every so many steps.
   std::optional<std::int64_t> verify_every{};

@@ -2,6 +2,30 @@
 
 from refleet._compile import Step, compile
 from refleet._errors import BudgetError, CaptureError
-from refleet._native import Report
+from refleet._group import Group, init
+from refleet._native import Report, is_recomputing
+from refleet._recompute import (
+    exclude_ops_in_recompute,
+    recompute,
+    recompute_hybrid,
+    recompute_sequential,
+)
+from refleet._rng_tracker import get_rng_state_tracker
+from refleet._strategy import DistributedStrategy
 
-__all__ = ["BudgetError", "CaptureError", "Report", "Step", "compile"]
+__all__ = [
+    "BudgetError",
+    "CaptureError",
+    "DistributedStrategy",
+    "Group",
+    "Report",
+    "Step",
+    "compile",
+    "exclude_ops_in_recompute",
+    "get_rng_state_tracker",
+    "init",
+    "is_recomputing",
+    "recompute",
+    "recompute_hybrid",
+    "recompute_sequential",
+]

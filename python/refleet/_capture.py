@@ -5,6 +5,7 @@ import sys
 import traceback
 import types
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -25,7 +26,14 @@ class Layout:
 class Capture:
     """The Python half of the core's StepFunction, for one call of a step."""
 
-    def __init__(self, loss_fn: Callable[..., Any], arguments: Any, survey: Survey) -> None:
+    def __init__(
+        self,
+        loss_fn: Callable[..., Any],
+        arguments: Any,
+        survey: Survey,
+        marking: Callable[[], AbstractContextManager[None]],
+    ) -> None:
+        self._marking = marking
         self._loss_fn = loss_fn
         self._arguments = arguments
         self._survey = survey
@@ -40,7 +48,8 @@ class Capture:
             _changes.Snapshot(_changes.places_of(self._survey, (args, kwargs))),
             _foreign_random.States(self._survey.foreign_generators),
         )
-        result = self._result = self._loss_fn(*args, **kwargs)
+        with self._marking():
+            result = self._result = self._loss_fn(*args, **kwargs)
         loss = result[0] if isinstance(result, tuple | list) and result else result
         if not isinstance(loss, torch.Tensor):
             raise TypeError(

@@ -138,7 +138,7 @@ def _differs_only_in_tensors(before: Any, after: Any) -> bool:
 
 def _holds_tensor(value: Any) -> bool:
     tensors: list[torch.Tensor] = []
-    _trees.split(value, tensors, [], lambda other: None)
+    _trees.take_tensors(value, tensors)
     return bool(tensors)
 
 

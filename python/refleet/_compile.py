@@ -1,5 +1,6 @@
 """compile(), and the step that it returns."""
 
+import functools
 import itertools
 import numbers
 import threading
@@ -9,9 +10,10 @@ from typing import Any, Generic, ParamSpec, TypeVar, cast
 
 import torch
 
-from refleet import _changes, _native, _trees
+from refleet import _changes, _checkpoints, _native, _trees
 from refleet._capture import Capture, Layout
 from refleet._errors import refusal
+from refleet._strategy import DistributedStrategy, to_native
 from refleet._survey import CALLED_BY_TORCH, Survey
 
 P = ParamSpec("P")
@@ -26,10 +28,15 @@ class Step(Generic[P, R]):
     """A training step, made by `compile`."""
 
     def __init__(
-        self, loss_fn: Callable[P, R], models: list[torch.nn.Module], core: _native.CompiledStep
+        self,
+        loss_fn: Callable[P, R],
+        models: list[torch.nn.Module],
+        checkpoints: list[str],
+        core: _native.CompiledStep,
     ) -> None:
         self._loss_fn = loss_fn
         self._models = models
+        self._marking = functools.partial(_checkpoints.reported, models, checkpoints)
         self._core = core
         self._lock = threading.RLock()
         # The core wants text, so each distinct Python state gets a number.
@@ -85,7 +92,7 @@ class Step(Generic[P, R]):
             survey = self._survey(others)
             key = self._number((*shape, *survey.tokens))
             call = _native.StepCall(str(key), tensors, survey.tensors, survey.generators)
-            capture = Capture(self._loss_fn, template, survey)
+            capture = Capture(self._loss_fn, template, survey, self._marking)
             if run:
                 result = self._finish(survey, arguments, *self._core.run(call, capture))
             else:
@@ -174,6 +181,7 @@ def compile(
     memory_budget: float | str | None = None,
     *,
     exact: bool = True,
+    strategy: DistributedStrategy | None = None,
     verify_every: int | None = None,
     fallback: bool = True,
 ) -> Step[P, R]:
@@ -190,6 +198,7 @@ def compile(
             shape, "40%" of the plain step's peak, or "min" (the smallest found that at most doubles
             the step's time).
         exact: False allows plans whose rounding differs from the plain step's. None does so yet.
+        strategy: Its `recompute_configs` mark and refine what is recomputed. It is read now.
         verify_every: A program's second step captures again and must find the same ops and
             constants. This repeats that check every so many steps.
         fallback: False asks for a CaptureError when the step cannot be captured. True gives one as
@@ -198,7 +207,7 @@ def compile(
     if not callable(loss_fn):
         raise TypeError(f"loss_fn must be callable, not {type(loss_fn).__name__}")
     is_list = isinstance(model, Iterable) and not isinstance(model, torch.nn.Module)
-    models = list(cast(Iterable[Any], model)) if is_list else [model]
+    models: list[Any] = list(cast(Iterable[Any], model)) if is_list else [model]
     for item in models:
         if not isinstance(item, torch.nn.Module):
             raise TypeError(
@@ -206,5 +215,12 @@ def compile(
             )
     if verify_every is not None and type(verify_every) is not int:
         raise TypeError(f"verify_every must be a number of steps or None, not {verify_every!r}")
-    core = _native.CompiledStep(_budget_text(memory_budget), exact, verify_every, fallback)
-    return Step(loss_fn, cast(list[torch.nn.Module], models), core)
+    strategy = DistributedStrategy() if strategy is None else strategy
+    if not isinstance(strategy, DistributedStrategy):
+        raise TypeError(f"strategy must be a DistributedStrategy, not {type(strategy).__name__}")
+    core = _native.CompiledStep(
+        _budget_text(memory_budget), exact, to_native(strategy), verify_every, fallback
+    )
+    checkpoints = list(strategy.recompute_configs["checkpoints"]) if strategy.recompute else []
+    _checkpoints.find(models, checkpoints)
+    return Step(loss_fn, models, checkpoints, core)

@@ -24,6 +24,10 @@ class CaptureError(RuntimeError):
     __module__ = "refleet"
 
 
+class ReplayComplete(BaseException):
+    """Unwinds a recomputed region whose replay has all it needs."""
+
+
 def refusal(cause: str, way_out: str) -> CaptureError:
     return CaptureError(
         f"cannot capture the step: {cause}. {way_out}, or run this step without compile."

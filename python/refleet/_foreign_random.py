@@ -1,6 +1,5 @@
-"""Python's and NumPy's generators. A program cannot repeat their draws."""
+"""Python's and NumPy's generators. A program cannot repeat their draws; a replay must."""
 
-import pickle
 import random
 import sys
 from collections.abc import Iterable
@@ -43,20 +42,29 @@ def _set_state(generator: Any, state: Any) -> None:
         generator.bit_generator.state = state
 
 
+def _differs(state: Any, other: Any) -> bool:
+    if isinstance(state, dict):
+        return any(_differs(value, other[key]) for key, value in state.items())
+    return bool(state.tobytes() != other.tobytes() if hasattr(state, "tobytes") else state != other)
+
+
 class States:
     """The states of the global generators and of some others."""
 
-    def __init__(self, others: Iterable[Any]) -> None:
+    def __init__(self, others: Iterable[Any] = ()) -> None:
         generators = [random, *others]
         if "numpy" in sys.modules:
             generators.append(sys.modules["numpy"].random)
         self._states = [(generator, _get_state(generator)) for generator in generators]
 
+    def have_moved(self) -> bool:
+        return any(_differs(_get_state(generator), state) for generator, state in self._states)
+
     def restore(self) -> str | None:
         """Puts each back, and names one that had moved."""
         moved = None
         for generator, state in self._states:
-            if pickle.dumps(_get_state(generator)) != pickle.dumps(state):
+            if _differs(_get_state(generator), state):
                 _set_state(generator, state)
                 moved = "Python's" if hasattr(generator, "getstate") else "NumPy's"
         return moved

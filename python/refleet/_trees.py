@@ -31,11 +31,13 @@ _PLAIN = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
 class Slot:
     """Stands in a template for one of a list of tensors."""
 
-    index: int
+    __slots__ = ("index",)
+
+    def __init__(self, index: int) -> None:
+        self.index = index
 
 
 def plain_token(value: object) -> Hashable | None:
@@ -103,10 +105,23 @@ def split(
     return map_tree(tree, convert, shape)
 
 
+def take_tensors(tree: Any, tensors: list[torch.Tensor]) -> Any:
+    """As `split`, for when the shape does not matter."""
+
+    def convert(leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        tensors.append(leaf)
+        return Slot(len(tensors) - 1)
+
+    return convert(tree) if isinstance(tree, torch.Tensor) else map_tree(tree, convert, [])
+
+
 def fill(template: Any, tensors: Sequence[torch.Tensor]) -> Any:
-    return map_tree(
-        template, lambda leaf: tensors[leaf.index] if isinstance(leaf, Slot) else leaf, []
-    )
+    def convert(leaf: Any) -> Any:
+        return tensors[leaf.index] if isinstance(leaf, Slot) else leaf
+
+    return convert(template) if isinstance(template, Slot) else map_tree(template, convert, [])
 
 
 def mutable_parts(tree: Any) -> Iterator[dict[Any, Any] | list[Any]]:

@@ -16,6 +16,7 @@ _LIBRARY_FOLDERS = tuple(
 )
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _OWN_FOLDER = os.path.dirname(__file__) + os.sep
+_CAPTURE_FILE = _OWN_FOLDER + "_capture.py"
 _NOT_OPERATORS = ("__repr__", "__str__", "__eq__", "__hash__", "__getstate__", "__setstate__")
 
 
@@ -65,9 +66,9 @@ def innermost_line(frames: Iterable[tuple[types.FrameType, int]]) -> str:
     """The first line, from the inside out, that is within the step and not torch's own."""
     for frame, line in frames:
         path = frame.f_code.co_filename
-        if path.startswith(_OWN_FOLDER):
+        if path == _CAPTURE_FILE:
             break
-        if not path.startswith(_TORCH_FOLDER):
+        if not path.startswith((_TORCH_FOLDER, _OWN_FOLDER)):
             return f"{os.path.basename(path)}:{line}"
     return ""
 

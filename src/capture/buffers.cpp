@@ -25,13 +25,13 @@ c10::Storage snapshot(const c10::Storage& storage) {
 
 }  // namespace
 
+// NOLINTNEXTLINE(bugprone-exception-escape): a copy between two live storages
 Buffers::~Buffers() {
   const KernelScope kernels;
   for (const Buffer& buffer : buffers_) {
     set_sealed(buffer, false);
     if (buffer.backup && buffer.held && buffer.may_differ) {
-      const Geometry original = Geometry::of(as_bytes(buffer.backup));
-      make_tensor(buffer.held, original).copy_(as_bytes(buffer.backup));
+      copy_into(buffer.held, buffer.backup);
     }
   }
 }

@@ -35,11 +35,6 @@ class DivertingHook final : public autograd::FunctionPreHook {
 
 }  // namespace
 
-bool is_trainable_leaf(const at::Tensor& tensor) {
-  const autograd::AutogradMeta* meta = autograd::impl::get_autograd_meta(tensor);
-  return meta != nullptr && meta->requires_grad_ && !meta->grad_fn_;
-}
-
 Leaves::Leaves(const StepFunction& function, OnGradient on_gradient)
     : function_(function),
       on_gradient_(std::move(on_gradient)),

@@ -51,7 +51,4 @@ class Leaves {
   std::unordered_map<const c10::TensorImpl*, Diversion> diversions_;
 };
 
-/// Whether the tensor is a leaf that needs a gradient. Unlike is_leaf(), it never rebuilds a view.
-bool is_trainable_leaf(const at::Tensor& tensor);
-
 }  // namespace refleet::detail

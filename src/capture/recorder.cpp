@@ -409,6 +409,7 @@ int Recorder::input_index(const at::Tensor& leaf) {
 
 void Recorder::append(Op op, const std::vector<Met>& operands) {
   op.in_backward = in_backward_;
+  marks_.stamp(op);
   op.origin = function_.location();
   if (const auto node = torch::autograd::get_current_node(); node && op.origin.empty()) {
     op.origin = node->name();

@@ -16,6 +16,7 @@
 #include "capture/draws.h"
 #include "capture/input_states.h"
 #include "capture/leaves.h"
+#include "capture/marks.h"
 #include "capture/plain_memory.h"
 #include "capture/rehearsal.h"
 #include "capture/stand_ins.h"
@@ -85,6 +86,8 @@ class Recorder final : public OpObserver {
   Rehearsal rehearsal_;
   StandIns stand_ins_;
   Leaves leaves_;
+  Marks marks_{program_};
+  Marks::Current marking_{marks_};
   PlainMemory plain_memory_;
   std::unordered_map<c10::OperatorHandle, OpTraits> traits_;
   std::vector<const Buffer*> input_buffers_;

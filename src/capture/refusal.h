@@ -13,9 +13,9 @@ struct Refusal : std::runtime_error {
       : std::runtime_error(cause), way_out(remedy) {}
 
   [[nodiscard]] CaptureError at(const std::string& location) const {
-    return CaptureError("cannot capture the step: " + std::string(what()) +
+    return CaptureError{"cannot capture the step: " + std::string(what()) +
                         (location.empty() ? "" : " (at " + location + ")") + ". " + way_out +
-                        ", or run this step without compile.");
+                        ", or run this step without compile."};
   }
 
   std::string way_out;

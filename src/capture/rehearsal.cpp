@@ -12,10 +12,11 @@ bool only_makes_numbers(const Op& op) {
   std::size_t made = 0;
   for (const TensorRef& result : op.results) {
     if (result.value != kNone) {
-      if (made == op.made.size() || result.value != op.made[made++] ||
+      if (made == op.made.size() || result.value != op.made[made] ||
           !c10::isFloatingType(result.geometry.dtype)) {
         return false;
       }
+      ++made;
     }
   }
   const auto& returns = op.handle->schema().returns();

@@ -18,10 +18,7 @@ constexpr std::size_t kSmallestDroppedBytes = 4096;
 class StandIns::Pack {
  public:
   Pack(const std::weak_ptr<StandIns>& owner, const at::Tensor& tensor)
-      : owner_(owner),
-        version_counter_(tensor.unsafeGetTensorImpl()->version_counter()),
-        version_(version_counter_.current_version()),
-        buffer_(droppable(owner.lock().get(), tensor)) {
+      : owner_(owner), version_(tensor), buffer_(droppable(owner.lock().get(), tensor)) {
     if (buffer_ == nullptr) {
       kept_ = tensor.tensor_data();
     } else {
@@ -40,15 +37,10 @@ class StandIns::Pack {
 
   [[nodiscard]] at::Tensor unpack() const {
     const std::shared_ptr<StandIns> owner = owner_.lock();
-    // Hooks turn off autograd's own check.
-    const bool modified = version_counter_.current_version() != version_;
-    if (modified && owner) {
+    if (!version_.is_current() && owner) {
       owner->found_real_fault_ = true;
     }
-    TORCH_CHECK(!modified,
-                "one of the variables needed for gradient computation has been modified by an "
-                "inplace operation: a saved tensor is at version ",
-                version_counter_.current_version(), "; expected version ", version_);
+    version_.check();
     if (buffer_ == nullptr) {
       return kept_;
     }
@@ -75,8 +67,7 @@ class StandIns::Pack {
   }
 
   std::weak_ptr<StandIns> owner_;
-  c10::VariableVersion version_counter_;
-  std::uint32_t version_;
+  SavedVersion version_;
   Buffer* buffer_;
   at::Tensor kept_;
   Geometry geometry_;

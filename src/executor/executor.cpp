@@ -67,7 +67,7 @@ class Run {
     for (std::size_t index = 0; index < inputs_.size(); ++index) {
       const Input& input = program_.inputs[index];
       if (input.final_value != input.value) {
-        as_bytes(storages_[input.value]).copy_(as_bytes(storages_[input.final_value]));
+        copy_into(storages_[input.value], storages_[input.final_value]);
       }
       if (new_gradients_[index].defined()) {
         inputs_[index].mutable_grad() = std::move(new_gradients_[index]);

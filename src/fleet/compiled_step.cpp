@@ -301,7 +301,10 @@ class CompiledStep::Core {
     cache_.touch(cached);
     if (!cached.planned || !cached.planned->suits(*inputs)) {
       const std::optional<std::int64_t> budget = budget_for(cached.capture);
-      PlannedProgram planned = plan_program(program, *inputs, budget, cache_.plans());
+      const DistributedStrategy& strategy = options_.strategy;
+      PlannedProgram planned = plan_program(
+          program, *inputs, budget,
+          strategy.recompute ? strategy.recompute_configs : RecomputeConfigs(), cache_.plans());
       if (budget && planned.plan.peak > *budget) {
         throw BudgetError(
             std::format("no plan fits the memory budget of {} ({} bytes). The smallest found needs "

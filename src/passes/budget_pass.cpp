@@ -1,13 +1,18 @@
 #include "passes/budget_pass.h"
 
 #include <algorithm>
+#include <limits>
+#include <utility>
 
+#include "passes/clone_segments.h"
 #include "passes/defer_gradients.h"
+#include "passes/mark_segments.h"
 #include "passes/pack_masks.h"
 #include "passes/plan_problem.h"
 #include "plan/planner.h"
 #include "plan/validator.h"
 #include "program/verifier.h"
+#include "runtime/memory_meter.h"
 
 namespace refleet::detail {
 namespace {
@@ -67,10 +72,11 @@ bool PlannedProgram::suits(std::span<const at::Tensor> inputs) const {
 }
 
 PlannedProgram plan_program(const Program& captured, std::span<const at::Tensor> inputs,
-                            std::optional<std::int64_t> budget,
+                            std::optional<std::int64_t> budget, const RecomputeConfigs& configs,
                             std::span<const PlannedProgram* const> earlier) {
   PlannedProgram planned;
   Program& program = planned.program = captured;
+  mark_segments(program, configs);
   defer_gradients(program);
   const plan::Graph plain_graph = PlanProblem(program, inputs).graph();
   const plan::Simulation plain = plan::validate(plain_graph, plan::given_order(plain_graph));
@@ -88,9 +94,18 @@ PlannedProgram plan_program(const Program& captured, std::span<const at::Tensor>
       planned.room_for_gradient[op.leaf] = !inputs[op.leaf].grad().defined();
     }
   }
-  const plan::SearchOptions options = search_options(planned, earlier);
-  planned.plan = budget ? plan::fit_budget(planned.graph, *budget, options)
-                        : plan::minimize_peak(planned.graph, plain.cost, options);
+  plan::Schedule marked = clone_segments(program);
+  marked.push_back(static_cast<plan::NodeId>(program.ops.size()));
+  plan::SearchOptions options = search_options(planned, earlier);
+  if (options.start.empty() && marked.size() > planned.graph.nodes.size()) {
+    options = {.start = marked, .refining_moves = std::numeric_limits<std::int64_t>::max()};
+  }
+  if (budget == kUnlimitedBytes) {
+    planned.plan = plan::validated(planned.graph, std::move(marked));
+  } else {
+    planned.plan = budget ? plan::fit_budget(planned.graph, *budget, options)
+                          : plan::minimize_peak(planned.graph, plain.cost, options);
+  }
   const plan::Simulation simulation = plan::validate(planned.graph, planned.plan.schedule);
   planned.schedule = problem.to_schedule(planned.plan.schedule, simulation);
   describe_peak(planned, problem, simulation);

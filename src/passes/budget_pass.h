@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <refleet/strategy.h>
 
 #include <algorithm>
 #include <cstdint>
@@ -40,9 +41,10 @@ struct PlannedProgram {
 };
 
 /// With no `budget`, finds the smallest peak that at most doubles the time. A plan over the budget
-/// means that none fits. `earlier` are other plans of the same step, the latest first.
+/// means that none fits. `earlier` are other plans of the same step, the latest first. Marked
+/// segments are recomputed as marked if the budget is unlimited, and else are the search's start.
 PlannedProgram plan_program(const Program& captured, std::span<const at::Tensor> inputs,
-                            std::optional<std::int64_t> budget,
+                            std::optional<std::int64_t> budget, const RecomputeConfigs& configs,
                             std::span<const PlannedProgram* const> earlier);
 
 }  // namespace refleet::detail

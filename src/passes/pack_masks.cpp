@@ -55,6 +55,8 @@ Op make_op(const c10::OperatorHandle& handle, const Op& scale, TensorRef operand
   op.made = {result.value};
   op.results.push_back(std::move(result));
   op.in_backward = scale.in_backward;
+  op.recompute_id = scale.recompute_id;
+  op.excluded_from_recompute = scale.excluded_from_recompute;
   op.origin = scale.origin;
   op.seconds = scale.seconds;
   return op;

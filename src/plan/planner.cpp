@@ -22,11 +22,6 @@ std::int64_t move_count(const Graph& graph, double effort) {
   return static_cast<std::int64_t>(moves * effort);
 }
 
-Plan validated(const Graph& graph, Schedule schedule) {
-  const Simulation simulation = validate(graph, schedule);
-  return {.schedule = std::move(schedule), .peak = simulation.peak, .cost = simulation.cost};
-}
-
 Plan search(const Graph& graph, const Schedule& start, const Annealing& settings) {
   return validated(graph, anneal(graph, start, settings));
 }

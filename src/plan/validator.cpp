@@ -4,6 +4,7 @@
 #include <format>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 namespace refleet::detail::plan {
 namespace {
@@ -134,6 +135,11 @@ Simulation validate(const Graph& graph, const Schedule& schedule) {
   }
   simulation.live_at_peak = live_at(graph, schedule, simulation);
   return simulation;
+}
+
+Plan validated(const Graph& graph, Schedule schedule) {
+  const Simulation simulation = validate(graph, schedule);
+  return {.schedule = std::move(schedule), .peak = simulation.peak, .cost = simulation.cost};
 }
 
 }  // namespace refleet::detail::plan

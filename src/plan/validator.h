@@ -21,4 +21,7 @@ struct Simulation {
 /// Throws std::logic_error, naming the step, if the schedule breaks a rule of the graph.
 Simulation validate(const Graph& graph, const Schedule& schedule);
 
+/// The schedule with its peak and cost.
+Plan validated(const Graph& graph, Schedule schedule);
+
 }  // namespace refleet::detail::plan

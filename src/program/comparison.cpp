@@ -84,7 +84,8 @@ Comparison compare_ops(const Program& earlier, const Program& later, std::size_t
     if (was.guard != now.guard) {
       return {.verdict = Comparison::Verdict::kOtherOutcome, .difference = now.label()};
     }
-    if (was.results == now.results && was.writes == now.writes) {
+    if (was.results == now.results && was.writes == now.writes &&
+        was.recompute_id == now.recompute_id) {
       return {};
     }
   }

@@ -89,6 +89,9 @@ std::string print_program(const Program& program, const Schedule& schedule) {
     const OpId id = instruction.op;
     const Op& op = program.ops[id];
     text += print_op(program, op) + (ran[id] ? " recomputed" : "");
+    if (op.recompute_id != kNone) {
+      text += std::format(" {}_recompute_id={}", ran[id] ? "bwd" : "fwd", op.recompute_id);
+    }
     if (instruction.reused != kNone) {
       text += std::format(" reuses(%{})", instruction.reused);
     }

@@ -13,6 +13,7 @@
 #include <string>
 #include <vector>
 
+#include "runtime/arguments.h"
 #include "runtime/op_mode.h"
 #include "runtime/storages.h"
 
@@ -91,6 +92,9 @@ struct Op {
   bool once = false;
   OpMode mode;
   bool in_backward = false;
+  /// The marked segment that this forward op belongs to, and whether its results are kept anyway.
+  int recompute_id = kNone;
+  bool excluded_from_recompute = false;
   /// A source line, or in backward the autograd node.
   std::string origin;
 
@@ -133,6 +137,12 @@ struct CapturedTensor {
   bool requires_grad = false;
 };
 
+/// Where a module or a NameScope ended, among the ops as they were captured.
+struct ScopeEnd {
+  std::string name;
+  OpId ops_before = 0;
+};
+
 /// An op from outside ATen. Its library may be unloaded, and the handle then dangles.
 struct ForeignOp {
   explicit ForeignOp(const c10::OperatorHandle& op) : handle(op), schema(op.schema()) {}
@@ -153,6 +163,7 @@ struct Program {
   /// The caller's tensors, then the captured ones.
   std::vector<Input> inputs;
   std::vector<CapturedTensor> captured;
+  std::vector<ScopeEnd> scope_ends;
   /// By name.
   std::map<std::string, ForeignOp> foreign_ops;
   std::vector<GeneratorUse> generators;
@@ -165,24 +176,6 @@ struct Program {
 
 /// The text of a guard, for an op's results.
 std::string describe_outcome(std::span<const c10::IValue> results);
-
-/// Calls `visit(tensor, position, element)` for each tensor among the items or in a list among
-/// them.
-template <typename Visit>
-void for_each_tensor(std::span<const c10::IValue> items, const Visit& visit) {
-  for (int position = 0; position < std::ssize(items); ++position) {
-    if (items[position].isTensor()) {
-      visit(items[position].toTensor(), position, kNone);
-    } else if (items[position].isList()) {
-      const c10::ArrayRef<c10::IValue> elements = items[position].toListRef();
-      for (int element = 0; element < std::ssize(elements); ++element) {
-        if (elements[element].isTensor()) {
-          visit(elements[element].toTensor(), position, element);
-        }
-      }
-    }
-  }
-}
 
 /// Puts `item` in the operand's place. `arguments` must not share its lists: see copy_arguments().
 void set_operand(std::vector<c10::IValue>& arguments, const Operand& operand, c10::IValue item);

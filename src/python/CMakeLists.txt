@@ -5,6 +5,7 @@ refleet_sources(python_sources python)
 pybind11_add_module(refleet_python NO_EXTRAS ${python_sources})
 target_include_directories(refleet_python PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(refleet_python PRIVATE refleet ${TORCH_PYTHON_LIBRARY})
+target_precompile_headers(refleet_python PRIVATE <pybind11/stl.h> <torch/csrc/utils/pybind.h>)
 
 # build/python holds an importable package: the extension, beside links to the Python sources.
 set(package ${PROJECT_BINARY_DIR}/python/refleet)

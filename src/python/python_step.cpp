@@ -5,30 +5,12 @@
 #include <tuple>
 #include <utility>
 
+#include "python/held.h"
+#include "python/saved_tensors.h"
+
 namespace py = pybind11;
 
 namespace refleet::python {
-namespace {
-
-/// Keeps a Python object for code that may drop it without the GIL.
-class Held {
- public:
-  explicit Held(py::object object) : object_(std::move(object)) {}
-  Held(const Held&) = delete;
-  Held& operator=(const Held&) = delete;
-  ~Held() {
-    const PyGILState_STATE gil = PyGILState_Ensure();
-    Py_XDECREF(object_.release().ptr());
-    PyGILState_Release(gil);
-  }
-
-  [[nodiscard]] const py::object& get() const { return object_; }
-
- private:
-  py::object object_;
-};
-
-}  // namespace
 
 at::Tensor PythonStep::forward(const std::vector<at::Tensor>& arguments) {
   const py::gil_scoped_acquire gil;
@@ -56,18 +38,7 @@ void PythonStep::abandon() {
 }
 
 std::shared_ptr<void> PythonStep::pack_saved_tensors(Packer packer) {
-  const py::gil_scoped_acquire gil;
-  const py::cpp_function pack([packer = std::move(packer)](const at::Tensor& tensor) {
-    return PackedTensor{.unpack = packer(tensor)};
-  });
-  const py::cpp_function unpack([](const PackedTensor& packed) { return packed.unpack(); });
-  const py::object autograd = py::module_::import("torch._C").attr("_autograd");
-  auto pop = std::make_shared<Held>(autograd.attr("_pop_saved_tensors_default_hooks"));
-  autograd.attr("_push_saved_tensors_default_hooks")(pack, unpack);
-  return {nullptr, [pop = std::move(pop)](void* /*nothing*/) {
-            const py::gil_scoped_acquire gil;
-            pop->get()();
-          }};
+  return python::pack_saved_tensors(std::move(packer));
 }
 
 bool PythonStep::has_post_accumulate_hooks(const at::Tensor& leaf) const {

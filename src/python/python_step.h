@@ -10,11 +10,6 @@
 
 namespace refleet::python {
 
-/// What a saved tensor becomes while a step is captured.
-struct PackedTensor {
-  std::function<at::Tensor()> unpack;
-};
-
 /// Forwards to a `refleet._capture.Capture`. Its methods take the GIL themselves.
 class PythonStep final : public detail::StepFunction {
  public:

@@ -3,6 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <cstdint>
 #include <functional>
 #include <memory>
 
@@ -12,6 +13,26 @@ namespace refleet::detail {
 using Unpacker = std::function<at::Tensor()>;
 /// Takes a tensor that autograd saves for backward.
 using Packer = std::function<Unpacker(const at::Tensor&)>;
+
+/// Hooks turn off autograd's check for in-place changes to a saved tensor. This makes it.
+class SavedVersion {
+ public:
+  explicit SavedVersion(const at::Tensor& tensor)
+      : counter_(tensor.unsafeGetTensorImpl()->version_counter()),
+        version_(counter_.current_version()) {}
+
+  [[nodiscard]] bool is_current() const { return counter_.current_version() == version_; }
+  void check() const {
+    TORCH_CHECK(is_current(),
+                "one of the variables needed for gradient computation has been modified by an "
+                "inplace operation: a saved tensor is at version ",
+                counter_.current_version(), "; expected version ", version_);
+  }
+
+ private:
+  c10::VariableVersion counter_;
+  std::uint32_t version_;
+};
 
 /// Hands the tensors that this thread saves to `packer` for as long as the result lives. The first
 /// call installs an autograd engine of ours, so under Python the binding's own version is used.

@@ -5,6 +5,7 @@
 #include <c10/core/TensorOptions.h>
 #include <c10/util/StringUtil.h>
 #include <c10/util/accumulate.h>
+#include <torch/csrc/autograd/variable.h>
 
 #include <format>
 #include <utility>
@@ -108,13 +109,23 @@ c10::Storage allocate_storage(c10::Device device, std::int64_t bytes) {
 c10::Storage clone_storage(const c10::Storage& storage) {
   c10::Storage copy =
       allocate_storage(storage.device(), static_cast<std::int64_t>(storage.nbytes()));
-  as_bytes(copy).copy_(as_bytes(storage));
+  copy_into(copy, storage);
   return copy;
 }
 
 at::Tensor as_bytes(const c10::Storage& storage) {
   return make_tensor(storage,
                      {.sizes = {static_cast<std::int64_t>(storage.nbytes())}, .strides = {1}});
+}
+
+void copy_into(const c10::Storage& target, const c10::Storage& source) {
+  const at::Tensor bytes = as_bytes(source);
+  make_tensor(target, Geometry::of(bytes)).copy_(bytes);
+}
+
+bool is_trainable_leaf(const at::Tensor& tensor) {
+  const auto* meta = torch::autograd::impl::get_autograd_meta(tensor);
+  return meta != nullptr && meta->requires_grad_ && !meta->grad_fn_;
 }
 
 const char* unusual_kind(const at::Tensor& tensor) {

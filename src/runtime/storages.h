@@ -52,6 +52,12 @@ inline bool same_storage(const c10::Storage& left, const c10::Storage& right) {
 }
 at::Tensor as_bytes(const c10::Storage& storage);
 
+/// Over the start of `target`.
+void copy_into(const c10::Storage& target, const c10::Storage& source);
+
+/// Whether the tensor is a leaf that needs a gradient. Unlike is_leaf(), it never rebuilds a view.
+bool is_trainable_leaf(const at::Tensor& tensor);
+
 /// Why a tensor is not plain strided memory ("sparse", ...), or null if it is.
 const char* unusual_kind(const at::Tensor& tensor);
 

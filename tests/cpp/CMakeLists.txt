@@ -1,17 +1,28 @@
 find_package(GTest CONFIG REQUIRED)
 find_package(rapidcheck CONFIG REQUIRED)
 
-# Adds the program `name`, built from every source in `folder`, as one test.
-function(refleet_test name folder)
-  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+# Builds the program `name` from the sources that match `pattern`, and runs it as one test.
+function(refleet_test name pattern)
+  cmake_parse_arguments(PARSE_ARGV 2 test "" "" "LINK;LAUNCHER")
+  file(GLOB sources CONFIGURE_DEPENDS ${pattern})
   add_executable(${name} ${sources})
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/src)
-  target_link_libraries(${name} PRIVATE GTest::gtest_main GTest::gmock ${ARGN})
-  add_test(NAME ${name} COMMAND ${name})
-  set_tests_properties(${name} PROPERTIES ENVIRONMENT "RC_PARAMS=seed=1" TIMEOUT 600)
+  target_link_libraries(${name} PRIVATE GTest::gtest_main GTest::gmock ${test_LINK})
+  # What is tested is in the library, and optimising torch's templates takes long.
+  target_compile_options(${name} PRIVATE -O0)
+  add_test(NAME ${name} COMMAND ${test_LAUNCHER} $<TARGET_FILE:${name}>)
+  set_tests_properties(${name} PROPERTIES TIMEOUT 600
+    ENVIRONMENT "RC_PARAMS=seed=1;UCX_TLS=self,sm;FI_PROVIDER=shm")
 endfunction()
 
-refleet_test(plan_tests plan refleet_plan rapidcheck)
-refleet_test(library_tests library refleet)
+refleet_test(plan_tests plan/*.cpp LINK refleet_plan rapidcheck)
+refleet_test(library_tests library/*.cpp LINK refleet)
 target_precompile_headers(library_tests PRIVATE <gmock/gmock.h> <torch/torch.h>)
+refleet_test(recompute_example ${PROJECT_SOURCE_DIR}/examples/recompute.cpp LINK refleet)
+target_precompile_headers(recompute_example REUSE_FROM library_tests)
+if(REFLEET_WITH_MPI)
+  refleet_test(two_rank_tests ranks/*.cpp LINK refleet
+    LAUNCHER ${MPIEXEC_EXECUTABLE} -hosts 127.0.0.1 -iface lo -n 2)
+  target_precompile_headers(two_rank_tests REUSE_FROM library_tests)
+endif()

@@ -1,7 +1,11 @@
+import functools
+
 import pytest
 import torch
 
-pytest.register_assert_rewrite("harness")
+import refleet as fleet
+
+pytest.register_assert_rewrite("harness", "regions")
 
 
 @pytest.fixture(autouse=True)
@@ -12,3 +16,13 @@ def seeded():
 @pytest.fixture(params=[None, "min"], ids=["ample", "min"])
 def budget(request):
     return request.param
+
+
+@pytest.fixture(params=[False, True], ids=["hooks", "reentrant"])
+def reentrant(request):
+    return request.param
+
+
+@pytest.fixture
+def region(reentrant):
+    return functools.partial(fleet.recompute, use_reentrant=reentrant)

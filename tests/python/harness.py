@@ -99,7 +99,11 @@ class Twins:
 
 
 def allocator_peak(action):
-    """The most bytes live during `action` above those before, by torch's own profiler."""
+    return allocator_bytes(action)[0]
+
+
+def allocator_bytes(action):
+    """The most bytes live during `action`, and those it leaves, by torch's own profiler."""
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
         action()
     events = [e for e in run.profiler.kineto_results.events() if e.name() == "[memory]"]
@@ -107,7 +111,7 @@ def allocator_peak(action):
     for event in sorted(events, key=lambda e: e.start_ns()):
         live += event.nbytes()
         peak = max(peak, live)
-    return peak
+    return peak, live
 
 
 def mlp(width=32, depth=3, dropout=0.2):

@@ -1,0 +1,193 @@
+"""Recomputation by hand."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ParamSpec, TypeVar, cast
+
+import torch
+
+from refleet import _foreign_random, _native, _trees
+from refleet._errors import ReplayComplete
+from refleet._group import Group, native_group
+from refleet._strategy import unknown_name
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Region:
+    """The Python half of the core's RegionFunction."""
+
+    __slots__ = ("_arguments", "_draws", "_function", "_reentrant", "_template", "inputs", "result")
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        reentrant: bool,
+        preserve_draws: bool,
+    ) -> None:
+        self._function = function
+        self._arguments: Any = (args, kwargs)
+        self._reentrant = reentrant
+        self._draws = _foreign_random.States() if preserve_draws else None
+        self.result: Any = None
+        self.inputs: list[torch.Tensor] = []
+        # A replay gets copies of the containers as they are now, whatever the first run adds.
+        self._template = (
+            [_trees.take_tensors(arg, self.inputs) for arg in args],
+            {key: _trees.take_tensors(arg, self.inputs) for key, arg in kwargs.items()},
+        )
+
+    def run(self) -> list[torch.Tensor]:
+        (args, kwargs), self._arguments = self._arguments, None
+        self.result = self._function(*args, **kwargs)
+        if self._draws is not None and not self._draws.have_moved():
+            self._draws = None
+        return self._tensors_in(self.result)
+
+    def replay(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        args = [_trees.fill(arg, inputs) for arg in self._template[0]]
+        kwargs = {key: _trees.fill(arg, inputs) for key, arg in self._template[1].items()}
+        present = None
+        if self._draws is not None:
+            present = _foreign_random.States()
+            self._draws.restore()
+        try:
+            return self._tensors_in(self._function(*args, **kwargs))
+        except ReplayComplete:
+            return []
+        finally:
+            if present is not None:
+                present.restore()
+
+    def name(self) -> str:
+        function = self._function
+        while isinstance(function, functools.partial):
+            function = function.func
+        return getattr(function, "__qualname__", type(function).__name__)
+
+    def _tensors_in(self, result: Any) -> list[torch.Tensor]:
+        tensors: list[torch.Tensor] = []
+        if self._reentrant:
+            _trees.take_tensors(result, tensors)
+        return tensors
+
+    def start(self, preserve_rng_state: bool, offload: list[bool], partition: Group | None) -> Any:
+        inputs, self.inputs = self.inputs, []
+        group = native_group(partition, inputs[0].device) if partition and inputs else None
+        outputs = _native.run_region(
+            self, inputs, self._reentrant, preserve_rng_state, offload, group
+        )
+        # The core keeps this object until backward, and the result's graph keeps the core's.
+        result, self.result = self.result, None
+        return _trees.fill(_trees.take_tensors(result, []), outputs) if outputs else result
+
+
+def recompute(
+    function: Callable[..., R],
+    /,
+    *args: Any,
+    use_reentrant: bool = False,
+    preserve_rng_state: bool = True,
+    offload_indices: Sequence[int] = (),
+    **kwargs: Any,
+) -> R:
+    """Returns `function(*args, **kwargs)`, but keeps none of its activations.
+
+    Backward runs it again. Under `compile` it only marks the ops, and the program repeats them.
+
+    Args:
+        function: Any callable or module.
+        use_reentrant: True makes the region one autograd node. That rules out double backward.
+        preserve_rng_state: Whether the replay draws the same random numbers.
+        offload_indices: Positions of arguments whose tensors wait for the replay in host memory, or
+            on the CPU in a temporary file.
+    """
+    if not torch.is_grad_enabled():
+        return function(*args, **kwargs)
+    region = Region(function, args, kwargs, use_reentrant, preserve_rng_state)
+    offload = _offloaded(args, len(region.inputs), offload_indices) if offload_indices else []
+    return cast(R, region.start(preserve_rng_state, offload, None))
+
+
+def recompute_sequential(
+    ctx: Mapping[str, Any], layers: Iterable[Callable[..., Any]], /, *args: Any
+) -> Any:
+    """Runs the layers in turn, in chunks of `len(layers) // segments`.
+
+    The last chunk takes the remainder and is not recomputed.
+
+    Args:
+        ctx: `segments` (by default about the square root of the number of layers),
+            `preserve_rng_state` and `use_reentrant`.
+        layers: A Sequential, or any modules or callables. The first takes `args`, and each of the
+            others the result before it.
+    """
+    _require_keys(ctx, ("segments", "preserve_rng_state", "use_reentrant"))
+    options = dict(ctx)
+    segments = options.pop("segments", None)
+    if segments is not None and type(segments) is not int:
+        raise TypeError(f"segments must be an int, not {segments!r}")
+    listed = list(layers)
+    first = 0
+    for end in _native.chunk_ends(len(listed), segments):
+        args = (recompute(functools.partial(_chunk, listed[first:end]), *args, **options),)
+        first = end
+    return _chunk(listed[first:], *args)
+
+
+def recompute_hybrid(
+    ctx: Mapping[str, Any], function: Callable[..., R], /, *args: Any, **kwargs: Any
+) -> R:
+    """`recompute` for a region that the ranks of a group run together. It is always reentrant.
+
+    Args:
+        ctx: `mp_group`, a Group or a ProcessGroup; `offload`, to offload every input; `partition`,
+            for each rank to keep one slice of each input, which must be the same on all of them.
+    """
+    _require_keys(ctx, ("mp_group", "offload", "partition"))
+    group = ctx.get("mp_group")
+    if group is None:
+        raise ValueError("ctx needs an mp_group: a group from init(), or a ProcessGroup")
+    group = group if isinstance(group, Group) else Group(group)
+    region = Region(function, args, kwargs, reentrant=True, preserve_draws=True)
+    offload = [bool(ctx.get("offload"))] * len(region.inputs)
+    return cast(R, region.start(True, offload, group if ctx.get("partition") else None))
+
+
+def exclude_ops_in_recompute(function: Callable[P, R]) -> Callable[P, R]:
+    """Wraps `function` so that, under `compile`, a region around it keeps its results."""
+
+    @functools.wraps(function, updated=())
+    def excluded(*args: P.args, **kwargs: P.kwargs) -> R:
+        with contextlib.closing(_native.ExcludedOps()):
+            return function(*args, **kwargs)
+
+    return excluded
+
+
+def _chunk(layers: list[Callable[..., Any]], *args: Any) -> Any:
+    for layer in layers:
+        args = (layer(*args),)
+    return args[0]
+
+
+def _offloaded(args: tuple[Any, ...], input_count: int, indices: Sequence[int]) -> list[bool]:
+    positions: list[int] = []
+    for position, arg in enumerate(args):
+        tensors: list[torch.Tensor] = []
+        _trees.take_tensors(arg, tensors)
+        positions += [position] * len(tensors)
+    by_keyword = [False] * (input_count - len(positions))
+    return _native.select_offloaded(positions, len(args), list(indices)) + by_keyword
+
+
+def _require_keys(ctx: Mapping[str, Any], known: tuple[str, ...]) -> None:
+    if not isinstance(ctx, Mapping):
+        raise TypeError(f"ctx must be a dict with keys from {known}, not {type(ctx).__name__}")
+    for key in ctx:
+        if key not in known:
+            raise ValueError(unknown_name(key, known, "key of ctx"))

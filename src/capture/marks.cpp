@@ -1,0 +1,46 @@
+#include "capture/marks.h"
+
+#include <utility>
+
+namespace refleet::detail {
+namespace {
+
+Marks*& current_marks() {
+  thread_local Marks* marks = nullptr;
+  return marks;
+}
+
+}  // namespace
+
+Marks* Marks::current() {
+  return current_marks();
+}
+
+Marks::Current::Current(Marks& marks) {
+  current_marks() = &marks;
+}
+
+Marks::Current::~Current() {
+  current_marks() = nullptr;
+}
+
+void Marks::enter_scope(const std::string& name) {
+  scopes_.push_back(scopes_.empty() ? name : scopes_.back() + "." + name);
+}
+
+void Marks::leave_scope() {
+  reach(std::move(scopes_.back()));
+  scopes_.pop_back();
+}
+
+void Marks::reach(std::string name) {
+  program_.scope_ends.push_back(
+      {.name = std::move(name), .ops_before = static_cast<OpId>(program_.ops.size())});
+}
+
+void Marks::stamp(Op& op) const {
+  op.recompute_id = op.in_backward ? kNone : region_;
+  op.excluded_from_recompute = exclusion_depth_ > 0;
+}
+
+}  // namespace refleet::detail

@@ -1,0 +1,13 @@
+// The areas of the extension module.
+#pragma once
+
+#include <torch/csrc/utils/pybind.h>
+
+namespace refleet::python {
+
+void bind_strategy(pybind11::module_& module);
+void bind_compile(pybind11::module_& module);
+void bind_group(pybind11::module_& module);
+void bind_recompute(pybind11::module_& module);
+
+}  // namespace refleet::python

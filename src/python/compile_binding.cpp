@@ -1,0 +1,87 @@
+#include <pybind11/stl.h>
+#include <refleet/detail/compiled_step.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <sstream>
+#include <utility>
+
+#include "python/bindings.h"
+#include "python/python_step.h"
+
+namespace py = pybind11;
+
+namespace refleet::python {
+namespace {
+
+using detail::CompiledStep;
+using detail::StepCall;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+void bind_report(py::module_& module) {
+  py::class_<Report>(module, "Report", "The plan of a compiled step, for its latest call.")
+      .def_readonly("budget_bytes", &Report::budget_bytes, "None with no budget, and with 'min'.")
+      .def_readonly("peak_bytes", &Report::peak_bytes, "The plan's predicted peak.")
+      .def_readonly("plain_peak_bytes", &Report::plain_peak_bytes, "The plain step's peak.")
+      .def_readonly("capture_peak_bytes", &Report::capture_peak_bytes,
+                    "What the latest capture took.")
+      .def_readonly("measured_peak_bytes", &Report::measured_peak_bytes,
+                    "What the latest run took, or 0 before the first.")
+      .def_readonly("recomputed_ops", &Report::recomputed_ops,
+                    "How many more ops run than in the plain step.")
+      .def_readonly("predicted_overhead", &Report::predicted_overhead,
+                    "Their time as a share of the plain step's: 0.1 is a tenth slower.")
+      .def("__repr__", [](const Report& report) {
+        std::ostringstream text;
+        text << report;
+        return text.str();
+      });
+}
+
+void bind_step(py::module_& module) {
+  py::class_<StepCall>(module, "StepCall")
+      .def(py::init([](std::string key, std::vector<at::Tensor> arguments,
+                       std::vector<at::Tensor> state, std::vector<at::Generator> generators) {
+        return StepCall{.key = std::move(key),
+                        .arguments = std::move(arguments),
+                        .state = std::move(state),
+                        .generators = std::move(generators),
+                        .sees_rebinding = true};
+      }));
+  py::class_<CompiledStep>(module, "CompiledStep")
+      .def(py::init([](const std::string& budget, bool exact, const DistributedStrategy& strategy,
+                       std::optional<std::int64_t> verify_every, bool fallback) {
+        return std::make_unique<CompiledStep>(CompileOptions{.memory_budget = budget,
+                                                             .exact = exact,
+                                                             .strategy = strategy,
+                                                             .verify_every = verify_every,
+                                                             .fallback = fallback});
+      }))
+      .def("run",
+           [](CompiledStep& step, const StepCall& call, py::handle capture) {
+             PythonStep function(capture);
+             const detail::Returned returned = [&] {
+               const py::gil_scoped_release released;
+               return step.run(call, function);
+             }();
+             return py::make_tuple(returned.tensors, layout_of(returned));
+           })
+      .def(
+          "prepare",
+          [](CompiledStep& step, const StepCall& call, py::handle capture) {
+            PythonStep function(capture);
+            step.prepare(call, function);
+          },
+          WithoutGil())
+      .def("reset", &CompiledStep::reset, WithoutGil())
+      .def("report", &CompiledStep::report, WithoutGil())
+      .def("program", &CompiledStep::program, WithoutGil());
+}
+
+}  // namespace
+
+void bind_compile(py::module_& module) {
+  bind_report(module);
+  bind_step(module);
+}
+
+}  // namespace refleet::python

@@ -1,0 +1,170 @@
+#include "recompute/footprint.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "runtime/arguments.h"
+#include "runtime/op_mode.h"
+
+namespace refleet::detail {
+namespace {
+
+const c10::StorageImpl* address_of(const at::Tensor& tensor) {
+  const bool has_memory = tensor.defined() && unusual_kind(tensor) == nullptr &&
+                          !tensor.unsafeGetTensorImpl()->is_wrapped_number();
+  return has_memory ? tensor.storage().unsafeGetStorageImpl() : nullptr;
+}
+
+std::string type_of(const Footprint::Outside& outside) {
+  return Geometry{.dtype = outside.dtype, .sizes = outside.sizes}.type_name();
+}
+
+bool has_storage_of(const std::vector<Footprint::Outside>& list, const Footprint::Outside& entry) {
+  return std::ranges::any_of(
+      list, [&](const Footprint::Outside& other) { return other.storage == entry.storage; });
+}
+
+}  // namespace
+
+Footprint::Footprint(const std::vector<at::Tensor>& inputs, AmbientState* ambient)
+    : ambient_(ambient) {
+  for (const at::Tensor& input : inputs) {
+    if (Outside* outside = meet(input)) {
+      // A trainable leaf is replayed as the very same tensor, like any weight.
+      outside->is_input = !is_trainable_leaf(input);
+    }
+  }
+}
+
+Footprint::Outside* Footprint::meet(const at::Tensor& tensor) {
+  const c10::StorageImpl* address = address_of(tensor);
+  if (address == nullptr || tensor.is_inference()) {
+    return nullptr;
+  }
+  const auto [place, is_new] = places_.emplace(address, static_cast<int>(outside_.size()));
+  if (is_new) {
+    const c10::VariableVersion& counter = tensor.unsafeGetTensorImpl()->version_counter();
+    outside_.push_back({.storage = tensor.storage().getWeakStorageImpl(),
+                        .version_counter = counter,
+                        .version = counter.current_version(),
+                        .dtype = tensor.scalar_type(),
+                        .sizes = c10::DimVector(tensor.sizes())});
+  }
+  return place->second == kMadeInside ? nullptr : &outside_[place->second];
+}
+
+void Footprint::before_op(const WatchedCall& call) {
+  if (call.lifts_constant) {
+    after_op(call.arguments);
+  }
+  for (const c10::IValue& argument : call.arguments) {
+    if (argument.isGenerator() && ambient_ != nullptr) {
+      ambient_->add(argument.toGenerator());
+    }
+  }
+  if (call.ignores_data) {
+    return;
+  }
+  for_each_tensor(call.arguments, [&](const at::Tensor& tensor, int position, int /*element*/) {
+    Outside* outside = meet(tensor);
+    if (std::ranges::count(call.written, position) == 0) {
+      return;
+    }
+    if (outside != nullptr && !std::exchange(outside->is_written, true) && ambient_ != nullptr) {
+      const KernelScope kernels;
+      outside->original = clone_storage(tensor.storage());
+    }
+  });
+}
+
+void Footprint::after_op(std::span<const c10::IValue> results) {
+  for_each_tensor(results, [&](const at::Tensor& tensor, int /*position*/, int /*element*/) {
+    note_made(tensor);
+  });
+}
+
+void Footprint::after_write(const c10::StorageImpl* storage) {
+  writes_after_last_save_ = writes_after_last_save_ || saved_.count(storage) > 0;
+}
+
+void Footprint::note_made(const at::Tensor& tensor) {
+  places_.emplace(address_of(tensor), kMadeInside);
+}
+
+void Footprint::note_saved(const at::Tensor& tensor) {
+  note_made(tensor);
+  saved_.insert(address_of(tensor));
+  writes_after_last_save_ = false;
+}
+
+void Footprint::finish() {
+  places_ = {};
+  saved_ = {};
+  for (Outside& outside : outside_) {
+    if (outside.is_input) {
+      outside.original = {};
+    }
+  }
+}
+
+c10::Storage Footprint::original_of(const at::Tensor& input) const {
+  const auto place = places_.find(address_of(input));
+  const bool is_kept =
+      place != places_.end() && place->second != kMadeInside && outside_[place->second].is_input;
+  return is_kept ? outside_[place->second].original : c10::Storage();
+}
+
+std::optional<std::string> Footprint::overwritten() const {
+  for (const Outside& outside : outside_) {
+    if (!outside.is_written && outside.version_counter.current_version() != outside.version) {
+      return type_of(outside);
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<std::string> Footprint::replaced_in(const Footprint& replay) const {
+  for (const Outside& now : replay.outside_) {
+    if (now.is_input || now.storage.expired() || has_storage_of(outside_, now)) {
+      continue;
+    }
+    for (const Outside& was : outside_) {
+      if (!was.is_input && was.dtype == now.dtype && was.sizes == now.sizes &&
+          !has_storage_of(replay.outside_, was)) {
+        return type_of(was);
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+RewoundBuffers::RewoundBuffers(const Footprint& footprint) {
+  const KernelScope kernels;
+  for (const Footprint::Outside& outside : footprint.outside()) {
+    c10::Storage storage(outside.storage.lock());
+    if (outside.is_input || !outside.original || !storage) {
+      continue;
+    }
+    present_.push_back({.storage = storage,
+                        .contents = clone_storage(storage),
+                        .version_counter = outside.version_counter,
+                        .version = outside.version_counter.current_version()});
+  }
+  // Only now, so that running out of memory above leaves every buffer as it was.
+  for (const Footprint::Outside& outside : footprint.outside()) {
+    if (const c10::Storage storage(outside.storage.lock());
+        !outside.is_input && outside.original && storage) {
+      copy_into(storage, outside.original);
+    }
+  }
+}
+
+RewoundBuffers::~RewoundBuffers() {
+  const KernelScope kernels;
+  for (Present& present : present_) {
+    copy_into(present.storage, present.contents);
+    present.version_counter.set_version(present.version);
+  }
+}
+
+}  // namespace refleet::detail

@@ -1,0 +1,91 @@
+// What a region reads and writes of the tensors that existed before it. With that, a replay can see
+// the buffers as the first run did, leave them as it found them, and notice a changed weight.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/util/flat_hash_map.h>
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "recompute/ambient_state.h"
+#include "runtime/op_watch.h"
+#include "runtime/storages.h"
+
+namespace refleet::detail {
+
+class Footprint final : public OpWatcher {
+ public:
+  /// A storage from before the region.
+  struct Outside {
+    WeakStorage storage;
+    c10::VariableVersion version_counter;
+    std::uint32_t version = 0;
+    c10::ScalarType dtype = c10::kByte;
+    c10::DimVector sizes;
+    bool is_input = false;
+    bool is_written = false;
+    /// Its contents before the first write.
+    c10::Storage original;
+  };
+
+  /// With `ambient`, this is a first run: it adds generators there, and keeps what it overwrites.
+  Footprint(const std::vector<at::Tensor>& inputs, AmbientState* ambient);
+
+  void before_op(const WatchedCall& call) override;
+  void after_op(std::span<const c10::IValue> results) override;
+  void after_write(const c10::StorageImpl* storage) override;
+  /// For a tensor that no watched op has returned. It changes nothing if an op has read it.
+  void note_made(const at::Tensor& tensor);
+  /// Call with each tensor that autograd saves.
+  void note_saved(const at::Tensor& tensor);
+  /// Frees what only the run itself needed.
+  void finish();
+
+  /// The input's contents before the region wrote it, or null.
+  [[nodiscard]] c10::Storage original_of(const at::Tensor& input) const;
+  /// Whether a saved tensor is written after the last is saved, so that a replay cannot stop there.
+  [[nodiscard]] bool writes_after_last_save() const { return writes_after_last_save_; }
+  [[nodiscard]] const std::vector<Outside>& outside() const { return outside_; }
+
+  /// The type of a tensor that the region only read, and that has been written since.
+  [[nodiscard]] std::optional<std::string> overwritten() const;
+  /// The type of a tensor that the replay read in place of a like one.
+  [[nodiscard]] std::optional<std::string> replaced_in(const Footprint& replay) const;
+
+ private:
+  static constexpr int kMadeInside = -1;
+
+  Outside* meet(const at::Tensor& tensor);
+
+  AmbientState* ambient_;
+  std::vector<Outside> outside_;
+  /// An outside storage's address cannot be used again while we refer to it.
+  ska::flat_hash_map<const c10::StorageImpl*, int> places_;
+  ska::flat_hash_set<const c10::StorageImpl*> saved_;
+  bool writes_after_last_save_ = false;
+};
+
+/// For its lifetime, the buffers that a region wrote hold what they did before it. Whatever the
+/// replay then writes is dropped.
+class RewoundBuffers {
+ public:
+  explicit RewoundBuffers(const Footprint& footprint);
+  RewoundBuffers(const RewoundBuffers&) = delete;
+  RewoundBuffers& operator=(const RewoundBuffers&) = delete;
+  ~RewoundBuffers();
+
+ private:
+  struct Present {
+    c10::Storage storage;
+    c10::Storage contents;
+    c10::VariableVersion version_counter;
+    std::uint32_t version;
+  };
+
+  std::vector<Present> present_;
+};
+
+}  // namespace refleet::detail

@@ -1,0 +1,264 @@
+#include "recompute/region.h"
+
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/graph_task.h>
+#include <torch/csrc/autograd/saved_variable.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <algorithm>
+#include <format>
+#include <utility>
+
+#include "runtime/op_mode.h"
+
+namespace refleet::detail {
+namespace {
+
+namespace autograd = torch::autograd;
+
+int& replay_depth() {
+  thread_local int depth = 0;
+  return depth;
+}
+
+/// Through autograd, so that the hooks of a region around this one drop it in turn. It gets a
+/// version of its own, since the footprint knows better which writes matter.
+Unpacker save_with_autograd(const at::Tensor& input) {
+  auto saved =
+      std::make_shared<autograd::SavedVariable>(input.variable_data(), /*is_output=*/false);
+  return [saved = std::move(saved)] { return saved->unpack(); };
+}
+
+}  // namespace
+
+bool is_replaying() {
+  return replay_depth() > 0;
+}
+
+/// Stands for one saved tensor, and holds it between a replay and its use.
+class Region::Slot {
+ public:
+  Slot(std::shared_ptr<Region> owner, const at::Tensor& saved)
+      : region(std::move(owner)), version(saved) {}
+
+  std::shared_ptr<Region> region;
+  SavedVersion version;
+  at::Tensor tensor;
+};
+
+Region::Signature::Signature(const at::Tensor& tensor)
+    : dtype(tensor.scalar_type()), device(tensor.device()) {
+  if (!tensor.is_nested()) {
+    sizes = c10::DimVector(tensor.sizes());
+  }
+}
+
+std::string Region::Signature::text() const {
+  return std::format("{} on {}", Geometry{.dtype = dtype, .sizes = sizes}.type_name(),
+                     device.str());
+}
+
+Region::Region(std::shared_ptr<RegionFunction> function, const std::vector<at::Tensor>& inputs,
+               bool preserve_rng_state)
+    : function_(std::move(function)), ambient_(preserve_rng_state), footprint_(inputs, &ambient_) {}
+
+std::vector<at::Tensor> Region::run(const std::vector<at::Tensor>& inputs,
+                                    const InputKeeper& keeper) {
+  keep_inputs(inputs, keeper);
+  is_running_ = true;
+  const auto finish = c10::make_scope_exit([&] {
+    is_running_ = false;
+    footprint_.finish();
+  });
+  const std::shared_ptr<void> packing =
+      function_->pack_saved_tensors([&](const at::Tensor& tensor) -> Unpacker {
+        footprint_.note_saved(tensor);
+        keep_overwritten_inputs(inputs);
+        auto slot = std::make_shared<Slot>(shared_from_this(), tensor);
+        signatures_.emplace_back(tensor);
+        slots_.push_back(slot);
+        return [slot = std::move(slot)] { return slot->region->unpack(*slot); };
+      });
+  const OpWatch watch(&footprint_, /*isolated=*/false);
+  std::vector<at::Tensor> outputs = function_->run();
+  keep_overwritten_inputs(inputs);
+  return outputs;
+}
+
+void Region::keep_inputs(const std::vector<at::Tensor>& inputs, const InputKeeper& keeper) {
+  for (const at::Tensor& tensor : inputs) {
+    const auto same =
+        std::ranges::find_if(inputs, [&](const auto& t) { return t.is_same(tensor); });
+    Input input{.first = static_cast<std::size_t>(same - inputs.begin())};
+    if (is_trainable_leaf(tensor) || tensor.is_inference()) {
+      input.load = [tensor] { return tensor; };
+    } else if (input.first == inputs_.size()) {
+      input.load = keeper ? keeper(inputs_.size(), tensor) : nullptr;
+      input.load = input.load ? std::move(input.load) : save_with_autograd(tensor);
+      input.edge =
+          tensor.requires_grad() ? autograd::impl::gradient_edge(tensor) : autograd::Edge();
+    }
+    input.geometry = unusual_kind(tensor) == nullptr ? Geometry::of(tensor) : Geometry();
+    inputs_.push_back(std::move(input));
+  }
+}
+
+/// A replay then starts from a copy of what the input held before.
+void Region::keep_overwritten_inputs(const std::vector<at::Tensor>& inputs) {
+  for (std::size_t index = 0; index < inputs.size(); ++index) {
+    if (c10::Storage original = footprint_.original_of(inputs[index])) {
+      writes_an_input_ = true;
+      inputs_[index].original = std::move(original);
+      inputs_[index].load = nullptr;
+    }
+  }
+}
+
+std::vector<at::Tensor> Region::load_inputs() const {
+  std::vector<at::Tensor> tensors;
+  // Inputs that shared a storage share its copy.
+  std::vector<c10::Storage> copies(inputs_.size());
+  for (const Input& input : inputs_) {
+    if (input.first < tensors.size()) {
+      tensors.push_back(tensors[input.first]);
+      continue;
+    }
+    at::Tensor tensor;
+    if (input.original) {
+      const KernelScope kernels;
+      const auto sharer = std::ranges::find_if(inputs_, [&](const Input& other) {
+        return same_storage(other.original, input.original);
+      });
+      c10::Storage& copy = copies[sharer - inputs_.begin()];
+      copy = copy ? copy : clone_storage(input.original);
+      tensor = make_tensor(copy, input.geometry);
+    } else {
+      tensor = input.load();
+    }
+    tensors.push_back(input.edge.is_valid() ? autograd::make_variable(tensor, input.edge) : tensor);
+  }
+  return tensors;
+}
+
+std::runtime_error Region::mismatch(const std::string& difference) const {
+  return std::runtime_error(std::format(
+      "the replay of the recomputed region '{}' differs from its first run: {}. A region must do "
+      "the same both times. Pass state that changes as an argument, and skip side effects such as "
+      "appending to a cache when is_recomputing().",
+      name(), difference));
+}
+
+std::vector<at::Tensor> Region::replay(const Packer& on_saved) {
+  if (const auto type = footprint_.overwritten()) {
+    throw std::runtime_error(std::format(
+        "a tensor ({}) that the recomputed region '{}' reads has been modified by an inplace "
+        "operation since forward, so the region cannot be replayed. Change it after backward, or "
+        "pass the region a clone.",
+        *type, name()));
+  }
+  const OpWatch unseen(nullptr, /*isolated=*/true);
+  const std::vector<at::Tensor> inputs = load_inputs();
+  const RewoundBuffers buffers(footprint_);
+  const auto restore = c10::make_scope_exit([present = ambient_.swap_in()] {
+    present.install();
+    --replay_depth();
+  });
+  ++replay_depth();
+  const c10::AutoGradMode gradients(true);
+
+  Footprint footprint(inputs, nullptr);
+  // An error from the hooks would have to cross the user's code, so it waits until that has ended.
+  std::string difference;
+  std::size_t count = 0;
+  const std::shared_ptr<void> packing =
+      function_->pack_saved_tensors([&](const at::Tensor& tensor) -> Unpacker {
+        if (count == signatures_.size()) {
+          difference = std::format("it saves more than the {} tensors that it did", count);
+        } else if (const Signature signature(tensor); signature != signatures_[count]) {
+          difference = std::format("saved tensor {} was {} and is now {}", count,
+                                   signatures_[count].text(), signature.text());
+        }
+        ++count;
+        footprint.note_made(tensor);
+        return difference.empty() ? on_saved(tensor) : nullptr;
+      });
+  const OpWatch watch(&footprint, /*isolated=*/true);
+  std::vector<at::Tensor> outputs = function_->replay(inputs);
+  if (difference.empty() && count < signatures_.size()) {
+    difference = std::format("it saved {} tensors and now saves {}", signatures_.size(), count);
+  }
+  if (const auto type = footprint_.replaced_in(footprint); type && difference.empty()) {
+    difference = std::format("it reads another tensor in place of one of type {}", *type);
+  }
+  if (!difference.empty()) {
+    throw mismatch(difference);
+  }
+  return outputs;
+}
+
+std::vector<at::Tensor> Region::replay_whole() {
+  const std::scoped_lock lock(mutex_);
+  return replay([](const at::Tensor& tensor) -> Unpacker {
+    return [kept = tensor.tensor_data(), version = SavedVersion(tensor)] {
+      version.check();
+      return kept;
+    };
+  });
+}
+
+void Region::fill_slots() {
+  auto failed = c10::make_scope_exit([&] { empty_slots(); });
+  const bool may_stop = is_running_ || !footprint_.writes_after_last_save();
+  std::size_t next = 0;
+  replay([&](const at::Tensor& tensor) -> Unpacker {
+    at::Tensor kept = tensor.tensor_data();
+    if (const std::shared_ptr<Slot> slot = slots_[next++].lock()) {
+      slot->tensor = kept;
+    }
+    if (next == slots_.size() && may_stop) {
+      return nullptr;
+    }
+    // For a gradient that the region takes within itself.
+    return [kept = std::move(kept)] { return kept; };
+  });
+  failed.release();
+}
+
+void Region::empty_slots() {
+  const std::scoped_lock lock(mutex_);
+  for (const std::weak_ptr<Slot>& weak : slots_) {
+    if (const std::shared_ptr<Slot> slot = weak.lock()) {
+      slot->tensor.reset();
+    }
+  }
+}
+
+at::Tensor Region::unpack(Slot& slot) {
+  slot.version.check();
+  const std::scoped_lock lock(mutex_);
+  const bool in_backward = autograd::get_current_graph_task_id() >= 0;
+  if (!slot.tensor.defined()) {
+    fill_slots();
+    if (in_backward) {
+      autograd::Engine::get_default_engine().queue_callback([weak = weak_from_this()] {
+        if (const std::shared_ptr<Region> region = weak.lock()) {
+          region->empty_slots();
+        }
+      });
+    }
+  }
+  at::Tensor tensor = slot.tensor;
+  if (is_running_) {
+    footprint_.note_made(tensor);
+  }
+  // Ordinarily the slot goes as soon as its node has run, and until then it may be read again.
+  if (!in_backward) {
+    empty_slots();
+  } else if (autograd::get_current_graph_task_keep_graph()) {
+    slot.tensor.reset();
+  }
+  return tensor;
+}
+
+}  // namespace refleet::detail

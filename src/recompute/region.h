@@ -1,0 +1,86 @@
+// One run of a region of code that keeps no saved tensors, and replays to get them back.
+#pragma once
+
+#include <refleet/detail/region_function.h>
+#include <torch/csrc/autograd/edge.h>
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "recompute/ambient_state.h"
+#include "recompute/footprint.h"
+#include "runtime/saved_tensors.h"
+
+namespace refleet::detail {
+
+/// Stores the input at an index somewhere else. An empty result leaves it to autograd.
+using InputKeeper = std::function<Unpacker(std::size_t index, const at::Tensor& input)>;
+
+/// Whether this thread is replaying a region.
+bool is_replaying();
+
+/// Owned by the saved tensors that it stands for, so it goes when backward is done with them.
+class Region : public std::enable_shared_from_this<Region> {
+ public:
+  Region(std::shared_ptr<RegionFunction> function, const std::vector<at::Tensor>& inputs,
+         bool preserve_rng_state);
+
+  /// Call once, with the same inputs.
+  std::vector<at::Tensor> run(const std::vector<at::Tensor>& inputs, const InputKeeper& keeper);
+  /// Runs it again to its end, with a new graph that keeps its saved tensors.
+  std::vector<at::Tensor> replay_whole();
+
+  [[nodiscard]] bool writes_an_input() const { return writes_an_input_; }
+  [[nodiscard]] std::runtime_error mismatch(const std::string& difference) const;
+  [[nodiscard]] std::string name() const { return function_->name(); }
+
+ private:
+  class Slot;
+
+  struct Signature {
+    explicit Signature(const at::Tensor& tensor);
+    [[nodiscard]] std::string text() const;
+    bool operator==(const Signature&) const = default;
+
+    c10::ScalarType dtype;
+    c10::Device device;
+    c10::DimVector sizes;
+  };
+
+  struct Input {
+    Unpacker load;
+    /// Where its gradient goes. Not for a leaf, which is loaded as it is.
+    torch::autograd::Edge edge;
+    /// The index of the first input that is the same tensor.
+    std::size_t first = 0;
+    Geometry geometry;
+    /// What it held, if the region writes it.
+    c10::Storage original;
+  };
+
+  void keep_inputs(const std::vector<at::Tensor>& inputs, const InputKeeper& keeper);
+  void keep_overwritten_inputs(const std::vector<at::Tensor>& inputs);
+  [[nodiscard]] std::vector<at::Tensor> load_inputs() const;
+  std::vector<at::Tensor> replay(const Packer& on_saved);
+  at::Tensor unpack(Slot& slot);
+  void fill_slots();
+  void empty_slots();
+
+  std::shared_ptr<RegionFunction> function_;
+  AmbientState ambient_;
+  Footprint footprint_;
+  std::vector<Input> inputs_;
+  bool writes_an_input_ = false;
+  bool is_running_ = false;
+  /// Both in the order of saving.
+  std::vector<Signature> signatures_;
+  std::vector<std::weak_ptr<Slot>> slots_;
+  std::recursive_mutex mutex_;
+};
+
+}  // namespace refleet::detail

@@ -1,0 +1,134 @@
+#include "runtime/op_watch.h"
+
+#include <ATen/record_function.h>
+
+#include <algorithm>
+#include <memory>
+#include <optional>
+#include <unordered_map>
+#include <utility>
+
+#include "runtime/arguments.h"
+#include "runtime/op_traits.h"
+
+namespace refleet::detail {
+namespace {
+
+OpWatch*& innermost() {
+  thread_local OpWatch* watch = nullptr;
+  return watch;
+}
+
+struct KnownOp {
+  c10::OperatorHandle handle;
+  OpTraits traits;
+  bool may_write;
+};
+
+/// Null for a record that is no op, such as a custom autograd function's.
+const KnownOp* identify(const at::RecordFunction& record) {
+  // Each overload's name lives in its schema, so the address tells them apart.
+  thread_local std::unordered_map<const char*, KnownOp> aten_ops;
+  thread_local std::optional<KnownOp> foreign_op;
+  if (const auto known = aten_ops.find(record.name()); known != aten_ops.end()) {
+    return &known->second;
+  }
+  const auto name = record.operator_name();
+  const auto handle = name ? c10::Dispatcher::singleton().findSchema(*name) : std::nullopt;
+  if (!handle) {
+    return nullptr;
+  }
+  const c10::FunctionSchema& schema = handle->schema();
+  const OpTraits traits(*handle);
+  const bool may_write =
+      !traits.only_views && (schema.is_mutable() || schema.argumentIndexWithName("running_mean"));
+  const KnownOp op{.handle = *handle, .traits = traits, .may_write = may_write};
+  // Ops from elsewhere can be unregistered, and their addresses used again.
+  return op.traits.is_foreign ? &foreign_op.emplace(op)
+                              : &aten_ops.emplace(record.name(), op).first->second;
+}
+
+struct Running final : at::ObserverContext {
+  bool is_outermost = false;
+  std::vector<const c10::StorageImpl*> written;
+};
+
+}  // namespace
+
+struct OpWatchCallbacks {
+  template <typename Action>
+  static void for_each_watcher(const Action& action) {
+    for (OpWatch* watch = innermost(); watch != nullptr;
+         watch = watch->isolated_ ? nullptr : watch->outer_) {
+      if (watch->watcher_ != nullptr) {
+        action(*watch->watcher_);
+      }
+    }
+  }
+
+  static std::unique_ptr<at::ObserverContext> start(const at::RecordFunction& record) {
+    OpWatch* watch = innermost();
+    const KnownOp* op = watch == nullptr ? nullptr : identify(record);
+    if (op == nullptr || (watch->in_op_ && !op->may_write)) {
+      return nullptr;
+    }
+    const c10::ArrayRef<const c10::IValue> inputs = record.inputs();
+    WatchedCall call{.arguments = {inputs.data(), inputs.size()},
+                     .ignores_data = op->traits.ignores_data,
+                     .lifts_constant = op->traits.lifts_constant};
+    auto running = std::make_unique<Running>();
+    if (op->may_write) {
+      for_each_tensor(call.arguments, [&](const at::Tensor& tensor, int position, int /*element*/) {
+        if (tensor.has_storage() && writes_argument(op->handle, call.arguments, position)) {
+          call.written.push_back(position);
+          running->written.push_back(tensor.storage().unsafeGetStorageImpl());
+        }
+      });
+    }
+    running->is_outermost = !std::exchange(watch->in_op_, true);
+    if (running->is_outermost) {
+      for_each_watcher([&](OpWatcher& watcher) { watcher.before_op(call); });
+    }
+    return running;
+  }
+
+  static void end(const at::RecordFunction& record, at::ObserverContext* context) {
+    const auto* running = static_cast<const Running*>(context);
+    if (running == nullptr) {
+      return;
+    }
+    for (const c10::StorageImpl* storage : running->written) {
+      for_each_watcher([&](OpWatcher& watcher) { watcher.after_write(storage); });
+    }
+    if (running->is_outermost) {
+      for_each_watcher([&](OpWatcher& watcher) { watcher.after_op(record.outputs()); });
+      innermost()->in_op_ = false;
+    }
+  }
+};
+
+OpWatch::OpWatch(OpWatcher* watcher, bool isolated)
+    : watcher_(watcher),
+      isolated_(isolated),
+      outer_(std::exchange(innermost(), this)),
+      was_recording_(at::isRecordFunctionEnabled()) {
+  at::enableRecordFunction(true);
+  if (outer_ == nullptr) {
+    static const at::RecordFunctionCallback callback =
+        at::RecordFunctionCallback(&OpWatchCallbacks::start, &OpWatchCallbacks::end)
+            .needsInputs(true)
+            .needsOutputs(true)
+            .scopes({at::RecordScope::FUNCTION});
+    callback_ = at::addThreadLocalCallback(callback);
+  }
+}
+
+OpWatch::~OpWatch() {
+  if (outer_ == nullptr) {
+    at::removeCallback(callback_);
+  }
+  at::enableRecordFunction(was_recording_);
+  innermost() = outer_;
+}
+
+}  // namespace refleet::detail

@@ -1,0 +1,51 @@
+// Shows the ops that this thread's code calls, but not those that they call in turn. Unlike a tap
+// it cannot change them, costs nothing to open, and any number of threads may have one.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/core/ivalue.h>
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace refleet::detail {
+
+struct WatchedCall {
+  std::span<const c10::IValue> arguments;
+  /// The positions of the arguments whose data it writes.
+  std::vector<int> written;
+  bool ignores_data = false;
+  bool lifts_constant = false;
+};
+
+/// No method may throw.
+class OpWatcher {
+ public:
+  virtual ~OpWatcher() = default;
+  virtual void before_op(const WatchedCall& call) = 0;
+  virtual void after_op(std::span<const c10::IValue> results) = 0;
+  /// Unlike the others, also for the ops within an op.
+  virtual void after_write(const c10::StorageImpl* storage) = 0;
+};
+
+class OpWatch {
+ public:
+  /// The watches around this one see its ops too, unless it is `isolated`. `watcher` may be null.
+  OpWatch(OpWatcher* watcher, bool isolated);
+  OpWatch(const OpWatch&) = delete;
+  OpWatch& operator=(const OpWatch&) = delete;
+  ~OpWatch();
+
+ private:
+  friend struct OpWatchCallbacks;
+
+  OpWatcher* watcher_;
+  bool isolated_;
+  OpWatch* outer_;
+  bool in_op_ = false;
+  std::uint64_t callback_ = 0;
+  bool was_recording_;
+};
+
+}  // namespace refleet::detail
