@@ -1,5 +1,7 @@
 """Python's and NumPy's generators. A program cannot repeat their draws; a replay must."""
 
+import ctypes
+import functools
 import random
 import sys
 from collections.abc import Iterable
@@ -57,9 +59,6 @@ class States:
             generators.append(sys.modules["numpy"].random)
         self._states = [(generator, _get_state(generator)) for generator in generators]
 
-    def have_moved(self) -> bool:
-        return any(_differs(_get_state(generator), state) for generator, state in self._states)
-
     def restore(self) -> str | None:
         """Puts each back, and names one that had moved."""
         moved = None
@@ -68,3 +67,29 @@ class States:
                 _set_state(generator, state)
                 moved = "Python's" if hasattr(generator, "getstate") else "NumPy's"
         return moved
+
+
+_latest: tuple[object, States] | None = None
+
+
+def global_states() -> States:
+    """The same object for as long as the global generators have not moved.
+
+    Reading their states takes longer than a small region does, so this compares their memory.
+    """
+    global _latest
+    python = vars(random)["_inst"]
+    fingerprint = [_memory_of(python).raw, python.gauss_next]
+    if "numpy" in sys.modules:
+        numpy = sys.modules["numpy"].random.mtrand._rand
+        fingerprint += (_memory_of(numpy).raw, _memory_of(numpy._bit_generator).raw)
+    if _latest is None or _latest[0] != fingerprint:
+        _latest = fingerprint, States()
+    return _latest[1]
+
+
+@functools.lru_cache(maxsize=8)
+def _memory_of(value: object) -> "ctypes.Array[ctypes.c_char]":
+    """A view of the object's own fields. The cache keeps the object alive."""
+    header = object.__basicsize__
+    return (ctypes.c_char * (type(value).__basicsize__ - header)).from_address(id(value) + header)

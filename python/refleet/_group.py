@@ -46,7 +46,7 @@ class Group:
             raise ValueError("only a group from init() can be split; use torch's new_group()")
         colors: list[Any] = [None] * self.size
         dist.all_gather_object(colors, color)
-        parts = {
+        parts: dict[int, Any] = {
             each: dist.new_group([rank for rank, other in enumerate(colors) if other == each])
             for each in sorted(set(colors))
         }

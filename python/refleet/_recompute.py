@@ -32,25 +32,24 @@ class Region:
         self._function = function
         self._arguments: Any = (args, kwargs)
         self._reentrant = reentrant
-        self._draws = _foreign_random.States() if preserve_draws else None
+        self._draws = _foreign_random.global_states() if preserve_draws else None
         self.result: Any = None
-        self.inputs: list[torch.Tensor] = []
+        self.inputs: list[torch.Tensor] = [arg for arg in args if isinstance(arg, torch.Tensor)]
         # A replay gets copies of the containers as they are now, whatever the first run adds.
-        self._template = (
-            [_trees.take_tensors(arg, self.inputs) for arg in args],
-            {key: _trees.take_tensors(arg, self.inputs) for key, arg in kwargs.items()},
-        )
+        self._template: Any = None
+        if kwargs or len(self.inputs) < len(args):
+            self.inputs = []
+            self._template = _trees.take_tensors((args, kwargs), self.inputs)
 
     def run(self) -> list[torch.Tensor]:
         (args, kwargs), self._arguments = self._arguments, None
         self.result = self._function(*args, **kwargs)
-        if self._draws is not None and not self._draws.have_moved():
+        if self._draws is not None and self._draws is _foreign_random.global_states():
             self._draws = None
         return self._tensors_in(self.result)
 
     def replay(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        args = [_trees.fill(arg, inputs) for arg in self._template[0]]
-        kwargs = {key: _trees.fill(arg, inputs) for key, arg in self._template[1].items()}
+        args, kwargs = _trees.fill(self._template, inputs) if self._template else (inputs, {})
         present = None
         if self._draws is not None:
             present = _foreign_random.States()
@@ -70,9 +69,12 @@ class Region:
         return getattr(function, "__qualname__", type(function).__name__)
 
     def _tensors_in(self, result: Any) -> list[torch.Tensor]:
+        if not self._reentrant:
+            return []
+        if isinstance(result, torch.Tensor):
+            return [result]
         tensors: list[torch.Tensor] = []
-        if self._reentrant:
-            _trees.take_tensors(result, tensors)
+        _trees.take_tensors(result, tensors)
         return tensors
 
     def start(self, preserve_rng_state: bool, offload: list[bool], partition: Group | None) -> Any:
@@ -83,7 +85,11 @@ class Region:
         )
         # The core keeps this object until backward, and the result's graph keeps the core's.
         result, self.result = self.result, None
-        return _trees.fill(_trees.take_tensors(result, []), outputs) if outputs else result
+        if not outputs:
+            return result
+        if isinstance(result, torch.Tensor):
+            return outputs[0]
+        return _trees.fill(_trees.take_tensors(result, []), outputs)
 
 
 def recompute(

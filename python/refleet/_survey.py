@@ -221,7 +221,7 @@ class Survey:
                 self._items(members, _OUTSIDE, (None, base.__name__))
 
     def _object(self, value: Any, scope: Scope, path: Path) -> None:
-        kind = type(value)
+        kind: Any = type(value)
         is_module = isinstance(value, types.ModuleType)
         is_users = _user_code.is_user_module(value.__name__ if is_module else kind.__module__)
         # A batch of the user's own class is a new object at every step.

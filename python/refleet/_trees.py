@@ -40,6 +40,9 @@ class Slot:
         self.index = index
 
 
+_LEAVES = (Slot, torch.Size, torch.Tensor)
+
+
 def plain_token(value: object) -> Hashable | None:
     """Equal for two plain values exactly if code cannot tell them apart; None for other values."""
     if isinstance(value, _PLAIN) or (
@@ -56,14 +59,14 @@ def map_tree(tree: Any, convert: Callable[[Any], Any], shape: list[object], dept
         raise ValueError(
             f"a step's arguments and results may nest at most {DEEPEST_NESTING} levels deep"
         )
+    if isinstance(tree, _LEAVES):
+        return convert(tree)
 
     def child(item: Any) -> Any:
         return map_tree(item, convert, shape, depth + 1)
 
     kind = type(tree)
     result: Any
-    if isinstance(tree, Slot | torch.Size):
-        return convert(tree)
     if isinstance(tree, tuple | list):
         shape.append((kind, len(tree)))
         items = [child(item) for item in tree]
@@ -114,14 +117,14 @@ def take_tensors(tree: Any, tensors: list[torch.Tensor]) -> Any:
         tensors.append(leaf)
         return Slot(len(tensors) - 1)
 
-    return convert(tree) if isinstance(tree, torch.Tensor) else map_tree(tree, convert, [])
+    return map_tree(tree, convert, [])
 
 
 def fill(template: Any, tensors: Sequence[torch.Tensor]) -> Any:
     def convert(leaf: Any) -> Any:
         return tensors[leaf.index] if isinstance(leaf, Slot) else leaf
 
-    return convert(template) if isinstance(template, Slot) else map_tree(template, convert, [])
+    return map_tree(template, convert, [])
 
 
 def mutable_parts(tree: Any) -> Iterator[dict[Any, Any] | list[Any]]:

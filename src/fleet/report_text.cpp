@@ -112,7 +112,9 @@ std::ostream& operator<<(std::ostream& stream, const Report& report) {
   row("Capture peak", format_bytes(report.capture_peak_bytes));
   row("Recomputed ops", std::format("{}, predicted to add {:.1f}% to the step's time",
                                     report.recomputed_ops, 100 * report.predicted_overhead));
-  return stream << report.details;
+  return stream << report.details
+                << "Sizes are allocated tensor bytes. What an allocator reserves beyond them is "
+                   "not limited.\n";
 }
 
 }  // namespace refleet

@@ -67,6 +67,7 @@ std::vector<std::string> chain_of(const RefinedOpsPattern& pattern, const Progra
     std::ranges::transform(*part, std::back_inserter(chain), bare_name);
   }
   std::vector<std::string> known;
+  known.reserve(program.ops.size() + aliases().size());
   for (const Op& op : program.ops) {
     known.push_back(bare_name(op.name));
   }

@@ -69,8 +69,8 @@ c10::SafePyObject make_function(PyMethodDef& definition, PyObject* self) {
 }  // namespace
 
 std::shared_ptr<void> pack_saved_tensors(detail::Packer packer) {
-  static PyMethodDef pack_definition{"pack", &pack, METH_O, nullptr};
-  static PyMethodDef unpack_definition{"unpack", &unpack, METH_O, nullptr};
+  static PyMethodDef pack_definition{.ml_name = "pack", .ml_meth = &pack, .ml_flags = METH_O};
+  static PyMethodDef unpack_definition{.ml_name = "unpack", .ml_meth = &unpack, .ml_flags = METH_O};
   const py::gil_scoped_acquire gil;
   const auto capsule = py::reinterpret_steal<py::object>(wrap(std::move(packer)));
   at::SavedTensorDefaultHooks::lazy_initialize();

@@ -1,5 +1,6 @@
 #include "runtime/generators.h"
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 #include <ATen/core/Tensor.h>
 
@@ -17,9 +18,17 @@ at::Generator copy_of(at::Generator generator) {
 }
 
 void assign_state(at::Generator target, const at::Generator& source) {
-  const at::Tensor state = source.get_state();
   const std::scoped_lock lock(target.mutex());
-  target.set_state(state);
+  if (!target.device().is_cpu()) {
+    target.set_state(source.get_state());
+    return;
+  }
+  // Several times quicker than by way of a tensor, which a small recomputed region feels.
+  auto& from = *source.get<at::CPUGeneratorImpl>();
+  auto& to = *target.get<at::CPUGeneratorImpl>();
+  to.set_engine(from.engine());
+  to.set_next_float_normal_sample(from.next_float_normal_sample());
+  to.set_next_double_normal_sample(from.next_double_normal_sample());
 }
 
 std::string state_bytes(at::Generator generator) {

@@ -45,11 +45,15 @@ Engine& hooked_engine() {
 
 std::shared_ptr<void> pack_saved_tensors(Packer packer) {
   // An engine that someone else installed, such as Python's in a process that embeds both, stays.
-  // Saved tensors are then simply kept.
   static std::once_flag installed;
   std::call_once(installed, [] {
     if (&Engine::get_default_engine() == &Engine::get_base_engine()) {
       torch::autograd::set_default_engine_stub(&hooked_engine);
+    } else {
+      TORCH_WARN(
+          "another autograd engine, such as Python's, is in place, so refleet's C++ interface "
+          "cannot drop saved tensors: recompute() and captures will save no memory. Call "
+          "them from Python instead.");
     }
   });
   auto outer = std::exchange(current_packer(), std::make_shared<Packer>(std::move(packer)));

@@ -124,7 +124,14 @@ def test_report_and_program_explain_the_plan():
         step.report()
     step(batch())
     text = str(step.report())
-    for part in ("Budget", "Predicted peak", "Plain peak", "Recomputed:", "f32[512, 64] from"):
+    for part in (
+        "Budget",
+        "Predicted peak",
+        "Plain peak",
+        "Recomputed:",
+        "f32[512, 64] from",
+        "allocated tensor bytes",
+    ):
         assert part in text
     assert step.program.count(" recomputed") == step.report().recomputed_ops
     assert "aten::native_batch_norm_backward(" in step.program

@@ -313,7 +313,11 @@ def test_other_generators_are_restored(region):
             noise = torch.rand(32, generator=generator) * random.random() * np.random.rand()
             return model(x * noise)
 
-        way(noisy, way(noisy, rows())).sum().backward()
+        x = way(noisy, way(noisy, rows()))
+        # Every second normal number comes from a spare, and does not move the generator itself.
+        for normal in [np.random.randn] * 2 + [random.gauss] * 2:
+            x = way(lambda x, normal=normal: (x * normal()).sin(), x)
+        x.sum().backward()
         return generator.get_state(), random.random(), np.random.rand()
 
     assert_equals_plain(mlp, scenario, region)

@@ -1,8 +1,14 @@
 """The benchmark's three workloads, at full size."""
 
+import json
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
+import measure
 import refleet as fleet
 import workloads
 from harness import allocator_peak, assert_same, state_of
@@ -57,3 +63,13 @@ def test_equals_plain_and_keeps_the_budget(plain, kind):
     else:
         assert report.recomputed_ops > 0
         assert peak <= TIGHT_BUDGETS[name]
+
+
+def test_resident_memory_follows_the_budget_also_while_compiling():
+    """In a process of its own, with the C library's default settings."""
+    environment = {key: value for key, value in os.environ.items() if "MALLOC" not in key}
+    command = [sys.executable, measure.__file__, "peak", "gpt2", "250MiB"]
+    peaks = json.loads(subprocess.check_output(command, env=environment))
+    assert peaks["allocator"] <= 250 * MIB
+    assert peaks["resident"] <= (1.1 * 250 + 24) * MIB
+    assert peaks["compiling"] <= 350 * MIB

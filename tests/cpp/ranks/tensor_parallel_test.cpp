@@ -30,7 +30,7 @@ struct Reduce : torch::autograd::Function<Reduce<kInForward>> {
 };
 
 struct Block : torch::nn::Module {
-  at::Tensor forward(const at::Tensor& x) {
+  [[nodiscard]] at::Tensor forward(const at::Tensor& x) const {
     at::Tensor hidden = at::gelu(Reduce<false>::apply(x).mm(columns));
     {
       const auto own_stream = get_rng_state_tracker().rng_state();
