@@ -39,11 +39,13 @@ class Change:
         if not isinstance(self.place.container, dict | types.CellType):
             return False
         is_flag = any(_is_flag(value) for value in (self.before, self.after))
-        return is_flag or _holds_tensor(self.after)
+        return is_flag or self.stores_tensors
 
     @property
     def stores_tensors(self) -> bool:
-        return _holds_tensor(self.after)
+        tensors: list[torch.Tensor] = []
+        _trees.take_tensors(self.after, tensors)
+        return bool(tensors)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,13 +81,13 @@ class Snapshot:
         for index, (place, before) in enumerate(zip(self._places, self._entries, strict=True)):
             after = place.read()
             for key in {**before, **after}:
-                change = Change(
-                    index, place, key, before.get(key, MISSING), after.get(key, MISSING)
-                )
-                if not _same(change.before, change.after):
-                    changes.append(change)
-                    if change.is_repeated:
-                        place.write(key, change.before)
+                was, now = before.get(key, MISSING), after.get(key, MISSING)
+                if _same(was, now):
+                    continue
+                change = Change(index, place, key, was, now)
+                changes.append(change)
+                if change.is_repeated:
+                    place.write(key, was)
         return changes
 
 
@@ -134,12 +136,6 @@ def _differs_only_in_tensors(before: Any, after: Any) -> bool:
     if isinstance(before, tuple | list) and isinstance(after, tuple | list):
         return len(before) == len(after) and all(map(_differs_only_in_tensors, before, after))
     return _same(before, after)
-
-
-def _holds_tensor(value: Any) -> bool:
-    tensors: list[torch.Tensor] = []
-    _trees.take_tensors(value, tensors)
-    return bool(tensors)
 
 
 def _is_flag(value: Any) -> bool:

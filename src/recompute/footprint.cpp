@@ -140,22 +140,21 @@ std::optional<std::string> Footprint::replaced_in(const Footprint& replay) const
 
 RewoundBuffers::RewoundBuffers(const Footprint& footprint) {
   const KernelScope kernels;
+  std::vector<c10::Storage> originals;
   for (const Footprint::Outside& outside : footprint.outside()) {
     c10::Storage storage(outside.storage.lock());
     if (outside.is_input || !outside.original || !storage) {
       continue;
     }
+    originals.push_back(outside.original);
     present_.push_back({.storage = storage,
                         .contents = clone_storage(storage),
                         .version_counter = outside.version_counter,
                         .version = outside.version_counter.current_version()});
   }
   // Only now, so that running out of memory above leaves every buffer as it was.
-  for (const Footprint::Outside& outside : footprint.outside()) {
-    if (const c10::Storage storage(outside.storage.lock());
-        !outside.is_input && outside.original && storage) {
-      copy_into(storage, outside.original);
-    }
+  for (std::size_t index = 0; index < present_.size(); ++index) {
+    copy_into(present_[index].storage, originals[index]);
   }
 }
 
