@@ -11,6 +11,7 @@
 #include <unordered_set>
 #include <vector>
 
+#include "runtime/nodes.h"
 #include "runtime/storages.h"
 
 namespace refleet::detail {
@@ -34,8 +35,6 @@ class Leaves {
   void meet_leaves_of(const at::Tensor& loss, const std::function<bool(const at::Tensor&)>& lasts);
 
  private:
-  using NodePointer = decltype(torch::autograd::impl::grad_accumulator(at::Tensor()));
-
   struct Diversion {
     NodePointer accumulator;
     const torch::autograd::FunctionPreHook* hook;

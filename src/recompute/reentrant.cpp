@@ -12,6 +12,8 @@
 #include <functional>
 #include <utility>
 
+#include "runtime/nodes.h"
+
 namespace refleet::detail {
 namespace {
 
@@ -116,7 +118,7 @@ class RecomputeBackward final : public Node {
       throw region_->mismatch(std::format(
           "it used tensors that need gradients {} times, and now {}", num_outputs(), exits.size()));
     }
-    const auto sink = c10::make_intrusive<Sink>();
+    const auto sink = make_node<Sink>();
     for (std::size_t index = 0; index < exits.size(); ++index) {
       sink->divert(*exits[index]);
       if (!task_should_compute_output(index)) {
@@ -204,7 +206,7 @@ std::vector<at::Tensor> run_reentrant(const std::shared_ptr<Region>& region,
     return outputs;
   }
 
-  const auto node = c10::make_intrusive<RecomputeBackward>(region, input_of_output);
+  const auto node = make_node<RecomputeBackward>(region, input_of_output);
   for (const Edge* exit : interior.exits(edges)) {
     node->add_next_edge(*exit);
   }

@@ -6,6 +6,7 @@
 #include <c10/util/StringUtil.h>
 #include <c10/util/accumulate.h>
 #include <torch/csrc/autograd/variable.h>
+#include <torch/version.h>
 
 #include <format>
 #include <utility>
@@ -155,8 +156,25 @@ void seal(c10::StorageImpl& storage, const std::string& message) {
   storage.release_data_and_set_meta_custom_data_ptr_error_msg_(message);
 }
 
+#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 14
+// These versions have no call that undoes seal(). An explicit instantiation may name a private
+// member.
+bool& sealed_flag(c10::StorageImpl& storage);
+
+template <bool c10::StorageImpl::* Flag>
+struct SealedFlag {
+  friend bool& sealed_flag(c10::StorageImpl& storage) { return storage.*Flag; }
+};
+template struct SealedFlag<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
+
+void unseal(c10::StorageImpl& storage) {
+  sealed_flag(storage) = false;
+  storage.get_extra_meta().custom_data_ptr_error_msg_.reset();
+}
+#else
 void unseal(c10::StorageImpl& storage) {
   storage.clear_data_ptr_access_error_msg_();
 }
+#endif
 
 }  // namespace refleet::detail
