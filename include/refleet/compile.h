@@ -93,8 +93,14 @@ class Step {
   /// loss_fn returns, detached. Throws BudgetError or CaptureError with nothing changed.
   template <typename... Arguments>
   auto operator()(const Arguments&... arguments) {
+    return weighted(1, arguments...);
+  }
+
+  /// For a step with an optimizer: the same, with a weight as in its backward().
+  template <typename... Arguments>
+  auto weighted(double weight, const Arguments&... arguments) {
     detail::BoundFunction<Function, std::decay_t<const Arguments>...> bound(loss_fn_, arguments...);
-    return bound.rebuild(core_->run(bound.describe(models_), bound));
+    return bound.rebuild(core_->run(bound.describe(models_), bound, weight));
   }
 
   /// Captures and plans for these arguments, and changes nothing.

@@ -3,6 +3,7 @@
 
 #include <refleet/budget.h>       // IWYU pragma: export
 #include <refleet/compile.h>      // IWYU pragma: export
+#include <refleet/distributed_optimizer.h>  // IWYU pragma: export
 #include <refleet/errors.h>       // IWYU pragma: export
 #include <refleet/group.h>        // IWYU pragma: export
 #include <refleet/options.h>      // IWYU pragma: export

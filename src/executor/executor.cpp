@@ -16,9 +16,10 @@ namespace {
 
 class Run {
  public:
-  Run(const Program& program, std::span<const at::Tensor> inputs)
+  Run(const Program& program, std::span<const at::Tensor> inputs, const GradientSink& sink)
       : program_(program),
         inputs_(inputs),
+        sink_(sink),
         storages_(program.values.size()),
         new_gradients_(inputs.size()),
         states_(program.generator_states) {
@@ -46,11 +47,16 @@ class Run {
         latest_guard_ = std::max(latest_guard_, instruction.op);
       }
       keep_results(op, results);
+    } else if (instruction.weight != kNone) {
+      sink_.add(instruction.weight, tensor(op.operands[0].ref));
     } else {
       accumulate(op, instruction);
     }
     for (const ValueId value : instruction.frees) {
       storages_[value] = {};
+    }
+    for (const Collective& collective : instruction.collectives) {
+      sink_.reduce(collective.bucket);
     }
     return std::nullopt;
   }
@@ -197,6 +203,7 @@ class Run {
 
   const Program& program_;
   std::span<const at::Tensor> inputs_;
+  const GradientSink& sink_;
   /// By value: its latest computation.
   std::vector<c10::Storage> storages_;
   /// By input.
@@ -210,9 +217,10 @@ class Run {
 
 std::variant<std::vector<at::Tensor>, GuardMiss> execute(const Program& program,
                                                          const Schedule& schedule,
-                                                         std::span<const at::Tensor> inputs) {
+                                                         std::span<const at::Tensor> inputs,
+ const GradientSink& sink) {
   const KernelScope kernels;
-  Run run(program, inputs);
+  Run run(program, inputs, sink);
   for (const Instruction& instruction : schedule) {
     if (std::optional<GuardMiss> miss = run.step(instruction)) {
       return std::move(*miss);

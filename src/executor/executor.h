@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstddef>
+#include <functional>
 #include <span>
 #include <string>
 #include <variant>
@@ -20,10 +21,18 @@ struct GuardMiss {
   std::vector<std::string> outcomes;
 };
 
+/// Takes the gradients, and starts the collectives, that the schedule marks for it. Neither comes
+/// before the last guard.
+struct GradientSink {
+  std::function<void(int weight, const at::Tensor& gradient)> add;
+  std::function<void(int bucket)> reduce;
+};
+
 /// Returns the program's outputs, after adding to the inputs' gradients and storing what the step
 /// writes; or the first guard that failed, with nothing changed.
 std::variant<std::vector<at::Tensor>, GuardMiss> execute(const Program& program,
                                                          const Schedule& schedule,
-                                                         std::span<const at::Tensor> inputs);
+                                                         std::span<const at::Tensor> inputs,
+ const GradientSink& sink);
 
 }  // namespace refleet::detail

@@ -14,8 +14,10 @@
 #include "executor/executor.h"
 #include "fleet/binding.h"
 #include "fleet/program_cache.h"
+#include "fleet/program_training.h"
 #include "fleet/report_text.h"
 #include "fleet/sizes.h"
+#include "passes/raw_program.h"
 #include "program/comparison.h"
 #include "program/printer.h"
 #include "runtime/memory_meter.h"
@@ -82,44 +84,29 @@ bool has_gradients(const Call& call) {
 
 class CompiledStep::Core {
  public:
-  explicit Core(const CompileOptions& options) : options_(options) {
+  explicit Core(const CompileOptions& options)
+      : options_(settle_options(options)), training_(options.optimizer.core) {
     if (options.verify_every && *options.verify_every < 1) {
       throw std::invalid_argument(std::format(
           "verify_every is {}; give a number of steps from 1 up, or none", *options.verify_every));
     }
   }
 
-  Returned run(const StepCall& described, StepFunction& function) {
+  Returned run(const StepCall& described, StepFunction& function, double weight) {
     const std::unique_lock turn = take_turn();
-    const Call call = begin(described, function);
-    CachedProgram* program = latest_valid(call);
-    bool captured = false;
-    // Guards that differ between runs on the same data could otherwise send us round for ever.
-    for (std::size_t tries = 0;; ++tries) {
-      if (program == nullptr || is_due_for_check(call, *program) ||
-          tries > ProgramCache::kCapacity) {
-        program = &capture_and_match(call, program);
-        captured = true;
-      }
-      auto outcome = attempt(call, *program);
-      if (auto* returned = std::get_if<Returned>(&outcome)) {
-        ++call.family->steps;
-        note_step(call, *program, captured);
-        return std::move(*returned);
-      }
-      const GuardMiss& miss = std::get<GuardMiss>(outcome);
-      if (captured) {
-        refuse_unsettled(latest().second.program.ops[miss.op].label());
-      }
-      program = cache_.expecting(*call.family, miss.outcomes);
-    }
+    return training_.run(described, function, weight, [this](const auto& call, auto& wrapped) {
+      return run_program(begin(call, wrapped));
+    });
   }
 
   void prepare(const StepCall& described, StepFunction& function) {
     const std::unique_lock turn = take_turn();
-    const Call call = begin(described, function);
-    CachedProgram* program = latest_valid(call);
-    make_ready(call, program != nullptr ? *program : capture_and_match(call, nullptr));
+    training_.prepare(described, function, [this](const auto& extended, auto& wrapped) {
+      const Call call = begin(extended, wrapped);
+      CachedProgram* program = latest_valid(call);
+      make_ready(call, program != nullptr ? *program : capture_and_match(call, nullptr));
+      return Returned();
+    });
   }
 
   void reset() {
@@ -143,7 +130,7 @@ class CompiledStep::Core {
   std::string program() const {
     const std::unique_lock turn = take_turn();
     const PlannedProgram& planned = latest().second;
-    return print_program(planned.program, planned.schedule);
+    return training_.frame(print_program(planned.program, planned.schedule));
   }
 
  private:
@@ -155,6 +142,30 @@ class CompiledStep::Core {
           .at({});
     }
     return std::unique_lock(mutex_);
+  }
+
+  Returned run_program(const Call& call) {
+    CachedProgram* program = latest_valid(call);
+    bool captured = false;
+    // Guards that differ between runs on the same data could otherwise send us round for ever.
+    for (std::size_t tries = 0;; ++tries) {
+      if (program == nullptr || is_due_for_check(call, *program) ||
+          tries > ProgramCache::kCapacity) {
+        program = &capture_and_match(call, program);
+        captured = true;
+      }
+      auto outcome = attempt(call, *program);
+      if (auto* returned = std::get_if<Returned>(&outcome)) {
+        ++call.family->steps;
+        note_step(call, *program, captured);
+        return std::move(*returned);
+      }
+      const GuardMiss& miss = std::get<GuardMiss>(outcome);
+      if (captured) {
+        refuse_unsettled(latest().second.program.ops[miss.op].label());
+      }
+      program = cache_.expecting(*call.family, miss.outcomes);
+    }
   }
 
   std::pair<const CachedProgram&, const PlannedProgram&> latest() const {
@@ -302,9 +313,11 @@ class CompiledStep::Core {
     if (!cached.planned || !cached.planned->suits(*inputs)) {
       const std::optional<std::int64_t> budget = budget_for(cached.capture);
       const DistributedStrategy& strategy = options_.strategy;
-      PlannedProgram planned = plan_program(
-          program, *inputs, budget,
-          strategy.recompute ? strategy.recompute_configs : RecomputeConfigs(), cache_.plans());
+      const PassOptions passes{
+          .recompute = strategy.recompute ? strategy.recompute_configs : RecomputeConfigs(),
+          .optimizes = !strategy.without_graph_optimization,
+          .weight_of_input = training_.weights_of(*inputs)};
+      PlannedProgram planned = plan_program(program, *inputs, budget, passes, cache_.plans());
       if (budget && planned.plan.peak > *budget) {
         throw BudgetError(
             std::format("no plan fits the memory budget of {} ({} bytes). The smallest found needs "
@@ -315,6 +328,7 @@ class CompiledStep::Core {
                         describe_peak(planned)),
             planned.plan.peak);
       }
+      add_all_reduces(planned.schedule, training_.reduced_buckets());
       cached.planned = std::move(planned);
       cached.budget_bytes = budget == kUnlimitedBytes ? std::nullopt : budget;
     }
@@ -329,7 +343,7 @@ class CompiledStep::Core {
     const auto meter = MemoryMeter::start(
         program.device,
         cached.budget_bytes.value_or(std::max(capture_allowance(), planned.plan.peak)));
-    auto outcome = execute(program, planned.schedule, inputs);
+    auto outcome = execute(program, planned.schedule, inputs, training_.sink());
     if (auto* miss = std::get_if<GuardMiss>(&outcome)) {
       return std::move(*miss);
     }
@@ -362,6 +376,7 @@ class CompiledStep::Core {
   }
 
   CompileOptions options_;
+  ProgramTraining training_;
   mutable std::mutex mutex_;
   ProgramCache cache_;
   int captures_in_a_row_ = 0;
@@ -373,8 +388,8 @@ CompiledStep::CompiledStep(const CompileOptions& options)
 
 CompiledStep::~CompiledStep() = default;
 
-Returned CompiledStep::run(const StepCall& call, StepFunction& function) {
-  return core_->run(call, function);
+Returned CompiledStep::run(const StepCall& call, StepFunction& function, double weight) {
+  return core_->run(call, function, weight);
 }
 
 void CompiledStep::prepare(const StepCall& call, StepFunction& function) {

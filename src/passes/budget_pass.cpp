@@ -72,25 +72,27 @@ bool PlannedProgram::suits(std::span<const at::Tensor> inputs) const {
 }
 
 PlannedProgram plan_program(const Program& captured, std::span<const at::Tensor> inputs,
-                            std::optional<std::int64_t> budget, const RecomputeConfigs& configs,
+                            std::optional<std::int64_t> budget, const PassOptions& passes,
                             std::span<const PlannedProgram* const> earlier) {
   PlannedProgram planned;
   Program& program = planned.program = captured;
-  mark_segments(program, configs);
+  mark_segments(program, passes.recompute);
   defer_gradients(program);
-  const plan::Graph plain_graph = PlanProblem(program, inputs).graph();
+  const ProblemOptions problem_options{.weight_of_input = passes.weight_of_input,
+                                       .reuses_buffers = passes.optimizes};
+  const plan::Graph plain_graph = PlanProblem(program, inputs, problem_options).graph();
   const plan::Simulation plain = plan::validate(plain_graph, plan::given_order(plain_graph));
   planned.plain_seconds = plain.cost;
-  if (!budget || plain.peak > *budget) {
+  if (passes.optimizes && (!budget || plain.peak > *budget)) {
     pack_masks(program);
   }
   verify(program);
 
-  const PlanProblem problem(program, inputs);
+  const PlanProblem problem(program, inputs, problem_options);
   planned.graph = problem.graph();
   planned.room_for_gradient.assign(inputs.size(), true);
   for (const Op& op : program.ops) {
-    if (!op.handle) {
+    if (!op.handle && (passes.weight_of_input.empty() || passes.weight_of_input[op.leaf] == kNone)) {
       planned.room_for_gradient[op.leaf] = !inputs[op.leaf].grad().defined();
     }
   }

@@ -40,11 +40,19 @@ struct PlannedProgram {
   [[nodiscard]] bool suits(std::span<const at::Tensor> inputs) const;
 };
 
+struct PassOptions {
+  RecomputeConfigs recompute;
+  /// False leaves out every rewrite that neither the marks nor the budget ask for.
+  bool optimizes = true;
+  /// As in ProblemOptions.
+  std::vector<int> weight_of_input;
+};
+
 /// With no `budget`, finds the smallest peak that at most doubles the time. A plan over the budget
 /// means that none fits. `earlier` are other plans of the same step, the latest first. Marked
 /// segments are recomputed as marked if the budget is unlimited, and else are the search's start.
 PlannedProgram plan_program(const Program& captured, std::span<const at::Tensor> inputs,
-                            std::optional<std::int64_t> budget, const RecomputeConfigs& configs,
+                            std::optional<std::int64_t> budget, const PassOptions& passes,
                             std::span<const PlannedProgram* const> earlier);
 
 }  // namespace refleet::detail

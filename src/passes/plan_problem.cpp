@@ -16,6 +16,8 @@ constexpr double kSecondsPerInstruction = 1e-6;
 constexpr double kSecondsPerCopiedByte = 2e-10;
 /// A gradient may be copied into its weight's layout. ATen transposes a matrix through one tile.
 constexpr plan::Bytes kTransposeTileElements = 60 * 60;
+/// For the scalars and short messages that go with handing a gradient to an optimizer.
+constexpr plan::Bytes kMessageBytes = 2048;
 
 /// A capture times each op once, with cold caches and page faults. Calls that look alike share the
 /// best of their times.
@@ -42,10 +44,21 @@ std::vector<double> steady_seconds(const Program& program) {
   return seconds;
 }
 
+/// A gradient that goes into a sum may first be widened to float32, or laid out like its weight.
+plan::Bytes bytes_to_hand_over(const Geometry& gradient, const at::Tensor& weight) {
+  const auto element_bytes = static_cast<plan::Bytes>(c10::elementSize(gradient.dtype));
+  if (element_bytes >= 4 && weight.strides() == c10::IntArrayRef(gradient.strides)) {
+    return kMessageBytes;
+  }
+  return kMessageBytes +
+         ((gradient.numel() + kTransposeTileElements) * std::max<plan::Bytes>(element_bytes, 4));
+}
+
 }  // namespace
 
-PlanProblem::PlanProblem(const Program& program, std::span<const at::Tensor> inputs)
-    : program_(program), graph_values_(program.values.size(), kNone) {
+PlanProblem::PlanProblem(const Program& program, std::span<const at::Tensor> inputs,
+                         const ProblemOptions& options)
+    : program_(program), options_(options), graph_values_(program.values.size(), kNone) {
   for (const GeneratorUse& use : program.generators) {
     generator_state_bytes_ =
         std::max(generator_state_bytes_, std::ssize(state_bytes(use.generator)));
@@ -54,9 +67,13 @@ PlanProblem::PlanProblem(const Program& program, std::span<const at::Tensor> inp
   std::vector<bool> has_gradient(inputs.size());
   for (const Op& op : program.ops) {
     const bool makes_gradient =
-        !op.handle && !has_gradient[op.leaf] && !inputs[op.leaf].grad().defined();
-    reuses_.push_back(op.handle || makes_gradient ? find_reuse(program, op, inputs) : std::nullopt);
+        !op.handle && weight_of(op) == kNone && !has_gradient[op.leaf] && !inputs[op.leaf].grad().defined();
+    const bool may_reuse = op.handle ? options.reuses_buffers : makes_gradient;
+    reuses_.push_back(may_reuse ? find_reuse(program, op, inputs) : std::nullopt);
     plan::Node node = make_node(op);
+    if (weight_of(op) != kNone) {
+      node.temporary = bytes_to_hand_over(op.operands[0].ref.geometry, inputs[op.leaf]);
+    }
     node.cost = seconds[graph_.nodes.size()];
     if (makes_gradient) {
       has_gradient[op.leaf] = true;
@@ -73,6 +90,10 @@ PlanProblem::PlanProblem(const Program& program, std::span<const at::Tensor> inp
 
 plan::Bytes PlanProblem::counted_bytes(ValueId value) const {
   return program_.values[value].device == program_.device ? program_.values[value].bytes : 0;
+}
+
+int PlanProblem::weight_of(const Op& op) const {
+  return op.handle || options_.weight_of_input.empty() ? kNone : options_.weight_of_input[op.leaf];
 }
 
 plan::ValueId PlanProblem::add_value(ValueId value, plan::Bytes bytes) {
@@ -191,6 +212,7 @@ Schedule PlanProblem::to_schedule(const plan::Schedule& nodes,
     }
     Instruction& instruction = schedule.emplace_back();
     instruction.op = nodes[step];
+    instruction.weight = weight_of(program_.ops[instruction.op]);
     for (const plan::ValueId value : simulation.freed[step]) {
       instruction.frees.push_back(program_values_[value]);
     }

@@ -15,11 +15,18 @@
 
 namespace refleet::detail {
 
+struct ProblemOptions {
+  /// By input, or empty: the weight whose sum takes its gradient, or kNone.
+  std::vector<int> weight_of_input;
+  bool reuses_buffers = true;
+};
+
 /// Node i is op i. One more node at the end stands for handing out the results.
 class PlanProblem {
  public:
-  /// Gradients that do not exist yet in `inputs` count against the budget.
-  PlanProblem(const Program& program, std::span<const at::Tensor> inputs);
+  /// Gradients that do not exist yet in `inputs` count against the budget, unless a sum takes them.
+  PlanProblem(const Program& program, std::span<const at::Tensor> inputs,
+              const ProblemOptions& options);
 
   [[nodiscard]] const plan::Graph& graph() const { return graph_; }
   /// The program's value behind one of the graph's, or kNone for a gradient.
@@ -36,8 +43,10 @@ class PlanProblem {
   void add_order();
   void add_final_node();
   [[nodiscard]] plan::Bytes counted_bytes(ValueId value) const;
+  [[nodiscard]] int weight_of(const Op& op) const;
 
   const Program& program_;
+  ProblemOptions options_;
   plan::Graph graph_;
   /// By the program's value: the graph's, or kNone for those that exist before the step.
   std::vector<plan::ValueId> graph_values_;

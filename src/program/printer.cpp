@@ -96,6 +96,9 @@ std::string print_program(const Program& program, const Schedule& schedule) {
       text += std::format(" reuses(%{})", instruction.reused);
     }
     text += op.origin.empty() ? "\n" : std::format("  # {}\n", op.origin);
+    for (const Collective& collective : instruction.collectives) {
+      text += collective.text + '\n';
+    }
     ran[id] = true;
   }
   for (const Input& input : program.inputs) {

@@ -4,11 +4,19 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "program/program.h"
 
 namespace refleet::detail {
+
+/// Starts the all-reduce of one bucket of gradients.
+struct Collective {
+  int bucket = 0;
+  /// For people.
+  std::string text;
+};
 
 struct Instruction {
   OpId op = kNone;
@@ -17,6 +25,10 @@ struct Instruction {
   /// The dying operand that takes the result, or kNone, and the overload that writes it there.
   ValueId reused = kNone;
   std::optional<c10::OperatorHandle> overload;
+  /// For a gradient that goes to an optimizer's window, in place of `.grad`: the weight's index.
+  int weight = kNone;
+  /// They follow the op.
+  std::vector<Collective> collectives;
 };
 
 using Schedule = std::vector<Instruction>;

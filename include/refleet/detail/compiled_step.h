@@ -19,7 +19,8 @@ class CompiledStep {
   CompiledStep& operator=(const CompiledStep&) = delete;
   ~CompiledStep();
 
-  Returned run(const StepCall& call, StepFunction& function);
+  /// `weight` is the micro-batch's, for a step that has an optimizer.
+  Returned run(const StepCall& call, StepFunction& function, double weight);
   void prepare(const StepCall& call, StepFunction& function);
   void reset();
 

@@ -31,6 +31,9 @@ class Models {
 
   /// Adds the modules' tensors, modes and options to the call.
   void describe(StepCall& call) const;
+  [[nodiscard]] const std::vector<std::shared_ptr<torch::nn::Module>>& modules() const {
+    return modules_;
+  }
 
  private:
   template <typename List>

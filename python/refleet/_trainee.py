@@ -1,0 +1,85 @@
+"""The user's optimizer and model, as the core wants them."""
+
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from refleet import _native
+
+_KINDS = {
+    torch.optim.SGD: _native.OptimizerKind.SGD,
+    torch.optim.Adam: _native.OptimizerKind.ADAM,
+    torch.optim.AdamW: _native.OptimizerKind.ADAM,
+}
+_UNUSUAL_SETTINGS = ("dampening", "amsgrad", "maximize", "differentiable")
+
+_OwnTensors = Callable[[torch.nn.Module], Iterable[tuple[str, torch.Tensor]]]
+
+
+class Trainee:
+    """The Python half of the core's Trainee."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, models: list[torch.nn.Module]) -> None:
+        self.optimizer = optimizer
+        self.name = type(optimizer).__name__
+        # A subclass has an update of its own, which a strategy must not replace unasked.
+        self.kind = _KINDS.get(type(optimizer), _native.OptimizerKind.OTHER)
+        if isinstance(optimizer, torch.optim.LBFGS):
+            self.kind = _native.OptimizerKind.LBFGS
+        self._models = models
+
+    def groups(self) -> list[_native.ParameterGroup]:
+        return [self._describe(group) for group in self.optimizer.param_groups]
+
+    def step(self, closure: Callable[[], Any] | None) -> None:
+        if closure is None:
+            self.optimizer.step()
+        else:
+            self.optimizer.step(closure)
+
+    def take_velocity(self, parameter: torch.Tensor) -> Any:
+        return self.optimizer.state.pop(parameter, {}).get("momentum_buffer")
+
+    def parameters(self) -> list[_native.NamedTensor]:
+        if self._models:
+            return self._named(lambda module: module.named_parameters(recurse=False))
+        return [
+            _native.NamedTensor(name, parameter, False)
+            for group in self.optimizer.param_groups
+            for name, parameter in zip(group.get("param_names", ()), group["params"], strict=False)
+        ]
+
+    def buffers(self) -> list[_native.NamedTensor]:
+        return self._named(lambda module: module.named_buffers(recurse=False))
+
+    def warn(self, message: str) -> None:
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
+
+    def _describe(self, group: dict[str, Any]) -> _native.ParameterGroup:
+        settings: dict[str, Any] = {}
+        if self.kind == _native.OptimizerKind.SGD:
+            settings = {"momentum": float(group["momentum"]), "nesterov": bool(group["nesterov"])}
+        elif self.kind == _native.OptimizerKind.ADAM:
+            settings = dict(zip(("beta1", "beta2"), map(float, group["betas"]), strict=True))
+            settings["eps"] = float(group["eps"])
+        if settings:
+            settings["weight_decay"] = float(group["weight_decay"])
+            settings["unusual_setting"] = next(filter(group.get, _UNUSUAL_SETTINGS), "")
+        return _native.ParameterGroup(list(group["params"]), float(group.get("lr") or 0), **settings)
+
+    def _named(self, own_tensors: _OwnTensors) -> list[_native.NamedTensor]:
+        found: dict[int, _native.NamedTensor] = {}
+        for number, model in enumerate(self._models):
+            prefix = str(number) if len(self._models) > 1 else ""
+            for path, module in model.named_modules(prefix=prefix):
+                in_norm = "Norm" in type(module).__name__
+                for name, tensor in own_tensors(module):
+                    if torch.nn.parameter.is_lazy(tensor):
+                        raise ValueError(
+                            f"the lazy module '{path}' has no shape yet; run one forward first"
+                        )
+                    named = _native.NamedTensor(f"{path}.{name}".lstrip("."), tensor, in_norm)
+                    found.setdefault(id(tensor), named)
+        return list(found.values())

@@ -1,0 +1,112 @@
+#include <refleet/distributed_optimizer.h>
+
+#include <stdexcept>
+#include <utility>
+
+#include "fleet/libtorch_trainee.h"
+#include "fleet/optimizer_core.h"
+
+namespace refleet {
+namespace {
+
+using torch::optim::Optimizer;
+
+const Optimizer& present(const std::unique_ptr<Optimizer>& optimizer) {
+  if (!optimizer) {
+    throw std::invalid_argument("the optimizer is a null pointer");
+  }
+  if (dynamic_cast<const DistributedOptimizer*>(optimizer.get()) != nullptr) {
+    throw std::invalid_argument("the optimizer has a strategy already; put every switch in one");
+  }
+  return *optimizer;
+}
+
+}  // namespace
+
+detail::OptimizerHandle::OptimizerHandle(DistributedOptimizer* optimizer)
+    : core(optimizer != nullptr ? optimizer->core_ : nullptr) {}
+
+DistributedOptimizer::DistributedOptimizer(std::unique_ptr<Optimizer> optimizer,
+                                           const DistributedStrategy& strategy,
+                                           const detail::Models& model,
+                                           const OptimizerOptions& options)
+    : Optimizer(std::vector<torch::optim::OptimizerParamGroup>(),
+                present(optimizer).defaults().clone()) {
+  // add_param_group() would take options that equal a fresh object's for unset ones.
+  param_groups_ = std::vector(optimizer->param_groups());
+  trainee_ = std::make_shared<detail::LibTorchTrainee>(std::move(optimizer), model);
+  trainee_->follow(this);
+  core_ = std::make_shared<detail::OptimizerCore>(
+      trainee_, strategy, options.group ? *options.group : init(), options.max_grad_norm);
+}
+
+DistributedOptimizer::DistributedOptimizer(DistributedOptimizer&& other) noexcept
+    : Optimizer(std::move(static_cast<Optimizer&>(other))),
+      trainee_(std::move(other.trainee_)),
+      core_(std::move(other.core_)) {
+  if (trainee_) {
+    trainee_->follow(this);
+  }
+}
+
+DistributedOptimizer::~DistributedOptimizer() {
+  if (trainee_) {
+    trainee_->follow(nullptr);
+  }
+}
+
+std::shared_ptr<void> DistributedOptimizer::autocast() const {
+  return core_->enter_forward();
+}
+
+void DistributedOptimizer::backward(const at::Tensor& loss, double weight) {
+  core_->backward(loss, weight, [](const at::Tensor& scaled) { scaled.backward(); });
+}
+
+at::Tensor DistributedOptimizer::step(LossClosure closure) {
+  return core_->step(closure);
+}
+
+bool DistributedOptimizer::minimize(const at::Tensor& loss, double weight) {
+  backward(loss, weight);
+  step();
+  zero_grad();
+  return core_->updater().has_updated();
+}
+
+bool DistributedOptimizer::flush() {
+  core_->flush();
+  return core_->updater().has_updated();
+}
+
+void DistributedOptimizer::synchronize() {
+  core_->synchronize();
+}
+
+std::vector<std::string> DistributedOptimizer::applied() const {
+  return core_->composition().applied;
+}
+
+std::map<std::string, std::string> DistributedOptimizer::inactive() const {
+  return core_->composition().inactive;
+}
+
+OptimizerStats DistributedOptimizer::stats() const {
+  return core_->updater().stats();
+}
+
+void DistributedOptimizer::save(torch::serialize::OutputArchive& archive) const {
+  core_->require_no_own_state();
+  trainee_->optimizer().save(archive);
+}
+
+void DistributedOptimizer::load(torch::serialize::InputArchive& archive) {
+  core_->require_no_own_state();
+  Optimizer& wrapped = trainee_->optimizer();
+  wrapped.load(archive);
+  for (std::size_t index = 0; index < param_groups_.size(); ++index) {
+    param_groups_[index].set_options(wrapped.param_groups()[index].options().clone());
+  }
+}
+
+}  // namespace refleet

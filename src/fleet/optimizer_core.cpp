@@ -1,0 +1,419 @@
+#include "fleet/optimizer_core.h"
+
+#include <c10/util/StringUtil.h>
+#include <refleet/errors.h>
+
+#include <algorithm>
+#include <cmath>
+#include <format>
+#include <stdexcept>
+#include <utility>
+
+#include "fleet/region_settings.h"
+#include "fleet/start_up.h"
+#include "runtime/op_tap.h"
+
+namespace refleet::detail {
+namespace {
+
+constexpr double kMebibyte = 1 << 20;
+
+c10::Device device_of(const std::vector<ParameterGroup>& groups) {
+  for (const ParameterGroup& group : groups) {
+    if (!group.parameters.empty()) {
+      return group.parameters.front().device();
+    }
+  }
+  throw std::invalid_argument("the optimizer has no parameters");
+}
+
+std::optional<c10::ScalarType> weight_dtype(const DistributedStrategy& strategy) {
+  const AmpConfigs& amp = strategy.amp_configs;
+  const bool is_pure = strategy.amp && (amp.use_pure_fp16 || amp.use_pure_bf16);
+  return is_pure ? std::optional(amp_dtype(amp)) : std::nullopt;
+}
+
+bool needs_window(const DistributedStrategy& strategy, int ranks) {
+  const bool is_local = ranks == 1 || strategy.localsgd || strategy.adaptive_localsgd;
+  return !is_local || strategy.gradient_merge || scales_loss(strategy) || weight_dtype(strategy);
+}
+
+WindowSettings window_settings(const DistributedStrategy& strategy) {
+  const auto bytes = [&](double mebibytes) {
+    constexpr double kMost = 0x1p40;
+    return strategy.fuse_all_reduce_ops
+               ? static_cast<std::int64_t>(std::min(mebibytes, kMost) * kMebibyte)
+               : 0;
+  };
+  return {.bucket_sizes = {.bytes = bytes(strategy.fuse_grad_size_in_MB),
+                           .last_bytes = bytes(strategy.last_comm_group_size_MB)},
+          .merges = strategy.gradient_merge,
+          .averages_micro_batches = !strategy.gradient_merge || strategy.gradient_merge_configs.avg,
+          .averages_ranks = strategy.gradient_scale_configs.scale_strategy == "avg",
+          .sends_half =
+              strategy.fp16_allreduce && !strategy.localsgd && !strategy.adaptive_localsgd};
+}
+
+void require_no_capture() {
+  if (OpTap::is_open()) {
+    throw CaptureError(
+        "cannot capture the step: its loss function uses the optimizer. Only return the loss, and "
+        "give the optimizer to compile as `optimizer`.");
+  }
+}
+
+}  // namespace
+
+OptimizerCore::OptimizerCore(std::shared_ptr<Trainee> trainee, const DistributedStrategy& strategy,
+                             const Group& group, std::optional<double> max_grad_norm)
+    : trainee_(std::move(trainee)),
+      max_grad_norm_(max_grad_norm),
+      device_(device_of(trainee_->groups())),
+      exchange_(group, device_),
+      regions_at_set_up_(regions_run()) {
+  // First, so that whatever is refused below is refused on every rank.
+  exchange_.require_same(describe_set_up(strategy, max_grad_norm, *trainee_, trainee_->groups()));
+  composition_ = compose(strategy, exchange_.size());
+  const DistributedStrategy& active = composition_.strategy;
+  const std::vector<ParameterGroup> groups = checked_groups();
+  if (active.lars || active.lamb) {
+    LayerwiseRule(active).require_usable(groups);
+  }
+  if (active.amp) {
+    cast_lists_ =
+        make_cast_lists(active.amp_configs.custom_white_list, active.amp_configs.custom_black_list);
+  }
+  const std::vector<NamedTensor> newcomers = weights_.newcomers(groups, *trainee_);
+  require_usable(newcomers);
+  warn_of_idle_settings();
+
+  start_up_program_ = run_start_up(shared_tensors(*trainee_, groups), exchange_);
+  updater_.emplace(active, max_grad_norm, *trainee_, weights_, exchange_, device_);
+  admit(newcomers);
+  if (const auto half = weight_dtype(active)) {
+    for (const NamedTensor& parameter : trainee_->parameters()) {
+      // A trainable one that is not ours needs its precision for another optimizer.
+      if (!parameter.tensor.requires_grad()) {
+        cast_to_half(parameter, *half);
+      }
+    }
+  }
+}
+
+std::vector<ParameterGroup> OptimizerCore::checked_groups() {
+  std::vector<ParameterGroup> groups = trainee_->groups();
+  require_suitable(composition_, max_grad_norm_, *trainee_, groups);
+  return groups;
+}
+
+void OptimizerCore::require_usable(const std::vector<NamedTensor>& newcomers) const {
+  const DistributedStrategy& strategy = composition_.strategy;
+  for (const auto& [name, tensor, in_norm] : newcomers) {
+    if (tensor.device() != device_) {
+      throw std::invalid_argument(std::format(
+          "the parameter '{}' is on {}, and the first on {}; use one optimizer for each device",
+          name, tensor.device().str(), device_.str()));
+    }
+    const char* kind = unusual_kind(tensor);
+    if (kind != nullptr && (exchange_.size() > 1 || needs_window(strategy, 1))) {
+      throw std::invalid_argument(std::format(
+          "the parameter '{}' is a {} tensor, whose gradients cannot be merged or reduced; use a "
+          "plain dense one",
+          name, kind));
+    }
+    if (tensor.scalar_type() == at::kHalf && scales_loss(strategy) && !weight_dtype(strategy)) {
+      throw std::invalid_argument(
+          std::format("the parameter '{}' is float16, in which unscaled gradients underflow; keep "
+                      "it in float32, or set amp_configs.use_pure_fp16",
+                      name));
+    }
+  }
+}
+
+void OptimizerCore::admit(const std::vector<NamedTensor>& newcomers) {
+  const DistributedStrategy& strategy = composition_.strategy;
+  weights_.add(newcomers, weight_dtype(strategy));
+  updater_->admit_weights();
+  if (needs_window(strategy, exchange_.size())) {
+    window_ = std::make_unique<Window>(weights_, exchange_, window_settings(strategy));
+  }
+}
+
+void OptimizerCore::warn_of_idle_settings() const {
+  for (const auto& [name, reason] : composition_.inactive) {
+    trainee_->warn(std::format("{} is inactive: {}", name, reason));
+  }
+  const DistributedStrategy& strategy = composition_.strategy;
+  if (strategy.lars || strategy.lamb) {
+    for (const std::string& part : LayerwiseRule(strategy).idle_exclusions(trainee_->parameters())) {
+      trainee_->warn(
+          std::format("exclude_from_weight_decay has '{}', which is in no parameter's name", part));
+    }
+  }
+}
+
+void OptimizerCore::require_no_own_state() const {
+  std::vector<std::string> keepers = composition_.applied;
+  std::erase_if(keepers, [&](const std::string& name) {
+    const DistributedStrategy& strategy = composition_.strategy;
+    return name == "recompute" || name == "fp16_allreduce" ||
+           (name == "gradient_merge" && micro_batches_ == 0) ||
+           (name == "amp" && !scales_loss(strategy) && !weight_dtype(strategy));
+  });
+  if (!keepers.empty()) {
+    throw std::runtime_error(
+        std::format("the state of {} cannot be saved or loaded yet, and a run would not resume "
+                    "as it stopped. The wrapped optimizer can save its own part",
+                    c10::Join(" and ", keepers)));
+  }
+}
+
+std::shared_ptr<void> OptimizerCore::enter_forward() const {
+  const DistributedStrategy& strategy = composition_.strategy;
+  auto scopes = std::make_shared<std::pair<std::shared_ptr<void>, std::shared_ptr<void>>>();
+  if (strategy.amp) {
+    scopes->first = enter_autocast(device_.type(), amp_dtype(strategy.amp_configs), cast_lists_);
+  }
+  if (strategy.recompute && strategy.recompute_configs.enable_offload) {
+    scopes->second = offload_regions();
+  }
+  return scopes;
+}
+
+void OptimizerCore::require_eager_recompute() {
+  const RecomputeConfigs& configs = composition_.strategy.recompute_configs;
+  if (!composition_.strategy.recompute) {
+    return;
+  }
+  const bool has_budget = rule_of(configs.memory_budget).kind != BudgetRule::Kind::kNone;
+  if (has_budget || (!configs.checkpoints.empty() && !trainee_->has_eager_checkpoints())) {
+    throw std::invalid_argument(
+        std::format("recompute_configs.{} needs a program; give this optimizer to compile, or mark "
+                    "regions with recompute() instead",
+                    has_budget ? "memory_budget" : "checkpoints, in C++,"));
+  }
+  if (std::exchange(regions_at_set_up_, std::nullopt) == regions_run()) {
+    trainee_->warn(
+        "recompute is on, but forward has recomputed nothing. Name checkpoints, mark regions with "
+        "recompute(), or compile the step with a memory budget");
+  }
+}
+
+bool OptimizerCore::has_gradients() const {
+  return std::ranges::any_of(trainee_->groups(), [](const ParameterGroup& group) {
+    return std::ranges::any_of(group.parameters,
+                               [](const at::Tensor& parameter) { return parameter.grad().defined(); });
+  });
+}
+
+void OptimizerCore::zero_grad() const {
+  for (const Weight& weight : weights_.all()) {
+    weight.parameter.mutable_grad().reset();
+  }
+}
+
+void OptimizerCore::begin(double weight) {
+  if (!std::isfinite(weight) || weight < 0) {
+    throw std::invalid_argument(
+        std::format("a micro-batch's weight is {}; it must be finite, and not negative", weight));
+  }
+  const DistributedStrategy& strategy = composition_.strategy;
+  const int length = strategy.gradient_merge ? strategy.gradient_merge_configs.k_steps : 1;
+  const bool follows_result = is_closed_ && has_gradients();
+  if (follows_result && (length > 1 || weight != 1 || batch_.weight != 1)) {
+    throw std::runtime_error(std::format(
+        "this update has all {} of its micro-batches; call step() before the next backward, or "
+        "raise gradient_merge_configs.k_steps",
+        length));
+  }
+  prepare(weight, /*closes=*/micro_batches_ + 1 == length);
+}
+
+void OptimizerCore::prepare(double weight, bool closes) {
+  require_no_capture();
+  hooks_.reset();
+  if (const auto newcomers = weights_.newcomers(checked_groups(), *trainee_); !newcomers.empty()) {
+    if (micro_batches_ > 0) {
+      throw std::runtime_error(
+          std::format("the parameter '{}' became trainable in the middle of a window of "
+                      "micro-batches; call flush() before you add or unfreeze parameters",
+                      newcomers.front().name));
+    }
+    exchange_.require_same(describe_tensors(newcomers));
+    require_usable(newcomers);
+    start_up_program_ += run_start_up(newcomers, exchange_);
+    admit(newcomers);
+  }
+  batch_ = {.weight = weight,
+            .closes = closes,
+            .sharing = updater_->sharing(),
+            .loss_scale = updater_->scaler() ? updater_->scaler()->scale() : 1,
+            .follows_result = is_closed_};
+  if (window_) {
+    window_->prepare(batch_);
+  }
+}
+
+void OptimizerCore::end(const at::Tensor& loss) {
+  if (window_) {
+    try {
+      window_->finish();
+    } catch (...) {
+      fail();
+      throw;
+    }
+  } else if (batch_.weight == 0) {
+    zero_grad();
+  }
+  if (micro_batches_ == 0) {
+    total_weight_ = 0;
+    total_loss_.reset();
+  }
+  if (composition_.strategy.adaptive_localsgd && batch_.weight > 0) {
+    const at::Tensor share = loss.detach().to(at::kFloat).sum().mul(batch_.weight);
+    total_loss_ = total_loss_.defined() ? total_loss_.add(share) : share;
+  }
+  total_weight_ += batch_.weight;
+  micro_batches_ = batch_.closes ? 0 : micro_batches_ + 1;
+  is_closed_ = batch_.closes;
+  awaits_step_ = true;
+}
+
+void OptimizerCore::fail() {
+  hooks_.reset();
+  if (window_ && window_->abandon()) {
+    is_closed_ = false;
+    if (std::exchange(micro_batches_, 0) > 0) {
+      trainee_->warn("a backward has failed, so this update's earlier micro-batches were dropped");
+    }
+  }
+}
+
+void OptimizerCore::backward(const at::Tensor& loss, double weight, const Backward& run) {
+  if (!loss.defined() || loss.numel() != 1 || !loss.requires_grad()) {
+    throw std::invalid_argument(
+        "the loss must be a scalar that requires a gradient; reduce it with mean() or sum(), and "
+        "compute it outside no_grad");
+  }
+  require_eager_recompute();
+  begin(weight);
+  const at::Tensor scaled = updater_->scaler() ? updater_->scaler()->scaled(loss) : loss;
+  try {
+    if (window_) {
+      window_->open();
+      hooks_ = std::make_unique<GradientHooks>(weights_, *window_, scaled, met_nested_backward_);
+    }
+    run(scaled);
+  } catch (...) {
+    fail();
+    throw;
+  }
+  if (hooks_) {
+    hooks_->end_backward();
+    met_nested_backward_ = hooks_->met_nesting();
+  }
+  end(loss);
+}
+
+/// Counts what the user's own loss.backward() left in `.grad` as a micro-batch.
+void OptimizerCore::take_plain_backward() {
+  if (hooks_ && std::exchange(hooks_, nullptr)->met_stray_gradient()) {
+    zero_grad();
+    throw std::runtime_error(
+        "another backward added to the gradients between the optimizer's backward() and step(), "
+        "and was neither scaled nor reduced. They were dropped. Pass every loss to the optimizer");
+  }
+  if (awaits_step_) {
+    return;
+  }
+  const DistributedStrategy& strategy = composition_.strategy;
+  if (has_gradients() && (scales_loss(strategy) || strategy.adaptive_localsgd)) {
+    throw std::runtime_error(std::format(
+        "{} needs the loss; call the optimizer's backward(loss) in place of loss.backward()",
+        strategy.adaptive_localsgd ? "adaptive_localsgd" : "amp's loss scaling"));
+  }
+  require_eager_recompute();
+  begin(has_gradients() ? 1 : 0);
+  end({});
+}
+
+void OptimizerCore::update() {
+  const std::vector<ParameterGroup> groups = checked_groups();
+  if (const auto newcomers = weights_.newcomers(groups, *trainee_); window_) {
+    for (const NamedTensor& newcomer : newcomers) {
+      if (newcomer.tensor.grad().defined()) {
+        throw std::runtime_error(std::format(
+            "the parameter '{}' joined the optimizer between backward and step; add it earlier",
+            newcomer.name));
+      }
+    }
+  }
+  is_closed_ = false;
+  updater_->update(groups,
+                   total_loss_.defined() ? total_loss_.item<double>() / total_weight_ : NAN);
+}
+
+at::Tensor OptimizerCore::step(const Trainee::Closure& closure) {
+  require_no_capture();
+  if (trainee_->kind() == Trainee::Kind::kLbfgs) {
+    return step_lbfgs(closure);
+  }
+  at::Tensor loss;
+  if (closure) {
+    const c10::AutoGradMode recording(true);
+    loss = closure();
+  }
+  take_plain_backward();
+  awaits_step_ = false;
+  if (is_closed_) {
+    update();
+  } else {
+    updater_->note_no_update();
+  }
+  return loss;
+}
+
+/// Every rank must see the same loss as well, to take the same path.
+at::Tensor OptimizerCore::step_lbfgs(const Trainee::Closure& closure) {
+  if (!closure) {
+    throw std::invalid_argument(std::format(
+        "{} evaluates the loss itself; call step() with a closure that computes it and its gradients",
+        trainee_->optimizer_name()));
+  }
+  const bool averages = composition_.strategy.gradient_scale_configs.scale_strategy == "avg";
+  at::Tensor first;
+  updater_->update_by([&] {
+    const at::Tensor own = closure();
+    take_plain_backward();
+    awaits_step_ = is_closed_ = false;
+    const double weighed = batch_.weight > 0 ? batch_.weight * own.item<double>() : 0;
+    const Exchange::Numbers sums =
+        exchange_.meet(Exchange::Purpose::kUpdate, {weighed, batch_.weight});
+    const at::Tensor loss =
+        own.detach().clone().fill_(sums[0] / sums[1] * (averages ? 1 : exchange_.size()));
+    first = first.defined() ? first : loss;
+    return loss;
+  });
+  return first;
+}
+
+void OptimizerCore::flush() {
+  require_no_capture();
+  if (awaits_step_) {
+    take_plain_backward();
+  }
+  awaits_step_ = false;
+  if (!is_closed_) {
+    if (micro_batches_ == 0 && updater_->sharing() == Sharing::kAlone) {
+      updater_->note_no_update();
+      return;
+    }
+    prepare(0, /*closes=*/true);
+    end({});
+    awaits_step_ = false;
+  }
+  update();
+  zero_grad();
+}
+
+}  // namespace refleet::detail

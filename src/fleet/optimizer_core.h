@@ -1,0 +1,97 @@
+// A distributed optimizer, as C++ and Python, eager mode and programs all share it.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <refleet/detail/trainee.h>
+#include <refleet/group.h>
+#include <refleet/strategy.h>
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "fleet/composition.h"
+#include "optim/exchange.h"
+#include "optim/gradient_hooks.h"
+#include "optim/updater.h"
+#include "optim/weights.h"
+#include "optim/window.h"
+#include "runtime/autocast_scope.h"
+
+namespace refleet::detail {
+
+/// Counts micro-batches into windows, and hands each finished window to the updater.
+class OptimizerCore {
+ public:
+  using Backward = std::function<void(const at::Tensor& loss)>;
+
+  /// Throws std::invalid_argument, on every rank and with nothing changed.
+  OptimizerCore(std::shared_ptr<Trainee> trainee, const DistributedStrategy& strategy,
+                const Group& group, std::optional<double> max_grad_norm);
+
+  [[nodiscard]] const Composition& composition() const { return composition_; }
+  [[nodiscard]] const Weights& weights() const { return weights_; }
+  [[nodiscard]] const Updater& updater() const { return *updater_; }
+  [[nodiscard]] const std::string& start_up_program() const { return start_up_program_; }
+  /// Null where gradients simply accumulate in `.grad`.
+  [[nodiscard]] Window* window() { return window_.get(); }
+  [[nodiscard]] bool reduces_gradients() const { return updater_->sharing() == Sharing::kReduced; }
+  /// Throws std::runtime_error if the strategy keeps state beside the user's optimizer's.
+  void require_no_own_state() const;
+
+  /// What forward runs under, until the result is dropped.
+  [[nodiscard]] std::shared_ptr<void> enter_forward() const;
+  void backward(const at::Tensor& loss, double weight, const Backward& run);
+  /// Returns the closure's result.
+  at::Tensor step(const Trainee::Closure& closure);
+  void flush();
+  void synchronize() { updater_->synchronize(); }
+  void zero_grad() const;
+
+  /// One micro-batch: begin(), which a failure may follow without harm; its gradients, into the
+  /// window or `.grad`; then end(), or fail() if anything before it threw.
+  void begin(double weight);
+  void end(const at::Tensor& loss);
+  void fail();
+
+ private:
+  void require_usable(const std::vector<NamedTensor>& newcomers) const;
+  void admit(const std::vector<NamedTensor>& newcomers);
+  std::vector<ParameterGroup> checked_groups();
+  void warn_of_idle_settings() const;
+  void require_eager_recompute();
+  [[nodiscard]] bool has_gradients() const;
+  void prepare(double weight, bool closes);
+  void take_plain_backward();
+  at::Tensor step_lbfgs(const Trainee::Closure& closure);
+  void update();
+
+  std::shared_ptr<Trainee> trainee_;
+  std::optional<double> max_grad_norm_;
+  c10::Device device_;
+  Exchange exchange_;
+  Composition composition_;
+  std::shared_ptr<const CastLists> cast_lists_;
+  Weights weights_;
+  std::optional<Updater> updater_;
+  std::unique_ptr<Window> window_;
+  std::string start_up_program_;
+  /// The latest eager backward's, until step().
+  std::unique_ptr<GradientHooks> hooks_;
+  bool met_nested_backward_ = false;
+  /// How many regions had run at set-up, until the first eager backward has looked.
+  std::optional<std::int64_t> regions_at_set_up_;
+
+  MicroBatch batch_;
+  /// Of the window so far. The loss is a weighted sum, kept only for adaptive LocalSGD.
+  std::int64_t micro_batches_ = 0;
+  double total_weight_ = 0;
+  at::Tensor total_loss_;
+  bool is_closed_ = false;
+  bool awaits_step_ = false;
+};
+
+}  // namespace refleet::detail

@@ -1,0 +1,70 @@
+#include "fleet/start_up.h"
+
+#include <c10/util/StringUtil.h>
+
+#include <format>
+#include <unordered_set>
+
+#include "fleet/strategy_text.h"
+#include "optim/weights.h"
+#include "runtime/storages.h"
+
+namespace refleet::detail {
+
+std::vector<NamedTensor> shared_tensors(const Trainee& trainee,
+                                        const std::vector<ParameterGroup>& groups) {
+  std::vector<NamedTensor> tensors;
+  std::unordered_set<const c10::TensorImpl*> seen;
+  for (const std::vector<NamedTensor>& list :
+       {trainee.parameters(), name_by_place(groups), trainee.buffers()}) {
+    for (const NamedTensor& named : list) {
+      if (seen.insert(named.tensor.unsafeGetTensorImpl()).second) {
+        tensors.push_back(named);
+      }
+    }
+  }
+  return tensors;
+}
+
+std::string describe_tensors(const std::vector<NamedTensor>& tensors) {
+  std::string text;
+  for (const auto& [name, tensor, in_norm] : tensors) {
+    const char* kind = unusual_kind(tensor);
+    text += std::format("{}: {}", name, kind != nullptr ? kind : Geometry::of(tensor).type_name());
+    if (kind == nullptr && !tensor.is_contiguous()) {
+      text += std::format(" with strides {}", c10::Join(", ", tensor.strides()));
+    }
+    text += tensor.requires_grad() ? ", trainable\n" : "\n";
+  }
+  return text;
+}
+
+std::string describe_set_up(DistributedStrategy strategy, std::optional<double> max_grad_norm,
+                            const Trainee& trainee, const std::vector<ParameterGroup>& groups) {
+  // Ranks may have different memory, and plan differently.
+  strategy.recompute_configs.memory_budget = {};
+  std::string text = std::format("{}the end of the strategy\nmax_grad_norm {}\n{}{}\n",
+                                 to_prototxt(strategy), max_grad_norm.value_or(0),
+                                 describe_tensors(shared_tensors(trainee, groups)),
+                                 trainee.optimizer_name());
+  for (const ParameterGroup& group : groups) {
+    text += std::format("a group of {} parameters with lr {}, weight decay {}, momentum {}\n",
+                        group.parameters.size(), group.lr, group.weight_decay,
+                        group.momentum + group.beta1);
+  }
+  return text + describe_tensors(name_by_place(groups));
+}
+
+std::string run_start_up(const std::vector<NamedTensor>& tensors, const Exchange& exchange) {
+  std::string text;
+  for (const auto& [name, tensor, in_norm] : tensors) {
+    if (exchange.size() > 1 && unusual_kind(tensor) == nullptr) {
+      exchange.broadcast(tensor);
+      text += std::format("refleet::broadcast({}: {}, root=0)\n", name,
+                          Geometry::of(tensor).type_name());
+    }
+  }
+  return text;
+}
+
+}  // namespace refleet::detail

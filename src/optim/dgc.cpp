@@ -1,0 +1,127 @@
+#include "optim/dgc.h"
+
+#include <ATen/ops/cat.h>
+#include <ATen/ops/zeros.h>
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+#include <limits>
+
+#include "kernels/largest.h"
+
+namespace refleet::detail {
+namespace {
+
+constexpr std::int64_t kFewestCompressed = 16384;
+constexpr float kDefaultSparsity = 0.999F;
+
+bool is_compressed(const at::Tensor& parameter) {
+  return parameter.scalar_type() == at::kFloat && parameter.numel() >= kFewestCompressed &&
+         parameter.numel() <= std::numeric_limits<std::int32_t>::max();
+}
+
+/// In float32, as Fleet has it.
+std::int64_t count_to_send(std::int64_t numel, float sparsity) {
+  const auto count = static_cast<std::int64_t>(static_cast<float>(numel) * (1 - sparsity));
+  return std::clamp<std::int64_t>(count, 1, numel);
+}
+
+at::Tensor flat_zeros(const at::Tensor& parameter) {
+  return at::zeros({parameter.numel()}, parameter.options());
+}
+
+}  // namespace
+
+float Dgc::sparsity_at(std::int64_t update) const {
+  const std::int64_t stairs = std::ssize(configs_.sparsity);
+  if (stairs == 0) {
+    return kDefaultSparsity;
+  }
+  const std::int64_t stair = (update - configs_.rampup_begin_step) * stairs / configs_.rampup_step;
+  return static_cast<float>(configs_.sparsity[std::min(stair, stairs - 1)]);
+}
+
+/// The positions and then the values' bits, as int32.
+at::Tensor Dgc::compress(const Compressed& weight, const State& state) {
+  const ParameterGroup& group = *weight.group;
+  const at::Tensor gradient =
+      (group.weight_decay == 0 ? weight.gradient
+                               : weight.gradient.add(weight.parameter, group.weight_decay))
+          .reshape(-1);
+  if (group.nesterov) {
+    state.residual.add_(state.velocity.add_(gradient).mul_(group.momentum)).add_(gradient);
+  } else {
+    state.residual.add_(state.velocity.mul_(group.momentum).add_(gradient));
+  }
+  const at::Tensor positions = largest_positions(state.residual, weight.count);
+  const at::Tensor indices = positions.to(at::kLong);
+  const at::Tensor values = state.residual.index_select(0, indices);
+  state.residual.index_fill_(0, indices, 0);
+  state.velocity.index_fill_(0, indices, 0);
+  return at::cat({positions, values.view(at::kInt)});
+}
+
+void Dgc::apply(const std::vector<Compressed>& weights, const at::Tensor& messages) {
+  std::int64_t offset = 0;
+  for (const Compressed& weight : weights) {
+    const at::Tensor sum = flat_zeros(weight.parameter);
+    // Rank by rank, so that every rank rounds alike.
+    for (const at::Tensor& message : messages.unbind()) {
+      sum.index_add_(0, message.narrow(0, offset, weight.count),
+                     message.narrow(0, offset + weight.count, weight.count).view(at::kFloat));
+    }
+    weight.parameter.add_(sum.view(weight.parameter.sizes()),
+                          -weight.group->lr / static_cast<double>(messages.size(0)));
+    offset += 2 * weight.count;
+  }
+}
+
+void Dgc::update(std::int64_t update, const std::vector<ParameterGroup>& groups,
+                 const Weights& weights, Trainee& trainee, Exchange& exchange) {
+  states_.resize(weights.all().size());
+  std::vector<Compressed> compressed;
+  std::vector<at::Tensor> dense;
+  std::vector<at::Tensor> messages;
+  for (const ParameterGroup& group : groups) {
+    for (const at::Tensor& parameter : group.parameters) {
+      const int index = weights.index_of(parameter);
+      if (index == Weights::kAbsent || !parameter.grad().defined()) {
+        continue;
+      }
+      if (!is_compressed(parameter)) {
+        dense.push_back(parameter.grad());
+        continue;
+      }
+      State& state = states_[index];
+      if (!state.residual.defined()) {
+        const at::Tensor velocity = trainee.take_velocity(parameter);
+        state = {.velocity = velocity.defined() ? velocity.reshape(-1) : flat_zeros(parameter),
+                 .residual = flat_zeros(parameter)};
+      }
+      compressed.push_back({.group = &group,
+                            .parameter = parameter,
+                            .gradient = parameter.grad(),
+                            .count = count_to_send(parameter.numel(), sparsity_at(update))});
+      messages.push_back(compress(compressed.back(), state));
+    }
+  }
+  exchange.sum(dense);
+  for (const at::Tensor& gradient : dense) {
+    gradient.div_(exchange.size());
+  }
+  if (!messages.empty()) {
+    apply(compressed, exchange.gather(at::cat(messages)));
+  }
+
+  const auto show_gradients = c10::make_scope_exit([&] {
+    for (const Compressed& weight : compressed) {
+      weight.parameter.mutable_grad() = weight.gradient;
+    }
+  });
+  for (const Compressed& weight : compressed) {
+    weight.parameter.mutable_grad().reset();
+  }
+  trainee.step({});
+}
+
+}  // namespace refleet::detail

@@ -1,0 +1,57 @@
+// What an optimizer's ranks send each other.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <refleet/group.h>
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "comm/collectives.h"
+
+namespace refleet::detail {
+
+/// Counts bytes, and once a collective has failed refuses to start another.
+class Exchange {
+ public:
+  enum class Purpose : std::uint8_t { kSetUp, kGradients, kUpdate, kAverage, kSynchronize };
+  using Numbers = std::array<double, 4>;
+
+  Exchange(Group group, c10::Device device) : group_(std::move(group)), device_(device) {}
+
+  [[nodiscard]] int size() const { return group_.size(); }
+  [[nodiscard]] std::int64_t bytes_sent() const { return bytes_sent_; }
+  /// Ranks that have not ended equally many windows cannot meet.
+  void count_window() { ++windows_; }
+
+  /// Returns the sums of the ranks' numbers. Every series of collectives starts with one, so ranks
+  /// that are out of step all throw here, before they could mix up each other's messages.
+  Numbers meet(Purpose purpose, const Numbers& numbers = {});
+  /// Throws std::invalid_argument on every rank, quoting the first line that differs. Its bytes
+  /// are not counted.
+  void require_same(const std::string& description);
+
+  [[nodiscard]] Wait start_sum(const at::Tensor& flat);
+  /// In place, in a few large messages. `in_half` sends float32 as float16 wherever that is finite.
+  void sum(const std::vector<at::Tensor>& tensors, bool in_half = false);
+  /// Every rank's flat tensor as one row, on the group's device.
+  at::Tensor gather(const at::Tensor& flat);
+  /// From rank 0. Its bytes are not counted.
+  void broadcast(const at::Tensor& tensor) const;
+
+ private:
+  Wait watched(const std::function<Wait()>& start, const at::Tensor& sent);
+  void sum_joined(const std::vector<at::Tensor>& tensors, bool in_half);
+
+  Group group_;
+  c10::Device device_;
+  std::int64_t windows_ = 0;
+  std::int64_t bytes_sent_ = 0;
+  bool broken_ = false;
+};
+
+}  // namespace refleet::detail

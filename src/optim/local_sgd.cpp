@@ -1,0 +1,75 @@
+#include "optim/local_sgd.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace refleet::detail {
+namespace {
+
+constexpr std::int64_t kLongestPeriod = 16;
+
+}  // namespace
+
+LocalSgd::LocalSgd(const DistributedStrategy& strategy)
+    : adapts_(strategy.adaptive_localsgd),
+      sends_half_(strategy.fp16_allreduce),
+      first_period_(adapts_ ? strategy.adaptive_localsgd_configs.init_k_steps
+                            : strategy.localsgd_configs.k_steps),
+      period_(first_period_),
+      begin_(adapts_ ? strategy.adaptive_localsgd_configs.begin_step
+                     : strategy.localsgd_configs.begin_step) {}
+
+void LocalSgd::take_snapshots(const Weights& weights) {
+  while (snapshots_.size() < weights.all().size()) {
+    const Weight& weight = weights.all()[snapshots_.size()];
+    const at::Tensor& data = weight.master.defined() ? weight.master : weight.parameter;
+    snapshots_.push_back(data.detach().to(c10::promoteTypes(data.scalar_type(), at::kFloat),
+                                          /*non_blocking=*/false, /*copy=*/true));
+  }
+}
+
+void LocalSgd::after_update(const Weights& weights, Exchange& exchange, double loss, double lr) {
+  ++updates_;
+  if (!start_ && std::isfinite(loss) && loss > 0 && lr > 0) {
+    start_ = {.loss = loss, .lr = lr};
+  }
+  if (updates_ > begin_ && updates_ - averaged_at_ < period_) {
+    return;
+  }
+  const Progress start = start_.value_or(Progress{.loss = NAN, .lr = NAN});
+  const Exchange::Numbers sums =
+      exchange.meet(Exchange::Purpose::kAverage, {start.loss, start.lr, loss, lr});
+  average(weights, exchange);
+  if (adapts_ && updates_ > begin_) {
+    adapt(sums);
+  }
+}
+
+/// Wang and Joshi's rule (AdaComm, 2019). Where it has no answer, the period stays.
+void LocalSgd::adapt(const Exchange::Numbers& sums) {
+  const auto [first_loss, first_lr, loss, lr] = sums;
+  const double period =
+      std::ceil(static_cast<double>(first_period_) * std::sqrt(first_lr * loss / (lr * first_loss)));
+  if (!std::isnan(period) && std::isfinite(loss)) {
+    const auto longest = static_cast<double>(std::max(kLongestPeriod, first_period_));
+    period_ = static_cast<std::int64_t>(std::clamp(period, 1.0, longest));
+  }
+}
+
+/// Sending the changes keeps a weight that no rank moved as it is, and suits half precision.
+void LocalSgd::average(const Weights& weights, Exchange& exchange) {
+  std::vector<at::Tensor> changes;
+  changes.reserve(snapshots_.size());
+  for (std::size_t index = 0; index < snapshots_.size(); ++index) {
+    changes.push_back(snapshots_[index].sub(weights.all()[index].parameter));
+  }
+  exchange.sum(changes, sends_half_);
+  for (std::size_t index = 0; index < snapshots_.size(); ++index) {
+    const at::Tensor& parameter = weights.all()[index].parameter;
+    parameter.copy_(snapshots_[index].sub_(changes[index].div_(exchange.size())));
+    snapshots_[index].copy_(parameter);
+  }
+  averaged_at_ = updates_;
+}
+
+}  // namespace refleet::detail

@@ -1,0 +1,180 @@
+#include "optim/updater.h"
+
+#include <cmath>
+#include <format>
+#include <stdexcept>
+
+#include "optim/clip.h"
+
+namespace refleet::detail {
+namespace {
+
+constexpr std::int64_t kMostHopelessUpdates = 10;
+
+}  // namespace
+
+c10::ScalarType amp_dtype(const AmpConfigs& configs) {
+  return configs.use_pure_bf16 ? at::kBFloat16 : static_cast<c10::ScalarType>(configs.dtype);
+}
+
+bool scales_loss(const DistributedStrategy& strategy) {
+  const AmpConfigs& configs = strategy.amp_configs;
+  return strategy.amp && amp_dtype(configs) == at::kHalf &&
+         (configs.use_dynamic_loss_scaling || configs.init_loss_scaling != 1);
+}
+
+Updater::Updater(const DistributedStrategy& strategy, std::optional<double> max_grad_norm,
+                 Trainee& trainee, const Weights& weights, Exchange& exchange, c10::Device device)
+    : trainee_(trainee),
+      weights_(weights),
+      exchange_(exchange),
+      max_grad_norm_(max_grad_norm),
+      sends_half_(strategy.fp16_allreduce) {
+  if (scales_loss(strategy)) {
+    const c10::NoGradGuard no_grad;
+    scaler_.emplace(strategy.amp_configs, device);
+    statistics_.emplace().remember(trainee.buffers());
+  }
+  if (strategy.lars || strategy.lamb) {
+    layerwise_.emplace(strategy);
+  }
+  if (strategy.dgc) {
+    dgc_.emplace(strategy.dgc_configs);
+  }
+  if (strategy.localsgd || strategy.adaptive_localsgd) {
+    local_sgd_.emplace(strategy);
+  }
+}
+
+Sharing Updater::sharing() const {
+  if (exchange_.size() == 1 || local_sgd_) {
+    return Sharing::kAlone;
+  }
+  return dgc_ && dgc_->compresses_at(stats_.updates) ? Sharing::kWeighed : Sharing::kReduced;
+}
+
+OptimizerStats Updater::stats() const {
+  OptimizerStats stats = stats_;
+  stats.loss_scale = scaler_ ? scaler_->scale() : 1;
+  stats.grad_norm = norm_.defined() ? std::optional(norm_.item<double>()) : std::nullopt;
+  stats.bytes_sent = exchange_.bytes_sent();
+  return stats;
+}
+
+void Updater::admit_weights() {
+  if (local_sgd_) {
+    local_sgd_->take_snapshots(weights_);
+  }
+}
+
+std::vector<at::Tensor> Updater::gradients() const {
+  std::vector<at::Tensor> found;
+  for (const Weight& weight : weights_.all()) {
+    if (weight.parameter.grad().defined()) {
+      found.push_back(weight.parameter.grad());
+    }
+  }
+  return found;
+}
+
+bool Updater::is_finite(std::size_t gradient_count) {
+  if (sharing() == Sharing::kWeighed) {
+    const auto count = static_cast<double>(gradient_count);
+    const Exchange::Numbers sums =
+        exchange_.meet(Exchange::Purpose::kUpdate, {norm_.item<double>(), count, count * count});
+    if (sums[1] * sums[1] != sums[2] * exchange_.size()) {
+      throw std::runtime_error(
+          "under dgc, gradients were cleared between backward and step on some ranks only; clear "
+          "the same ones on all");
+    }
+    return std::isfinite(sums[0]);
+  }
+  const bool is_tested = scaler_ || dgc_ || (sends_half_ && !local_sgd_);
+  return !is_tested || std::isfinite(norm_.item<double>());
+}
+
+void Updater::apply(const std::vector<ParameterGroup>& groups,
+                    const std::vector<at::Tensor>& gradients) {
+  const bool compresses = sharing() == Sharing::kWeighed;
+  if (max_grad_norm_) {
+    // Each rank's share of the mean is held to max_grad_norm / sqrt(ranks), as in DGC's paper.
+    clip(gradients, norm_, *max_grad_norm_ * (compresses ? std::sqrt(exchange_.size()) : 1));
+  }
+  if (compresses) {
+    dgc_->update(stats_.updates, groups, weights_, trainee_, exchange_);
+  } else if (layerwise_) {
+    layerwise_->update(groups, weights_);
+  } else {
+    trainee_.step({});
+  }
+  ++stats_.updates;
+  stats_.updated = true;
+}
+
+void Updater::note_outcome(bool finite) {
+  stats_.skipped_steps += finite ? 0 : 1;
+  hopeless_ = finite || (scaler_ && scaler_->can_fall()) ? 0 : hopeless_ + 1;
+  if (scaler_) {
+    scaler_->note(finite);
+    if (finite) {
+      statistics_->remember(trainee_.buffers());
+    } else {
+      statistics_->repair(trainee_.buffers());
+    }
+  }
+}
+
+void Updater::update(const std::vector<ParameterGroup>& groups, double loss) {
+  const c10::NoGradGuard no_grad;
+  if (layerwise_) {
+    layerwise_->require_usable(groups);
+  }
+  stats_.updated = false;
+  const std::vector<at::Tensor> present = gradients();
+  const MastersInPlace masters(weights_);
+  if (!present.empty()) {
+    norm_ = total_norm(present);
+    const bool finite = is_finite(present.size());
+    if (finite) {
+      apply(groups, present);
+    }
+    note_outcome(finite);
+  }
+  exchange_.count_window();
+  if (local_sgd_) {
+    local_sgd_->after_update(weights_, exchange_, loss, groups.front().lr);
+  }
+  if (hopeless_ >= kMostHopelessUpdates) {
+    throw std::runtime_error(std::format(
+        "the gradients have not been finite for {} updates in a row, with no lower loss scale to "
+        "try. Those updates were skipped. Look for a NaN in the data or the loss, lower the "
+        "learning rate, or use bfloat16",
+        hopeless_));
+  }
+}
+
+void Updater::update_by(const Trainee::Closure& closure) {
+  stats_.updated = false;
+  trainee_.step(closure);
+  if (const std::vector<at::Tensor> present = gradients(); !present.empty()) {
+    norm_ = total_norm(present);
+  }
+  exchange_.count_window();
+  ++stats_.updates;
+  stats_.updated = true;
+}
+
+void Updater::synchronize() {
+  if (exchange_.size() == 1) {
+    return;
+  }
+  const c10::NoGradGuard no_grad;
+  exchange_.meet(Exchange::Purpose::kSynchronize);
+  if (local_sgd_) {
+    const MastersInPlace masters(weights_);
+    local_sgd_->average(weights_, exchange_);
+  }
+  unify_buffers(trainee_.buffers(), exchange_);
+}
+
+}  // namespace refleet::detail

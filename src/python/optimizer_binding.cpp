@@ -1,0 +1,135 @@
+#include <pybind11/stl.h>
+
+#include <memory>
+#include <tuple>
+#include <utility>
+
+#include "fleet/optimizer_core.h"
+#include "python/bindings.h"
+#include "python/held.h"
+
+namespace py = pybind11;
+
+namespace refleet::python {
+namespace {
+
+using detail::NamedTensor;
+using detail::OptimizerCore;
+using detail::ParameterGroup;
+using detail::Trainee;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+/// Forwards to a `refleet._trainee.Trainee`. Its methods take the GIL themselves. The Python
+/// optimizer owns that object, so that the collector can see every cycle through it.
+class PythonTrainee final : public Trainee {
+ public:
+  explicit PythonTrainee(py::handle trainee)
+      : trainee_(py::module_::import("weakref").attr("proxy")(trainee)),
+        kind_(trainee.attr("kind").cast<Kind>()),
+        name_(trainee.attr("name").cast<std::string>()) {}
+
+  [[nodiscard]] Kind kind() const override { return kind_; }
+  [[nodiscard]] std::string optimizer_name() const override { return name_; }
+  [[nodiscard]] std::vector<ParameterGroup> groups() override {
+    return call<std::vector<ParameterGroup>>("groups");
+  }
+  void step(const Closure& closure) override {
+    const py::gil_scoped_acquire gil;
+    call<void>("step", closure ? py::object(py::cpp_function(closure, WithoutGil())) : py::none());
+  }
+  at::Tensor take_velocity(const at::Tensor& parameter) override {
+    return call<std::optional<at::Tensor>>("take_velocity", parameter).value_or(at::Tensor());
+  }
+  [[nodiscard]] std::vector<NamedTensor> parameters() const override {
+    return call<std::vector<NamedTensor>>("parameters");
+  }
+  [[nodiscard]] std::vector<NamedTensor> buffers() const override {
+    return call<std::vector<NamedTensor>>("buffers");
+  }
+  [[nodiscard]] bool has_eager_checkpoints() const override { return true; }
+  void warn(const std::string& message) const override { call<void>("warn", message); }
+
+ private:
+  template <typename Result, typename... Arguments>
+  Result call(const char* method, const Arguments&... arguments) const {
+    const py::gil_scoped_acquire gil;
+    return trainee_.get().attr(method)(arguments...).template cast<Result>();
+  }
+
+  Held trainee_;
+  Kind kind_;
+  std::string name_;
+};
+
+struct ForwardScope {
+  std::shared_ptr<void> scope;
+};
+
+void bind_trainee(py::module_& module) {
+  py::enum_<Trainee::Kind>(module, "OptimizerKind")
+      .value("SGD", Trainee::Kind::kSgd)
+      .value("ADAM", Trainee::Kind::kAdam)
+      .value("LBFGS", Trainee::Kind::kLbfgs)
+      .value("OTHER", Trainee::Kind::kOther);
+  py::class_<ParameterGroup>(module, "ParameterGroup")
+      .def(py::init<std::vector<at::Tensor>, double, double, double, bool, double, double, double,
+                    std::string>(),
+           py::arg("parameters"), py::arg("lr"), py::arg("weight_decay") = 0,
+           py::arg("momentum") = 0, py::arg("nesterov") = false, py::arg("beta1") = 0,
+           py::arg("beta2") = 0, py::arg("eps") = 0, py::arg("unusual_setting") = "");
+  py::class_<NamedTensor>(module, "NamedTensor").def(py::init<std::string, at::Tensor, bool>());
+}
+
+void bind_core(py::module_& module) {
+  py::class_<ForwardScope>(module, "ForwardScope").def("close", [](ForwardScope& self) {
+    self.scope.reset();
+  });
+  py::class_<OptimizerCore, std::shared_ptr<OptimizerCore>>(module, "OptimizerCore")
+      .def(py::init([](py::handle trainee, const DistributedStrategy& strategy, const Group& group,
+                       std::optional<double> max_grad_norm) {
+        const auto own = std::make_shared<PythonTrainee>(trainee);
+        const py::gil_scoped_release released;
+        return std::make_shared<OptimizerCore>(own, strategy, group, max_grad_norm);
+      }))
+      .def("enter_forward",
+           [](const OptimizerCore& core) { return ForwardScope{.scope = core.enter_forward()}; })
+      .def(
+          "backward",
+          [](OptimizerCore& core, const at::Tensor& loss, double weight, py::handle run) {
+            core.backward(loss, weight, [run](const at::Tensor& scaled) {
+              const py::gil_scoped_acquire gil;
+              run(scaled);
+            });
+          },
+          WithoutGil())
+      .def(
+          "step",
+          [](OptimizerCore& core, py::handle closure) {
+            const Trainee::Closure evaluate = [closure] {
+              const py::gil_scoped_acquire gil;
+              return closure().cast<at::Tensor>();
+            };
+            return core.step(closure.is_none() ? nullptr : evaluate);
+          },
+          WithoutGil())
+      .def("flush", &OptimizerCore::flush, WithoutGil())
+      .def("synchronize", &OptimizerCore::synchronize, WithoutGil())
+      .def("require_no_own_state", &OptimizerCore::require_no_own_state)
+      .def("applied", [](const OptimizerCore& core) { return core.composition().applied; })
+      .def("inactive", [](const OptimizerCore& core) { return core.composition().inactive; })
+      .def("has_updated", [](const OptimizerCore& core) { return core.updater().has_updated(); })
+      .def("stats", [](const OptimizerCore& core) {
+        const OptimizerStats stats = core.updater().stats();
+        return std::tuple(stats.updated, stats.updates, stats.skipped_steps, stats.loss_scale,
+                          stats.grad_norm, stats.bytes_sent);
+      });
+}
+
+}  // namespace
+
+void bind_optimizer(py::module_& module) {
+  bind_trainee(module);
+  bind_core(module);
+}
+
+}  // namespace refleet::python
