@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import numbers
 import threading
 import warnings
 from collections.abc import Callable, Iterable
@@ -13,7 +12,7 @@ import torch
 from refleet import _changes, _checkpoints, _native, _trees
 from refleet._capture import Capture, Layout
 from refleet._errors import refusal
-from refleet._strategy import DistributedStrategy, to_native
+from refleet._strategy import DistributedStrategy, budget_text, to_native
 from refleet._survey import CALLED_BY_TORCH, Survey
 
 P = ParamSpec("P")
@@ -165,16 +164,6 @@ def _require_plain_tensors(tensors: list[torch.Tensor]) -> None:
             )
 
 
-def _budget_text(budget: object) -> str:
-    if budget is None:
-        return "none"
-    if isinstance(budget, bool) or not isinstance(budget, str | numbers.Real):
-        raise TypeError(
-            f'memory_budget must be bytes, text such as "1.5GiB", or None, not {budget!r}'
-        )
-    return str(budget)
-
-
 def compile(
     loss_fn: Callable[P, R],
     model: torch.nn.Module | Iterable[torch.nn.Module],
@@ -219,7 +208,7 @@ def compile(
     if not isinstance(strategy, DistributedStrategy):
         raise TypeError(f"strategy must be a DistributedStrategy, not {type(strategy).__name__}")
     core = _native.CompiledStep(
-        _budget_text(memory_budget), exact, to_native(strategy), verify_every, fallback
+        budget_text(memory_budget), exact, to_native(strategy), verify_every, fallback
     )
     checkpoints = list(strategy.recompute_configs["checkpoints"]) if strategy.recompute else []
     _checkpoints.find(models, checkpoints)

@@ -1,46 +1,16 @@
 #include "cli/read_file.h"
 
-#include <array>
-#include <cerrno>
 #include <format>
-#include <fstream>
 #include <stdexcept>
-#include <system_error>
+
+#include "fleet/whole_file.h"
 
 namespace refleet::cli {
 
 std::string read_file(const std::filesystem::path& path, std::uint64_t most_bytes) {
-  const auto refusal = [&](const std::string& reason) {
-    return std::invalid_argument(std::format("cannot use '{}': {}", path.string(), reason));
-  };
-  const std::string too_large =
-      std::format("it is larger than the limit of {} MiB", most_bytes >> 20U);
-  std::error_code ignored;
-  if (std::filesystem::is_directory(path, ignored)) {
-    throw refusal("it is a directory; name a file");
-  }
-  if (std::filesystem::is_regular_file(path, ignored) &&
-      std::filesystem::file_size(path) > most_bytes) {
-    throw refusal(too_large);
-  }
-  std::ifstream file(path, std::ios::binary);
-  if (!file) {
-    throw refusal(std::generic_category().message(errno));
-  }
-  // In pieces, since a pipe has no size to ask for.
-  std::string bytes;
-  std::array<char, 1U << 16U> piece{};
-  while (file.read(piece.data(), piece.size()).gcount() > 0) {
-    bytes.append(piece.data(), file.gcount());
-    if (bytes.size() > most_bytes) {
-      throw refusal(too_large);
-    }
-  }
-  if (file.bad()) {
-    throw refusal("reading it failed");
-  }
+  std::string bytes = detail::read_whole_file(path, most_bytes);
   if (bytes.empty()) {
-    throw refusal("the file is empty");
+    throw std::invalid_argument(std::format("cannot use '{}': the file is empty", path.string()));
   }
   return bytes;
 }

@@ -163,18 +163,21 @@ std::vector<Segment> find_segments(const Program& program) {
 
 }  // namespace
 
+std::string nearest_name(const std::string& name, const std::vector<std::string>& known) {
+  return *std::ranges::min_element(
+      known, {}, [&](const std::string& other) { return edit_distance(name, other); });
+}
+
 void require_known(const std::vector<std::string>& names, const std::vector<std::string>& known,
                    const std::string& role) {
   for (const std::string& name : names) {
     if (std::ranges::count(known, name) > 0) {
       continue;
     }
-    const auto nearest = std::ranges::min_element(
-        known, {}, [&](const std::string& other) { return edit_distance(name, other); });
-    throw std::invalid_argument(
-        std::format("recompute_configs names \"{}\", which is no {}. {}", name, role,
-                    nearest == known.end() ? "There are none."
-                                           : std::format("Did you mean \"{}\"?", *nearest)));
+    throw std::invalid_argument(std::format(
+        "recompute_configs names \"{}\", which is no {}. {}", name, role,
+        known.empty() ? "There are none."
+                      : std::format("Did you mean \"{}\"?", nearest_name(name, known))));
   }
 }
 

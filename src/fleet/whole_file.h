@@ -1,0 +1,18 @@
+// Files that are read, or replaced, in one piece.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+namespace refleet::detail {
+
+/// Throws std::invalid_argument if the file is missing, unreadable or too large.
+std::string read_whole_file(const std::filesystem::path& path, std::uint64_t most_bytes);
+
+/// Readers see the old bytes or the new ones, even while several processes write. Links are
+/// followed, and permissions kept. Throws std::system_error.
+void replace_whole_file(const std::filesystem::path& path, std::string_view bytes);
+
+}  // namespace refleet::detail
