@@ -38,6 +38,10 @@ class Group:
         """Every member's tensor, stacked by rank along a new first axis."""
         return native_group(self, tensor.device).all_gather(tensor)
 
+    def broadcast(self, tensor: torch.Tensor, root: int = 0) -> None:
+        """Replaces the tensor with that of the member `root`."""
+        native_group(self, tensor.device).broadcast(tensor, root)
+
     def split(self, color: int) -> "Group":
         """For a group from `init`: the members that pass the same `color`, in the order of rank."""
         if self.size == 1:

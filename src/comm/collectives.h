@@ -9,7 +9,7 @@
 namespace refleet::detail {
 
 /// Returns once the collective's result is in place, or throws if a member has failed or the
-/// timeout has passed.
+/// timeout has passed. If it is dropped, the collective still runs, and keeps its tensors alive.
 using Wait = std::function<void()>;
 
 /// These take a group of two or more, and contiguous tensors that nothing touches until the wait
@@ -18,5 +18,6 @@ using Wait = std::function<void()>;
 /// `received` is flat, with room for every member's `sent`.
 [[nodiscard]] Wait start_all_gather(const Group& group, const at::Tensor& received,
                                     const at::Tensor& sent);
+[[nodiscard]] Wait start_broadcast(const Group& group, const at::Tensor& tensor, int root);
 
 }  // namespace refleet::detail

@@ -115,6 +115,17 @@ class MpiBackend final : public c10d::Backend {
     return c10::make_intrusive<FinishedWork>();
   }
 
+  c10::intrusive_ptr<c10d::Work> broadcast(std::vector<at::Tensor>& tensors,
+                                           const c10d::BroadcastOptions& options) override {
+    const at::Tensor host = tensors.at(0).cpu();
+    const std::scoped_lock lock(calls());
+    check(MPI_Bcast(host.mutable_data_ptr(), count_of(static_cast<std::int64_t>(host.nbytes())),
+                    MPI_BYTE, static_cast<int>(options.rootRank), communicator_),
+          "MPI_Bcast");
+    tensors[0].copy_(host);
+    return c10::make_intrusive<FinishedWork>();
+  }
+
   c10::intrusive_ptr<c10d::Backend> split_by(int color) {
     MPI_Comm part = MPI_COMM_NULL;
     const std::scoped_lock lock(calls());

@@ -16,7 +16,8 @@ void bind_group(py::module_& module) {
         return Group(c10::intrusive_ptr<c10d::Backend>::reclaim_copy(&backend));
       }))
       .def("all_reduce", &Group::all_reduce, WithoutGil())
-      .def("all_gather", &Group::all_gather, WithoutGil());
+      .def("all_gather", &Group::all_gather, WithoutGil())
+      .def("broadcast", &Group::broadcast, WithoutGil());
 }
 
 }  // namespace refleet::python

@@ -1,0 +1,117 @@
+#include "comm/collectives.h"
+
+#include <ATen/ops/view_as_real.h>
+#include <refleet/errors.h>
+
+#include <algorithm>
+#include <array>
+#include <format>
+#include <stdexcept>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <vector>
+
+#include "runtime/no_python_objects.h"
+#include "runtime/op_tap.h"
+
+namespace refleet::detail {
+namespace {
+
+/// What Gloo, NCCL and MPI can all sum.
+constexpr std::array kSummable{c10::kHalf, c10::kBFloat16, c10::kFloat, c10::kDouble,
+                               c10::kChar, c10::kByte,     c10::kInt,   c10::kLong};
+
+/// A backend's calls bypass the dispatcher, so a program would not make them.
+void require_no_capture() {
+  if (OpTap::is_open()) {
+    throw CaptureError(
+        "cannot capture the step: it calls a collective. Communicate outside the step, or run this "
+        "step without compile.");
+  }
+}
+
+/// The same memory, under a tensor that Python has never seen, so any thread may drop it.
+at::Tensor flat_alias(const at::Tensor& tensor) {
+  if (!tensor.is_contiguous()) {
+    throw std::invalid_argument(
+        "a collective that runs in the background needs contiguous tensors");
+  }
+  return tensor.variable_data().as_strided({tensor.numel()}, {1});
+}
+
+/// Backends differ in the types that they know, but all move bytes.
+at::Tensor byte_alias(const at::Tensor& tensor) {
+  return flat_alias(tensor).view(c10::kByte);
+}
+
+[[noreturn]] void fail(const char* name, const c10d::Backend& backend,
+                       const std::exception& cause) {
+  const auto* from_torch = dynamic_cast<const c10::Error*>(&cause);
+  throw std::runtime_error(std::format(
+      "{} failed on rank {} of {}: a rank has died or is stuck. Look for an error in the other "
+      "ranks' output; if one is only slow, raise init's timeout. The backend ({}) said: {}",
+      name, backend.getRank(), backend.getSize(), backend.getBackendName(),
+      from_torch != nullptr ? from_torch->what_without_backtrace() : cause.what()));
+}
+
+/// `launch` hands the backend its tensors, which the backend holds until it is done with them.
+template <typename Launch>
+Wait start(const char* name, const Group& group, const at::Tensor& payload, const Launch& launch) {
+  require_no_capture();
+  if (group.size() < 2) {
+    throw std::invalid_argument("a collective that runs in the background needs two ranks or more");
+  }
+  if (payload.numel() == 0) {
+    return [] {};
+  }
+  const std::shared_ptr<c10d::Backend>& backend = backend_of(group);
+  c10::intrusive_ptr<c10d::Work> work;
+  try {
+    const NoPythonObjects no_python_objects;
+    work = launch(*backend);
+  } catch (const c10::DistError& error) {
+    fail(name, *backend, error);
+  }
+  return [name, backend, work] {
+    try {
+      if (work && !work->wait()) {
+        throw std::runtime_error("it was aborted");
+      }
+    } catch (const std::exception& error) {
+      fail(name, *backend, error);
+    }
+  };
+}
+
+}  // namespace
+
+Wait start_all_reduce(const Group& group, const at::Tensor& tensor) {
+  return start("all_reduce", group, tensor, [&](c10d::Backend& backend) {
+    const at::Tensor flat = flat_alias(tensor);
+    std::vector tensors{flat.is_complex() ? at::view_as_real(flat).view(-1) : flat};
+    if (std::ranges::count(kSummable, tensors[0].scalar_type()) == 0) {
+      throw std::invalid_argument(std::format("cannot sum tensors of type {}; cast them first",
+                                              c10::toString(tensor.scalar_type())));
+    }
+    return backend.allreduce(tensors);
+  });
+}
+
+Wait start_all_gather(const Group& group, const at::Tensor& received, const at::Tensor& sent) {
+  if (received.nbytes() != group.size() * sent.nbytes()) {
+    throw std::invalid_argument("all_gather needs room for exactly one tensor from each rank");
+  }
+  return start("all_gather", group, sent, [&](c10d::Backend& backend) {
+    at::Tensor output = byte_alias(received);
+    at::Tensor input = byte_alias(sent);
+    return backend._allgather_base(output, input);
+  });
+}
+
+Wait start_broadcast(const Group& group, const at::Tensor& tensor, int root) {
+  return start("broadcast", group, tensor, [&](c10d::Backend& backend) {
+    std::vector tensors{byte_alias(tensor)};
+    return backend.broadcast(tensors, {.rootRank = root});
+  });
+}
+
+}  // namespace refleet::detail
