@@ -10,4 +10,7 @@ namespace refleet::detail {
 /// contiguous, finite float32 tensor. Of equal entries the earlier ones win. The result is exact.
 at::Tensor largest_positions(const at::Tensor& values, std::int64_t count);
 
+/// The same in ATen's ops, with no wait for the device. It serves every device but the CPU.
+at::Tensor largest_positions_by_ops(const at::Tensor& values, std::int64_t count);
+
 }  // namespace refleet::detail

@@ -33,6 +33,8 @@ void require_updatable(const at::Tensor& weight, const at::Tensor& gradient);
 
 /// Zeros in the weight's layout, and in at least float32: a velocity or a moment.
 at::Tensor make_update_state(const at::Tensor& weight);
+/// Throws std::invalid_argument unless `state` has the shape, type and device of such zeros.
+void require_state_of(const at::Tensor& weight, const at::Tensor& state);
 
 /// These write the weight and the state in place, outside autograd, and only read the gradient.
 void lars_update(const at::Tensor& weight, const at::Tensor& gradient, const at::Tensor& velocity,
