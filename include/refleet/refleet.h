@@ -5,6 +5,7 @@
 #include <refleet/compile.h>      // IWYU pragma: export
 #include <refleet/errors.h>       // IWYU pragma: export
 #include <refleet/group.h>        // IWYU pragma: export
+#include <refleet/optimizers.h>   // IWYU pragma: export
 #include <refleet/options.h>      // IWYU pragma: export
 #include <refleet/recompute.h>    // IWYU pragma: export
 #include <refleet/report.h>       // IWYU pragma: export

@@ -4,6 +4,7 @@ from refleet._compile import Step, compile
 from refleet._errors import BudgetError, CaptureError
 from refleet._group import Group, init
 from refleet._native import Report, is_recomputing
+from refleet._optimizers import Lamb, Lars
 from refleet._recompute import (
     exclude_ops_in_recompute,
     recompute,
@@ -18,6 +19,8 @@ __all__ = [
     "CaptureError",
     "DistributedStrategy",
     "Group",
+    "Lamb",
+    "Lars",
     "Report",
     "Step",
     "compile",

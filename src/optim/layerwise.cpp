@@ -227,6 +227,12 @@ void require_state_of(const at::Tensor& weight, const at::Tensor& state) {
   }
 }
 
+at::Tensor restore_update_state(const at::Tensor& weight, const at::Tensor& saved) {
+  const at::Tensor converted = saved.detach().to(weight.device(), arithmetic_type(weight));
+  require_state_of(weight, converted);
+  return make_update_state(weight).copy_(converted);
+}
+
 void lars_update(const at::Tensor& weight, const at::Tensor& gradient, const at::Tensor& velocity,
                  const LarsSettings& settings) {
   require_updatable(weight, gradient);

@@ -35,6 +35,8 @@ void require_updatable(const at::Tensor& weight, const at::Tensor& gradient);
 at::Tensor make_update_state(const at::Tensor& weight);
 /// Throws std::invalid_argument unless `state` has the shape, type and device of such zeros.
 void require_state_of(const at::Tensor& weight, const at::Tensor& state);
+/// A copy of `saved` that has all three. Throws std::invalid_argument for another shape.
+at::Tensor restore_update_state(const at::Tensor& weight, const at::Tensor& saved);
 
 /// These write the weight and the state in place, outside autograd, and only read the gradient.
 void lars_update(const at::Tensor& weight, const at::Tensor& gradient, const at::Tensor& velocity,

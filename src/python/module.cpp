@@ -34,5 +34,6 @@ PYBIND11_MODULE(_native, module) {
   bind_strategy(module);
   bind_compile(module);
   bind_group(module);
+  bind_layerwise(module);
   bind_recompute(module);
 }

@@ -1,0 +1,177 @@
+"""LARS and LAMB as plain PyTorch optimizers."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, ClassVar, Generic, TypeVar
+
+import torch
+from torch.optim.optimizer import ParamsT, StateDict
+
+from refleet import _native
+
+_Settings = TypeVar("_Settings")
+_Fields = dict[str, Any]
+
+
+class _Layerwise(torch.optim.Optimizer, abc.ABC, Generic[_Settings]):
+    """What the two share. A call that raises ValueError has changed nothing."""
+
+    _TENSORS: ClassVar[tuple[str, ...]]
+
+    @abc.abstractmethod
+    def _settings(self, group: _Fields) -> _Settings:
+        """Raises ValueError for one that is out of range."""
+
+    @abc.abstractmethod
+    def _update(
+        self, weight: torch.Tensor, gradient: torch.Tensor, state: _Fields, settings: _Settings
+    ) -> None: ...
+
+    def add_param_group(self, param_group: _Fields) -> None:
+        self._settings({**self.defaults, **param_group})
+        super().add_param_group(param_group)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        for weight, gradient, settings in self._checked_updates():
+            state = self.state[weight]
+            if not state:
+                state.update({key: _native.make_update_state(weight) for key in self._TENSORS})
+            state["step"] = state.get("step", 0) + 1
+            self._update(weight, gradient, state, settings)
+        return loss
+
+    def _checked_updates(self) -> list[tuple[torch.Tensor, torch.Tensor, _Settings]]:
+        updates = []
+        for group in self.param_groups:
+            settings = self._settings(group)
+            for weight in group["params"]:
+                if (gradient := weight.grad) is None:
+                    continue
+                _native.require_updatable(weight, gradient)
+                if state := self.state.get(weight):
+                    for key in self._TENSORS:
+                        _native.require_state_of(weight, state[key])
+                updates.append((weight, gradient, settings))
+        return updates
+
+    def load_state_dict(self, state_dict: StateDict) -> None:
+        """torch would round the state to each weight's dtype, so the state is taken out after the
+        user's pre-hooks and put in before their post-hooks."""
+        states: dict[torch.Tensor, _Fields] = {}
+
+        def take_out(_: torch.optim.Optimizer, saved: StateDict) -> StateDict:
+            states.update(self._restored_states(saved))
+            return {**saved, "state": {}}
+
+        with (
+            self.register_load_state_dict_pre_hook(take_out),
+            self.register_load_state_dict_post_hook(
+                lambda _: self.state.update(states), prepend=True
+            ),
+        ):
+            super().load_state_dict(state_dict)
+
+    def _restored_states(self, saved: StateDict) -> dict[torch.Tensor, _Fields]:
+        theirs = [len(group["params"]) for group in saved["param_groups"]]
+        ours = [len(group["params"]) for group in self.param_groups]
+        if theirs != ours:
+            raise ValueError(
+                f"the state dict has groups of {theirs} weights, but this optimizer has groups of "
+                f"{ours}: build it as it was when it was saved"
+            )
+        states = {}
+        try:
+            for group, saved_group in zip(self.param_groups, saved["param_groups"], strict=True):
+                self._settings(saved_group)
+                for weight, index in zip(group["params"], saved_group["params"], strict=True):
+                    if state := saved["state"].get(index):
+                        states[weight] = self._restored(weight, state)
+        except KeyError as missing:
+            raise ValueError(
+                f"the state dict has no {missing}: it was not saved by {type(self).__name__}"
+            ) from None
+        return states
+
+    def _restored(self, weight: torch.Tensor, state: _Fields) -> _Fields:
+        step = int(state["step"])
+        if step < 0:
+            raise ValueError(f"the state dict is damaged: it counts {step} steps")
+        tensors = {key: _native.restore_update_state(weight, state[key]) for key in self._TENSORS}
+        return {**tensors, "step": step}
+
+
+class Lars(_Layerwise[_native.LarsSettings]):
+    """SGD with momentum, where each weight's rate follows the ratio of its norm to its gradient's.
+    A weight with no decay, or with either norm at 0, moves by `lr`."""
+
+    _TENSORS = ("velocity",)
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float,
+        momentum: float = 0.9,
+        lars_coeff: float = 0.001,
+        weight_decay: float = 0.0005,
+        eps: float = 0,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "momentum": momentum,
+            "lars_coeff": lars_coeff,
+            "weight_decay": weight_decay,
+            "eps": eps,
+        }
+        super().__init__(params, defaults)
+
+    def _settings(self, group: _Fields) -> _native.LarsSettings:
+        return _native.LarsSettings(
+            group["lr"], group["momentum"], group["lars_coeff"], group["weight_decay"], group["eps"]
+        )
+
+    def _update(
+        self,
+        weight: torch.Tensor,
+        gradient: torch.Tensor,
+        state: _Fields,
+        settings: _native.LarsSettings,
+    ) -> None:
+        _native.lars_update(weight, gradient, state["velocity"], settings)
+
+
+class Lamb(_Layerwise[_native.LambSettings]):
+    """Adam with decoupled decay, where each weight moves by `lr` times its own norm. That holds
+    with no decay too. A weight at 0 takes Adam's step."""
+
+    _TENSORS = ("exp_avg", "exp_avg_sq")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0.01,
+    ) -> None:
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, defaults)
+
+    def _settings(self, group: _Fields) -> _native.LambSettings:
+        return _native.LambSettings(
+            group["lr"], group["betas"], group["eps"], group["weight_decay"]
+        )
+
+    def _update(
+        self,
+        weight: torch.Tensor,
+        gradient: torch.Tensor,
+        state: _Fields,
+        settings: _native.LambSettings,
+    ) -> None:
+        _native.lamb_update(
+            weight, gradient, state["exp_avg"], state["exp_avg_sq"], state["step"], settings
+        )
