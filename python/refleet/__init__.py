@@ -1,6 +1,11 @@
 """Name a memory budget, and get the fastest training step that fits, with the same gradients."""
 
 from refleet._compile import Step, compile
+from refleet._distributed_optimizer import (
+    DistributedOptimizer,
+    OptimizerStats,
+    distributed_optimizer,
+)
 from refleet._errors import BudgetError, CaptureError
 from refleet._group import Group, init
 from refleet._native import Report, is_recomputing
@@ -17,13 +22,16 @@ from refleet._strategy import DistributedStrategy
 __all__ = [
     "BudgetError",
     "CaptureError",
+    "DistributedOptimizer",
     "DistributedStrategy",
     "Group",
     "Lamb",
     "Lars",
+    "OptimizerStats",
     "Report",
     "Step",
     "compile",
+    "distributed_optimizer",
     "exclude_ops_in_recompute",
     "get_rng_state_tracker",
     "init",

@@ -5,13 +5,15 @@ import itertools
 import threading
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, Generic, ParamSpec, TypeVar, cast
+from typing import Any, Generic, ParamSpec, SupportsFloat, TypeVar, cast
 
 import torch
 
 from refleet import _changes, _checkpoints, _native, _trees
 from refleet._capture import Capture, Layout
+from refleet._distributed_optimizer import DistributedOptimizer, note_step
 from refleet._errors import refusal
+from refleet._models import as_list
 from refleet._strategy import DistributedStrategy, budget_text, to_native
 from refleet._survey import CALLED_BY_TORCH, Survey
 
@@ -32,11 +34,13 @@ class Step(Generic[P, R]):
         models: list[torch.nn.Module],
         checkpoints: list[str],
         core: _native.CompiledStep,
+        optimizer: DistributedOptimizer | None,
     ) -> None:
         self._loss_fn = loss_fn
         self._models = models
         self._marking = functools.partial(_checkpoints.reported, models, checkpoints)
         self._core = core
+        self._optimizer = optimizer
         self._lock = threading.RLock()
         # The core wants text, so each distinct Python state gets a number.
         self._keys: dict[tuple[object, ...], int] = {}
@@ -51,6 +55,8 @@ class Step(Generic[P, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         """As `loss_fn(*args, **kwargs).backward()`: gradients accumulate in `.grad`.
 
+        With an optimizer, as its `minimize` of that loss, computed under its `autocast`.
+
         Returns:
             What the loss function returns, detached.
 
@@ -58,11 +64,15 @@ class Step(Generic[P, R]):
             BudgetError: No plan fits.
             CaptureError: The step cannot run as a program.
         """
-        return cast(R, self._enter((args, kwargs), run=True))
+        return cast(R, self._enter((args, kwargs), weight=1))
+
+    def weighted(self, weight: SupportsFloat, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """For a step with an optimizer: a call, with a weight as in its `backward`."""
+        return cast(R, self._enter((args, kwargs), float(weight)))
 
     def prepare(self, *args: P.args, **kwargs: P.kwargs) -> None:
         """Captures and plans for these arguments, and changes nothing."""
-        self._enter((args, kwargs), run=False)
+        self._enter((args, kwargs), weight=None)
 
     def reset(self) -> None:
         """Forgets every program."""
@@ -80,7 +90,8 @@ class Step(Generic[P, R]):
         """The latest call's ops in running order, as text for people."""
         return self._core.program()
 
-    def _enter(self, arguments: Any, run: bool) -> Any:
+    def _enter(self, arguments: Any, weight: float | None) -> Any:
+        """With no weight, only prepares."""
         tensors: list[torch.Tensor] = []
         shape: list[object] = []
         others: list[Any] = []
@@ -92,8 +103,10 @@ class Step(Generic[P, R]):
             key = self._number((*shape, *survey.tokens))
             call = _native.StepCall(str(key), tensors, survey.tensors, survey.generators)
             capture = Capture(self._loss_fn, template, survey, self._marking)
-            if run:
-                result = self._finish(survey, arguments, *self._core.run(call, capture))
+            if weight is not None:
+                result = self._finish(survey, arguments, *self._core.run(call, capture, weight))
+                if self._optimizer is not None:
+                    note_step(self._optimizer)
             else:
                 self._core.prepare(call, capture)
             # The step's own counters and logs must not make a new key, or it would never repeat.
@@ -171,6 +184,7 @@ def compile(
     *,
     exact: bool = True,
     strategy: DistributedStrategy | None = None,
+    optimizer: DistributedOptimizer | None = None,
     verify_every: int | None = None,
     fallback: bool = True,
 ) -> Step[P, R]:
@@ -188,6 +202,8 @@ def compile(
             the step's time).
         exact: False allows plans whose rounding differs from the plain step's. None does so yet.
         strategy: Its `recompute_configs` mark and refine what is recomputed. It is read now.
+            An optimizer brings its own.
+        optimizer: From `distributed_optimizer`. Each call of the step then ends in its `step`.
         verify_every: A program's second step captures again and must find the same ops and
             constants. This repeats that check every so many steps.
         fallback: False asks for a CaptureError when the step cannot be captured. True gives one as
@@ -195,21 +211,25 @@ def compile(
     """
     if not callable(loss_fn):
         raise TypeError(f"loss_fn must be callable, not {type(loss_fn).__name__}")
-    is_list = isinstance(model, Iterable) and not isinstance(model, torch.nn.Module)
-    models: list[Any] = list(cast(Iterable[Any], model)) if is_list else [model]
-    for item in models:
-        if not isinstance(item, torch.nn.Module):
-            raise TypeError(
-                f"model must be a torch.nn.Module or a list of them, not {type(item).__name__}"
-            )
+    models = as_list(model)
     if verify_every is not None and type(verify_every) is not int:
         raise TypeError(f"verify_every must be a number of steps or None, not {verify_every!r}")
     strategy = DistributedStrategy() if strategy is None else strategy
     if not isinstance(strategy, DistributedStrategy):
         raise TypeError(f"strategy must be a DistributedStrategy, not {type(strategy).__name__}")
+    if optimizer is not None and not isinstance(optimizer, DistributedOptimizer):
+        raise TypeError(
+            f"optimizer must come from distributed_optimizer(), but is a {type(optimizer).__name__}"
+        )
     core = _native.CompiledStep(
-        budget_text(memory_budget), exact, to_native(strategy), verify_every, fallback
+        budget_text(memory_budget),
+        exact,
+        to_native(strategy),
+        None if optimizer is None else optimizer._core,
+        verify_every,
+        fallback,
     )
+    strategy = strategy if optimizer is None else optimizer._strategy
     checkpoints = list(strategy.recompute_configs["checkpoints"]) if strategy.recompute else []
     _checkpoints.find(models, checkpoints)
-    return Step(loss_fn, models, checkpoints, core)
+    return Step(loss_fn, models, checkpoints, core, optimizer)

@@ -10,7 +10,7 @@ from typing import Any, SupportsFloat
 import torch
 import torch.distributed as dist
 
-from refleet import _checkpoints, _native
+from refleet import _checkpoints, _eager_checkpoints, _native
 from refleet._group import Group, init, native_group
 from refleet._models import as_list
 from refleet._strategy import DistributedStrategy, to_native
@@ -83,7 +83,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """Updates the weights if the window of micro-batches is full."""
         note_step(self)
         if self._trainee.kind == _native.OptimizerKind.LBFGS:
-            return self._core.step(closure and (lambda: torch.as_tensor(closure())))
+            return self._core.step(None if closure is None else lambda: torch.as_tensor(closure()))
         with torch.enable_grad():
             loss = None if closure is None else closure()
         self._core.step(None)
@@ -223,5 +223,5 @@ def distributed_optimizer(
         None if max_grad_norm is None else float(max_grad_norm),
     )
     if strategy.recompute:
-        _checkpoints.install(models, strategy.recompute_configs)
+        _eager_checkpoints.install(models, strategy.recompute_configs)
     return DistributedOptimizer(trainee, strategy, core)

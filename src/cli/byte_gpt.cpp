@@ -1,5 +1,7 @@
 #include "cli/byte_gpt.h"
 
+#include <refleet/recompute.h>
+
 #include <string>
 
 namespace refleet::cli {
@@ -56,7 +58,8 @@ ByteGpt::ByteGpt()
 
 at::Tensor ByteGpt::forward(const at::Tensor& bytes) {
   at::Tensor x = bytes_(bytes) + positions_->weight.narrow(0, 0, bytes.size(1));
-  for (const auto& block : blocks_) {
+  for (int layer = 0; const auto& block : blocks_) {
+    const NameScope scope("block" + std::to_string(layer++));
     x = block->forward(x);
   }
   return at::linear(norm_(x), bytes_->weight);

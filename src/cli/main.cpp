@@ -20,7 +20,18 @@ int run(int argc, char** argv) {
   command->add_option("--text", train.text, "The text to learn (default: this program's licence)")
       ->type_name("FILE");
   command->add_option("--memory-budget", train.memory_budget,
-                      "Bytes, a size (40MiB), a share of the plain peak (50%), min, auto or none");
+                      "Bytes, a size (40MiB), a share of the plain peak, min, auto or none "
+                      "(default: the strategy's, or 50%)");
+  command->add_option("--strategy", train.strategy, "A DistributedStrategy, as prototxt")
+      ->type_name("FILE");
+  command
+      ->add_option("--optimizer", train.optimizer,
+                   "The optimizer (default: sgd under lars or dgc, and else adamw)")
+      ->check(CLI::IsMember({"adamw", "sgd"}));
+  command
+      ->add_option("--learning-rate", train.learning_rate,
+                   "The highest rate (default: one that suits the optimizer)")
+      ->check(CLI::PositiveNumber);
   command->add_option("--steps", train.steps, "How many optimizer steps to take")
       ->check(CLI::Range(std::int64_t{1}, kMostSteps));
   command->add_option("--seed", train.seed, "Seeds the weights, the batches and dropout");

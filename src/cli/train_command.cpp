@@ -1,8 +1,7 @@
 #include "cli/train_command.h"
 
+#include <c10/util/StringUtil.h>
 #include <refleet/refleet.h>
-#include <torch/nn/utils/clip_grad.h>
-#include <torch/optim/adamw.h>
 #include <torch/utils.h>
 
 #include <algorithm>
@@ -16,6 +15,7 @@
 #include "cli/printable.h"
 #include "cli/progress_bar.h"
 #include "cli/read_file.h"
+#include "cli/train_optimizer.h"
 #include "fleet/sizes.h"
 
 namespace refleet::cli {
@@ -25,8 +25,10 @@ using detail::format_bytes;
 
 constexpr std::uint64_t kMostTextBytes = std::uint64_t{2} << 30U;
 constexpr std::int64_t kBatch = 16;
-constexpr double kLearningRate = 3e-3;
-constexpr std::int64_t kWarmUpSteps = 10;
+constexpr double kMaxGradNorm = 1;
+constexpr std::int64_t kEvaluatedRows = 128;
+/// Large, so that nearby seeds share no batches, yet within the 32 bits that the generator uses.
+constexpr std::uint64_t kSeedsPerRank = 1'000'003;
 constexpr std::int64_t kSampleBytes = 240;
 constexpr double kSampleTemperature = 0.7;
 
@@ -48,75 +50,135 @@ std::string load_text(const std::optional<std::string>& path) {
   return text;
 }
 
-/// Random stretches of the text, and the same one byte on.
-std::pair<at::Tensor, at::Tensor> draw_batch(const at::Tensor& text, std::int64_t length) {
-  const at::Tensor starts = at::randint(text.size(0) - length, {kBatch, 1}, at::kLong);
+using Batch = std::pair<at::Tensor, at::Tensor>;
+
+/// Stretches of the text, and the same one byte on.
+Batch cut_batch(const at::Tensor& text, const at::Tensor& starts, std::int64_t length) {
   const at::Tensor rows = text.take(starts + at::arange(length + 1)).to(at::kLong);
   return {rows.narrow(1, 0, length).contiguous(), rows.narrow(1, 1, length).contiguous()};
 }
 
-/// Warms up, then falls in a line to a tenth.
-double learning_rate(std::int64_t step, std::int64_t steps) {
-  const auto now = static_cast<double>(step);
-  return kLearningRate * std::min(now / kWarmUpSteps, 1 - (0.9 * now / static_cast<double>(steps)));
+Batch draw_batch(const at::Tensor& text, std::int64_t length) {
+  return cut_batch(text, at::randint(text.size(0) - length, {kBatch, 1}, at::kLong), length);
+}
+
+at::Tensor loss_of(ByteGpt& model, const at::Tensor& inputs, const at::Tensor& targets) {
+  return at::cross_entropy_loss(model.forward(inputs).flatten(0, 1), targets.flatten());
+}
+
+/// On evenly spaced stretches, so that runs can be compared.
+double evaluate(ByteGpt& model, const at::Tensor& text, std::int64_t length) {
+  const at::Tensor starts = at::arange(kEvaluatedRows)
+                                .mul(text.size(0) - length)
+                                .div(kEvaluatedRows, "floor")
+                                .view({-1, kBatch, 1});
+  double sum = 0;
+  for (const at::Tensor& some : starts.unbind()) {
+    const auto [inputs, targets] = cut_batch(text, some, length);
+    sum += loss_of(model, inputs, targets).item<double>();
+  }
+  return sum / static_cast<double>(starts.size(0));
 }
 
 std::string sample(ByteGpt& model, const at::Tensor& text, std::int64_t length) {
-  const torch::NoGradGuard no_grad;
-  model.eval();
   at::Tensor bytes = draw_batch(text, length).first[0];
   std::string drawn;
   for (std::int64_t count = 0; count < kSampleBytes; ++count) {
     const at::Tensor logits = model.forward(bytes.unsqueeze(0))[0][-1];
-    const at::Tensor next = (logits / kSampleTemperature).softmax(0).multinomial(1);
+    const at::Tensor next = (logits.to(at::kFloat) / kSampleTemperature).softmax(0).multinomial(1);
     bytes = at::cat({bytes.slice(0, 1), next});
     drawn += static_cast<char>(next.item<std::int64_t>());
   }
   return printable(drawn);
 }
 
+Budget choose_budget(const TrainOptions& options, const DistributedStrategy& strategy) {
+  const bool strategy_has_one =
+      strategy.recompute &&
+      (detail::rule_of(strategy.recompute_configs.memory_budget).kind !=
+           detail::BudgetRule::Kind::kNone ||
+       !strategy.recompute_configs.checkpoints.empty());
+  return options.memory_budget.value_or(strategy_has_one ? "none" : "50%");
+}
+
+std::string describe_job(const Group& world, const DistributedOptimizer& optimizer) {
+  const std::vector<std::string> applied = optimizer.applied();
+  return (world.size() > 1 ? std::format("On each of {} ranks.\n", world.size()) : "") +
+         (applied.empty() ? "" : std::format("Strategy: {}.\n", c10::Join(" > ", applied)));
+}
+
+std::string describe_counters(const OptimizerStats& stats) {
+  return (stats.bytes_sent > 0 ? std::format("Sent {}.\n", format_bytes(stats.bytes_sent)) : "") +
+         (stats.skipped_steps > 0
+              ? std::format("Skipped {} updates that overflowed.\n", stats.skipped_steps)
+              : "");
+}
+
 }  // namespace
 
 void train(const TrainOptions& options) {
-  const Budget budget(options.memory_budget);
+  const Group world = init();
+  DistributedStrategy strategy;
+  if (options.strategy) {
+    strategy.load_from_prototxt(*options.strategy);
+  }
+  const Budget budget = choose_budget(options, strategy);
   std::string bytes = load_text(options.text);
   const at::Tensor text = at::from_blob(bytes.data(), {std::ssize(bytes)}, at::kByte);
   const std::int64_t length = std::min(ByteGpt::kContext, text.size(0) - 1);
+  const int micro_batches = strategy.gradient_merge ? strategy.gradient_merge_configs.k_steps : 1;
+  const bool reports = world.rank() == 0;
 
-  at::manual_seed(options.seed);
+  // Each rank draws other batches, and all start from the weights of rank 0.
+  at::manual_seed(options.seed + (kSeedsPerRank * world.rank()));
   ByteGpt model;
-  torch::optim::AdamW optimizer(model.parameters(),
-                                torch::optim::AdamWOptions().betas({0.9, 0.95}));
-  auto step = compile(
-      [&](const at::Tensor& inputs, const at::Tensor& targets) {
-        return at::cross_entropy_loss(model.forward(inputs).flatten(0, 1), targets.flatten());
-      },
-      model, {.memory_budget = budget});
+  auto optimizer = distributed_optimizer(make_optimizer(model.parameters(), strategy, options),
+                                         strategy, model, {.max_grad_norm = kMaxGradNorm});
+  const double highest_rate = optimizer.defaults().get_lr();
+  auto step = compile([&](const at::Tensor& inputs,
+                          const at::Tensor& targets) { return loss_of(model, inputs, targets); },
+                      model, {.memory_budget = budget, .optimizer = optimizer});
 
   const auto [example_inputs, example_targets] = draw_batch(text, length);
   step.prepare(example_inputs, example_targets);
-  std::cout << std::format("Training a GPT on {} of text, {} x {} bytes a step.\n\n",
-                           format_bytes(text.size(0)), kBatch, length)
-            << step.report() << '\n';
+  if (reports) {
+    std::cout << std::format("Training a GPT on {} of text, {} x {} bytes a step.\n{}\n",
+                             format_bytes(text.size(0)), kBatch * micro_batches, length,
+                             describe_job(world, optimizer))
+              << step.report() << '\n';
+  }
 
-  const ProgressBar progress(options.steps, kBatch * length);
+  const ProgressBar progress(options.steps, kBatch * length * micro_batches * world.size());
   std::int64_t peak = 0;
   for (std::int64_t number = 1; number <= options.steps; ++number) {
-    const auto [inputs, targets] = draw_batch(text, length);
-    optimizer.zero_grad();
-    const at::Tensor loss = step(inputs, targets);
-    torch::nn::utils::clip_grad_norm_(model.parameters(), 1.0);
-    optimizer.param_groups()[0].options().set_lr(learning_rate(number, options.steps));
-    optimizer.step();
-    peak = std::max(peak, step.report().measured_peak_bytes);
-    progress.show(number, loss.item<double>());
+    optimizer.param_groups()[0].options().set_lr(highest_rate *
+                                                 share_of_rate(number, options.steps));
+    double loss = 0;
+    for (int count = 0; count < micro_batches; ++count) {
+      const auto [inputs, targets] = draw_batch(text, length);
+      loss += step(inputs, targets).item<double>() / micro_batches;
+      peak = std::max(peak, step.report().measured_peak_bytes);
+    }
+    if (reports) {
+      progress.show(number, loss);
+    }
+  }
+  optimizer.synchronize();
+  if (!reports) {
+    return;
   }
 
   const Report report = step.report();
+  const torch::NoGradGuard no_grad;
+  const auto autocast = optimizer.autocast();
+  model.eval();
   std::cout << std::format(
-      "\nMeasured peak {} ({}; the plain step needs {}).\n\nSample:\n{}\n", format_bytes(peak),
+      "\nMeasured peak {} ({}; the plain step needs {}).\n{}Loss over the text: {:.4f}\n\n"
+      "Sample:\n{}\n",
+      format_bytes(peak),
       report.budget_bytes ? "budget " + format_bytes(*report.budget_bytes) : "no fixed budget",
-      format_bytes(report.plain_peak_bytes), sample(model, text, length));
+      format_bytes(report.plain_peak_bytes), describe_counters(optimizer.stats()),
+      evaluate(model, text, length), sample(model, text, length));
 }
 
 }  // namespace refleet::cli

@@ -8,7 +8,10 @@ namespace refleet::cli {
 
 struct TrainOptions {
   std::optional<std::string> text;
-  std::string memory_budget = "50%";
+  std::optional<std::string> memory_budget;
+  std::optional<std::string> strategy;
+  std::optional<std::string> optimizer;
+  std::optional<double> learning_rate;
   std::int64_t steps = 200;
   std::uint64_t seed = 0;
 };

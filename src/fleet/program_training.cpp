@@ -64,7 +64,7 @@ bool same(const Budget& left, const Budget& right) {
 CompileOptions settle_options(CompileOptions options) {
   if (const std::shared_ptr<OptimizerCore>& optimizer = options.optimizer.core) {
     const std::string given = to_prototxt(options.strategy);
-    if (given != to_prototxt({}) && given != to_prototxt(optimizer->composition().requested)) {
+    if (given != to_prototxt(DistributedStrategy()) && given != to_prototxt(optimizer->composition().requested)) {
       throw std::invalid_argument(
           "compile was given a strategy that differs from its optimizer's; leave `strategy` out");
     }

@@ -9,6 +9,7 @@ void bind_strategy(pybind11::module_& module);
 void bind_compile(pybind11::module_& module);
 void bind_group(pybind11::module_& module);
 void bind_layerwise(pybind11::module_& module);
+void bind_optimizer(pybind11::module_& module);
 void bind_recompute(pybind11::module_& module);
 
 }  // namespace refleet::python

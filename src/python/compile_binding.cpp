@@ -5,6 +5,7 @@
 #include <sstream>
 #include <utility>
 
+#include "fleet/optimizer_core.h"
 #include "python/bindings.h"
 #include "python/python_step.h"
 
@@ -49,19 +50,22 @@ void bind_step(py::module_& module) {
       }));
   py::class_<CompiledStep>(module, "CompiledStep")
       .def(py::init([](const std::string& budget, bool exact, const DistributedStrategy& strategy,
-                       std::optional<std::int64_t> verify_every, bool fallback) {
+                       std::shared_ptr<detail::OptimizerCore> optimizer, std::optional<std::int64_t> verify_every, bool fallback) {
+        detail::OptimizerHandle handle;
+        handle.core = std::move(optimizer);
         return std::make_unique<CompiledStep>(CompileOptions{.memory_budget = budget,
                                                              .exact = exact,
                                                              .strategy = strategy,
+.optimizer = handle,
                                                              .verify_every = verify_every,
                                                              .fallback = fallback});
       }))
       .def("run",
-           [](CompiledStep& step, const StepCall& call, py::handle capture) {
+           [](CompiledStep& step, const StepCall& call, py::handle capture, double weight) {
              PythonStep function(capture);
              const detail::Returned returned = [&] {
                const py::gil_scoped_release released;
-               return step.run(call, function);
+               return step.run(call, function, weight);
              }();
              return py::make_tuple(returned.tensors, layout_of(returned));
            })

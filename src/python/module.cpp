@@ -35,5 +35,6 @@ PYBIND11_MODULE(_native, module) {
   bind_compile(module);
   bind_group(module);
   bind_layerwise(module);
+  bind_optimizer(module);
   bind_recompute(module);
 }
