@@ -1,0 +1,109 @@
+"""Runs a test on several real processes, which are kept between tests."""
+
+import atexit
+import datetime
+import functools
+import importlib
+import inspect
+import multiprocessing
+import multiprocessing.connection
+import os
+import tempfile
+import traceback
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import refleet as fleet
+
+MOST_RANKS = 4
+SECONDS = 120
+
+_process_groups = {}
+
+
+def process_group(world):
+    """torch's own group behind a test's `world`."""
+    return _process_groups[world.size]
+
+
+def _serve(rank, store, pipe):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    timeout = datetime.timedelta(seconds=SECONDS / 2)
+    dist.init_process_group("gloo", f"file://{store}", timeout, MOST_RANKS, rank)
+    for size in range(2, MOST_RANKS + 1):
+        _process_groups[size] = dist.new_group(list(range(size)), timeout)
+    while True:
+        module, name, size, arguments = pipe.recv()
+        try:
+            test = getattr(importlib.import_module(module), name).on_one_rank
+            torch.manual_seed(1234)
+            with warnings.catch_warnings():
+                warnings.simplefilter("error", RuntimeWarning)
+                test(fleet.Group(_process_groups[size]), **arguments)
+            pipe.send(None)
+        except BaseException:
+            pipe.send(f"on rank {rank}:\n{traceback.format_exc()}")
+
+
+class _Pool:
+    def __init__(self):
+        context = multiprocessing.get_context("forkserver")
+        # Making an optimizer imports torch._dynamo, which takes seconds.
+        context.set_forkserver_preload(["torch._dynamo", "refleet", "pytest"])
+        self.folder = tempfile.TemporaryDirectory()
+        self.pipes, self.processes = [], []
+        for rank in range(MOST_RANKS):
+            ours, theirs = context.Pipe()
+            arguments = (rank, f"{self.folder.name}/store", theirs)
+            self.processes.append(context.Process(target=_serve, args=arguments, daemon=True))
+            self.processes[-1].start()
+            self.pipes.append(ours)
+        atexit.register(self.close)
+
+    def first_failure(self, job, size):
+        waiting = self.pipes[:size]
+        for pipe in waiting:
+            pipe.send(job)
+        while waiting:
+            ready = multiprocessing.connection.wait(waiting, SECONDS)
+            if not ready:
+                return "a rank hangs"
+            for pipe in ready:
+                waiting.remove(pipe)
+                try:
+                    if failure := pipe.recv():
+                        return failure
+                except EOFError:
+                    return "a rank has died"
+        return None
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+        self.folder.cleanup()
+
+
+_pool = functools.cache(_Pool)
+
+
+def on_ranks(*sizes):
+    """The test's first argument is its group. It runs once for each size."""
+
+    def decorate(test):
+        def run(size, **arguments):
+            job = (test.__module__, test.__name__, size, arguments)
+            if failure := _pool().first_failure(job, size):
+                _pool().close()
+                _pool.cache_clear()
+                pytest.fail(failure, pytrace=False)
+
+        world, *others = inspect.signature(test).parameters.values()
+        run.__signature__ = inspect.Signature([world.replace(name="size"), *others])
+        run.__name__, run.on_one_rank = test.__name__, test
+        return pytest.mark.parametrize("size", sizes)(run)
+
+    return decorate
