@@ -8,24 +8,12 @@
 #include <stdexcept>
 #include <string_view>
 
+#include "runtime/nearest_name.h"
+
 namespace refleet::detail {
 namespace {
 
 using Segment = std::vector<OpId>;
-
-std::size_t edit_distance(std::string_view left, std::string_view right) {
-  std::vector<std::size_t> row(right.size() + 1);
-  std::iota(row.begin(), row.end(), 0);
-  for (const char letter : left) {
-    std::size_t diagonal = row[0]++;
-    for (std::size_t column = 1; column < row.size(); ++column) {
-      const std::size_t swapped = diagonal + (letter == right[column - 1] ? 0 : 1);
-      diagonal = row[column];
-      row[column] = std::min({swapped, row[column] + 1, row[column - 1] + 1});
-    }
-  }
-  return row.back();
-}
 
 /// Without the namespace, the overload, and underscores at either end: "softmax", "add".
 std::string bare_name(std::string_view name) {
@@ -169,12 +157,10 @@ void require_known(const std::vector<std::string>& names, const std::vector<std:
     if (std::ranges::count(known, name) > 0) {
       continue;
     }
-    const auto nearest = std::ranges::min_element(
-        known, {}, [&](const std::string& other) { return edit_distance(name, other); });
-    throw std::invalid_argument(
-        std::format("recompute_configs names \"{}\", which is no {}. {}", name, role,
-                    nearest == known.end() ? "There are none."
-                                           : std::format("Did you mean \"{}\"?", *nearest)));
+    throw std::invalid_argument(std::format(
+        "recompute_configs names \"{}\", which is no {}. {}", name, role,
+        known.empty() ? "There are none."
+                      : std::format("Did you mean \"{}\"?", nearest_name(name, known))));
   }
 }
 

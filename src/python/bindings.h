@@ -9,5 +9,6 @@ void bind_strategy(pybind11::module_& module);
 void bind_compile(pybind11::module_& module);
 void bind_group(pybind11::module_& module);
 void bind_recompute(pybind11::module_& module);
+void bind_autocast(pybind11::module_& module);
 
 }  // namespace refleet::python

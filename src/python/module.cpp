@@ -35,4 +35,5 @@ PYBIND11_MODULE(_native, module) {
   bind_compile(module);
   bind_group(module);
   bind_recompute(module);
+  bind_autocast(module);
 }

@@ -7,7 +7,8 @@ namespace refleet::detail {
 
 AutocastState AutocastState::current() {
   static const c10::DeviceType accelerator = at::getAccelerator().value_or(c10::kCPU);
-  AutocastState state{.caches_casts = at::autocast::is_autocast_cache_enabled()};
+  AutocastState state{.caches_casts = at::autocast::is_autocast_cache_enabled(),
+                      .lists = ActiveCastLists::current()};
   for (const c10::DeviceType device : {c10::kCPU, accelerator}) {
     if (at::autocast::is_autocast_available(device)) {
       state.settings.push_back({.device = device,
@@ -24,6 +25,7 @@ void AutocastState::install() const {
     at::autocast::set_autocast_dtype(setting.device, setting.dtype);
   }
   at::autocast::set_autocast_cache_enabled(caches_casts);
+  lists.install();
 }
 
 }  // namespace refleet::detail

@@ -5,6 +5,8 @@
 
 #include <vector>
 
+#include "runtime/cast_interception.h"
+
 namespace refleet::detail {
 
 /// This thread's autocast settings, for the CPU and the accelerator.
@@ -20,6 +22,7 @@ struct AutocastState {
 
   std::vector<Setting> settings;
   bool caches_casts = false;
+  ActiveCastLists lists;
 };
 
 }  // namespace refleet::detail

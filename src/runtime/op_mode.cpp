@@ -9,6 +9,9 @@
 
 #include <format>
 
+#include "runtime/cast_interception.h"
+#include "runtime/cast_lists.h"
+
 namespace refleet::detail {
 namespace {
 
@@ -49,7 +52,7 @@ void OpMode::call(const c10::OperatorHandle& op, torch::jit::Stack& stack) const
 KernelScope::KernelScope()
     : grad_mode_(false),
       excluded_(c10::autograd_dispatch_keyset_with_ADInplaceOrView |
-                c10::autocast_dispatch_keyset) {}
+                c10::autocast_dispatch_keyset.add(kCastKey)) {}
 
 FreshAutocastCache::FreshAutocastCache() {
   at::autocast::clear_cache();
@@ -89,6 +92,9 @@ std::string describe_settings(c10::DeviceType device) {
                           context.userEnabledMemEfficientSDP(), context.userEnabledMathSDP(),
                           context.userEnabledCuDNNSDP(), context.allowFP16BF16ReductionMathSDP()}) {
     text += flag ? '1' : '0';
+  }
+  if (const auto lists = ActiveCastLists::current().lists) {
+    text += lists->description();
   }
   return text;
 }

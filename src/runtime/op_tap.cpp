@@ -2,6 +2,8 @@
 
 #include <optional>
 
+#include "runtime/composite_ops.h"
+
 namespace refleet::detail {
 namespace {
 
@@ -12,17 +14,9 @@ OpObserver*& open_observer() {
   return observer;
 }
 
-/// Inference mode lets such ops through whole. Their parts are what every other mode shows.
-bool is_only_composite(const c10::OperatorHandle& op, c10::DispatchKeySet keys) {
-  const c10::DispatchKey backend =
-      keys.remove(c10::DispatchKey::BackendSelect).highestPriorityTypeId();
-  return op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
-         !op.hasKernelForDispatchKey(backend) &&
-         !op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd);
-}
-
 void tap_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   keys = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kTapKey);
+  // Inference mode lets such ops through whole. Their parts are what every other mode shows.
   if (is_only_composite(op, keys)) {
     op.redispatchBoxed(keys, stack);
     return;
