@@ -2,6 +2,7 @@
 #include <refleet/recompute.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <format>
 #include <stdexcept>
@@ -10,6 +11,7 @@
 #include "capture/marks.h"
 #include "capture/refusal.h"
 #include "fleet/partition.h"
+#include "fleet/region_settings.h"
 #include "recompute/flat_bytes.h"
 #include "recompute/offload.h"
 #include "recompute/reentrant.h"
@@ -22,6 +24,24 @@ namespace {
 
 /// Regions may nest this deep. Each level takes stack in forward and again in backward.
 constexpr int kDeepestNesting = 100;
+
+std::atomic<std::int64_t>& region_count() {
+  static std::atomic<std::int64_t> count = 0;
+  return count;
+}
+
+int& offload_requests() {
+  thread_local int requests = 0;
+  return requests;
+}
+
+RegionOptions offloading_all(const std::vector<at::Tensor>& inputs, RegionOptions options) {
+  options.offload.resize(inputs.size());
+  for (std::size_t index = 0; index < inputs.size(); ++index) {
+    options.offload[index] = options.offload[index] || unusual_kind(inputs[index]) == nullptr;
+  }
+  return options;
+}
 
 bool is_offloaded(const RegionOptions& options, std::size_t input) {
   return !options.offload.empty() && options.offload[input];
@@ -76,7 +96,7 @@ Unpacker move_input(const at::Tensor& input, bool offloaded, const std::optional
 
 std::vector<at::Tensor> run_marked(Marks& marks, RegionFunction& function,
                                    const RegionOptions& options) {
-  if (moves_inputs(options)) {
+  if (moves_inputs(options) || offload_requests() > 0) {
     throw Refusal("a recomputed region asks for offload or partition, which a program does not do",
                   "Turn them off and give a memory budget")
         .at({});
@@ -104,6 +124,7 @@ std::vector<at::Tensor> run_region(const std::shared_ptr<RegionFunction>& functi
   if (!c10::GradMode::is_enabled()) {
     return function->run();
   }
+  ++region_count();
   if (Marks* marks = Marks::current()) {
     return run_marked(*marks, *function, options);
   }
@@ -113,12 +134,15 @@ std::vector<at::Tensor> run_region(const std::shared_ptr<RegionFunction>& functi
     throw std::invalid_argument(
         std::format("recomputed regions may nest at most {} deep", kDeepestNesting));
   }
+  // An outer region drops an inner one's inputs anyway, and its replay must save what it did.
+  const bool offloads_all = offload_requests() > 0 && depth == 1 && !is_replaying();
+  const RegionOptions moves = offloads_all ? offloading_all(inputs, options) : options;
   InputKeeper keeper;
-  if (moves_inputs(options)) {
-    check_movable(inputs, options);
+  if (moves_inputs(moves)) {
+    check_movable(inputs, moves);
     keeper = [&](std::size_t index, const at::Tensor& input) {
-      const auto group = is_partitioned(options) ? options.partition : std::nullopt;
-      const bool offloaded = is_offloaded(options, index);
+      const auto group = is_partitioned(moves) ? moves.partition : std::nullopt;
+      const bool offloaded = is_offloaded(moves, index);
       return input.numel() > 0 && (group || offloaded) ? move_input(input, offloaded, group)
                                                        : nullptr;
     };
@@ -126,6 +150,15 @@ std::vector<at::Tensor> run_region(const std::shared_ptr<RegionFunction>& functi
   const auto region = std::make_shared<Region>(function, inputs, options.preserve_rng_state);
   return options.use_reentrant ? run_reentrant(region, inputs, keeper)
                                : region->run(inputs, keeper);
+}
+
+std::shared_ptr<void> offload_regions() {
+  ++offload_requests();
+  return {&offload_requests(), [](int* requests) { --*requests; }};
+}
+
+std::int64_t regions_run() {
+  return region_count();
 }
 
 std::vector<bool> select_offloaded(const std::vector<int>& argument_of_input, int argument_count,

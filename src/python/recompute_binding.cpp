@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "capture/marks.h"
+#include "fleet/region_settings.h"
 #include "python/bindings.h"
 #include "python/held.h"
 #include "python/saved_tensors.h"
@@ -58,6 +59,10 @@ struct Closable {
   std::unique_ptr<Guard> guard;
 };
 
+struct OffloadedRegions {
+  std::shared_ptr<void> setting = detail::offload_regions();
+};
+
 template <typename Guard, typename... Arguments>
 void bind_guard(py::module_& module, const char* name) {
   py::class_<Closable<Guard>>(module, name)
@@ -75,6 +80,8 @@ void bind_recompute(py::module_& module) {
   module.def("chunk_ends", &detail::chunk_ends);
   module.def("is_recomputing", &is_recomputing,
              "Whether this thread is running a recomputed region for the second time.");
+  module.def("is_capturing", [] { return detail::Marks::current() != nullptr; });
+  module.def("regions_run", &detail::regions_run);
   module.def("reach_checkpoint", [](const std::string& name) {
     if (detail::Marks* marks = detail::Marks::current()) {
       marks->reach(name);
@@ -85,6 +92,7 @@ void bind_recompute(py::module_& module) {
   });
   module.def("reset_random_streams", [] { get_rng_state_tracker().reset(); });
   bind_guard<detail::ExcludedOps>(module, "ExcludedOps");
+  bind_guard<OffloadedRegions>(module, "OffloadedRegions");
   bind_guard<RngStateTracker::Scope, std::string>(module, "RandomStreamScope");
 }
 

@@ -1,0 +1,16 @@
+// What a strategy sets for, and asks about, the regions that the user's code runs.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+namespace refleet::detail {
+
+/// While the result lives, this thread's outermost eager regions offload every input that can
+/// move, and a capture refuses regions. Drop it on the same thread.
+[[nodiscard]] std::shared_ptr<void> offload_regions();
+
+/// How many regions the process has run, or marked under a capture, with gradients on.
+std::int64_t regions_run();
+
+}  // namespace refleet::detail
