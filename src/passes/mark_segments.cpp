@@ -8,24 +8,12 @@
 #include <stdexcept>
 #include <string_view>
 
+#include "runtime/nearest_name.h"
+
 namespace refleet::detail {
 namespace {
 
 using Segment = std::vector<OpId>;
-
-std::size_t edit_distance(std::string_view left, std::string_view right) {
-  std::vector<std::size_t> row(right.size() + 1);
-  std::iota(row.begin(), row.end(), 0);
-  for (const char letter : left) {
-    std::size_t diagonal = row[0]++;
-    for (std::size_t column = 1; column < row.size(); ++column) {
-      const std::size_t swapped = diagonal + (letter == right[column - 1] ? 0 : 1);
-      diagonal = row[column];
-      row[column] = std::min({swapped, row[column] + 1, row[column - 1] + 1});
-    }
-  }
-  return row.back();
-}
 
 /// Without the namespace, the overload, and underscores at either end: "softmax", "add".
 std::string bare_name(std::string_view name) {

@@ -11,5 +11,6 @@ void bind_group(pybind11::module_& module);
 void bind_layerwise(pybind11::module_& module);
 void bind_optimizer(pybind11::module_& module);
 void bind_recompute(pybind11::module_& module);
+void bind_autocast(pybind11::module_& module);
 
 }  // namespace refleet::python

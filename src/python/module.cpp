@@ -37,4 +37,5 @@ PYBIND11_MODULE(_native, module) {
   bind_layerwise(module);
   bind_optimizer(module);
   bind_recompute(module);
+  bind_autocast(module);
 }
