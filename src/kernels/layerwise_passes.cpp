@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <memory>
 #include <numeric>
 #include <vector>
 
@@ -17,41 +18,61 @@ namespace {
 constexpr std::int64_t kLanes = 16;
 constexpr std::int64_t kBlock = 16384;
 constexpr std::int64_t kBlocksPerTask = 2;
+// LAMB sums a strip's squares apart from its divisions, which would otherwise hold them up.
+constexpr std::int64_t kStrip = 256;
+constexpr std::int64_t kPrefetchDistance = 512;
+constexpr std::int64_t kKeptDirections = 128 * kBlock;
 
-struct Pair {
+struct Squares {
   double weight = 0;
   double direction = 0;
 };
 
-template <typename PairAt>
-[[gnu::always_inline]] inline Pair sum_squares(std::int64_t begin, std::int64_t end,
-                                               const PairAt& pair_at) {
-  std::array<double, kLanes> weights{};
-  std::array<double, kLanes> directions{};
-  const auto add = [&](std::int64_t row, std::int64_t lane) {
-    const auto [weight, direction] = pair_at(row + lane);
-    weights[lane] += weight * weight;
-    directions[lane] += direction * direction;
-  };
-  std::int64_t row = begin;
-  for (; row + kLanes <= end; row += kLanes) {
+class LaneSums {
+ public:
+  /// Adds at most kLanes elements of each.
+  [[gnu::always_inline]] void add(const float* weight, const float* direction, std::int64_t left) {
+    if (left >= kLanes) {
 #pragma omp simd
-    for (std::int64_t lane = 0; lane < kLanes; ++lane) {
-      add(row, lane);
+      for (std::int64_t lane = 0; lane < kLanes; ++lane) {
+        add_to(lane, weight[lane], direction[lane]);
+      }
+    } else {
+      for (std::int64_t lane = 0; lane < left; ++lane) {
+        add_to(lane, weight[lane], direction[lane]);
+      }
     }
   }
-  for (std::int64_t lane = 0; row + lane < end; ++lane) {
-    add(row, lane);
+
+  [[nodiscard]] Squares total() const {
+    return {.weight = std::accumulate(weights_.begin(), weights_.end(), 0.0),
+            .direction = std::accumulate(directions_.begin(), directions_.end(), 0.0)};
   }
-  return {.weight = std::accumulate(weights.begin(), weights.end(), 0.0),
-          .direction = std::accumulate(directions.begin(), directions.end(), 0.0)};
+
+ private:
+  [[gnu::always_inline]] void add_to(std::int64_t lane, double weight, double direction) {
+    weights_[lane] += weight * weight;
+    directions_[lane] += direction * direction;
+  }
+
+  std::array<double, kLanes> weights_{};
+  std::array<double, kLanes> directions_{};
+};
+
+[[gnu::always_inline]] inline void prefetch(std::int64_t row, std::int64_t size,
+                                            const auto*... arrays) {
+  const std::int64_t ahead = std::min(row + kPrefetchDistance, size - 1);
+  (__builtin_prefetch(arrays + ahead), ...);
 }
 
 // The loops take their operands by value: the compiler then knows that no store changes them.
-REFLEET_CLONED Pair measure_lars(LarsPasses lars, std::int64_t begin, std::int64_t end) {
-  return sum_squares(begin, end, [&](std::int64_t i) {
-    return Pair{.weight = lars.weight[i], .direction = lars.gradient[i]};
-  });
+REFLEET_CLONED Squares measure_lars(LarsPasses lars, std::int64_t begin, std::int64_t end) {
+  LaneSums sums;
+  for (std::int64_t row = begin; row < end; row += kLanes) {
+    prefetch(row, lars.size, lars.weight, lars.gradient);
+    sums.add(lars.weight + row, lars.gradient + row, end - row);
+  }
+  return sums.total();
 }
 
 REFLEET_CLONED void move_lars(LarsPasses lars, float rate, std::int64_t begin, std::int64_t end) {
@@ -70,19 +91,37 @@ REFLEET_CLONED void move_lars(LarsPasses lars, float rate, std::int64_t begin, s
          (lamb.weight_decay * weight);
 }
 
-REFLEET_CLONED Pair measure_lamb(LambPasses lamb, std::int64_t begin, std::int64_t end) {
-  return sum_squares(begin, end, [&](std::int64_t i) {
-    const float weight = lamb.weight[i];
-    const float gradient = lamb.gradient[i];
-    const float mean = (lamb.beta1 * lamb.mean[i]) + (lamb.gain1 * gradient);
-    const float square = (lamb.beta2 * lamb.mean_square[i]) + (lamb.gain2 * gradient * gradient);
-    lamb.mean[i] = mean;
-    lamb.mean_square[i] = square;
-    return Pair{.weight = weight, .direction = direction_of(lamb, weight, mean, square)};
-  });
+REFLEET_CLONED Squares measure_lamb(LambPasses lamb, std::int64_t begin, std::int64_t end) {
+  LaneSums sums;
+  std::array<float, kStrip> passing{};
+  for (std::int64_t strip = begin; strip < end; strip += kStrip) {
+    const std::int64_t stop = std::min(end, strip + kStrip);
+    float* directions = begin < kKeptDirections ? lamb.kept + strip : passing.data();
+#pragma omp simd
+    for (std::int64_t i = strip; i < stop; ++i) {
+      const float gradient = lamb.gradient[i];
+      const float mean = (lamb.beta1 * lamb.mean[i]) + (lamb.gain1 * gradient);
+      const float square = (lamb.beta2 * lamb.mean_square[i]) + (lamb.gain2 * gradient * gradient);
+      lamb.mean[i] = mean;
+      lamb.mean_square[i] = square;
+      directions[i - strip] = direction_of(lamb, lamb.weight[i], mean, square);
+    }
+    for (std::int64_t row = strip; row < stop; row += kLanes) {
+      prefetch(row, lamb.size, lamb.weight, lamb.gradient, lamb.mean, lamb.mean_square);
+      sums.add(lamb.weight + row, directions + (row - strip), stop - row);
+    }
+  }
+  return sums.total();
 }
 
 REFLEET_CLONED void move_lamb(LambPasses lamb, float rate, std::int64_t begin, std::int64_t end) {
+  if (begin < kKeptDirections) {
+#pragma omp simd
+    for (std::int64_t i = begin; i < end; ++i) {
+      lamb.weight[i] -= rate * lamb.kept[i];
+    }
+    return;
+  }
 #pragma omp simd
   for (std::int64_t i = begin; i < end; ++i) {
     lamb.weight[i] -= rate * direction_of(lamb, lamb.weight[i], lamb.mean[i], lamb.mean_square[i]);
@@ -95,14 +134,14 @@ std::int64_t blocks_in(std::int64_t size) {
 
 template <typename Passes, typename Loop>
 Norms measure_blocks(const Passes& passes, Loop loop) {
-  std::vector<Pair> sums(blocks_in(passes.size));
+  std::vector<Squares> sums(blocks_in(passes.size));
   at::parallel_for(0, std::ssize(sums), kBlocksPerTask, [&](auto first, auto end) {
     for (std::int64_t block = first; block < end; ++block) {
       sums[block] = loop(passes, block * kBlock, std::min(passes.size, (block + 1) * kBlock));
     }
   });
-  Pair total;
-  for (const Pair& sum : sums) {
+  Squares total;
+  for (const Squares& sum : sums) {
     total.weight += sum.weight;
     total.direction += sum.direction;
   }
@@ -120,6 +159,12 @@ void move_blocks(const Passes& passes, float rate, Loop loop) {
 }
 
 }  // namespace
+
+float* room_for_directions() {
+  thread_local const auto room =
+      std::make_unique_for_overwrite<std::array<float, kKeptDirections>>();
+  return room->data();
+}
 
 Norms LarsPasses::measure() const {
   return measure_blocks(*this, &measure_lars);

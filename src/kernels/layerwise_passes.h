@@ -24,6 +24,11 @@ struct LarsPasses {
   void move(float rate) const;
 };
 
+/// The calling thread's 8 MiB, where LAMB's first pass leaves directions for its second. That saves
+/// a root and a division each while they stay in cache; a larger weight's others are computed
+/// twice.
+float* room_for_directions();
+
 struct LambPasses {
   std::int64_t size = 0;
   float* weight = nullptr;
@@ -40,10 +45,10 @@ struct LambPasses {
   float correction2 = 0;
   float eps = 0;
   float weight_decay = 0;
+  float* kept = room_for_directions();
 
   /// Also advances both moments.
   [[nodiscard]] Norms measure() const;
-  /// Computes the direction again, which costs less than writing it to memory.
   void move(float rate) const;
 };
 

@@ -115,6 +115,12 @@ def test_follows_the_equations(kind, layout, decay):
     assert_follows_the_equations(optimizer, gradients, 1e-12 if layout == "float64" else 1e-5)
 
 
+def test_a_weight_larger_than_lambs_room_for_directions():
+    size = 2**21 + 20_001
+    optimizer = fleet.Lamb([torch.randn(size)], lr=0.1, eps=0.01)
+    assert_follows_the_equations(optimizer, torch.randn(2, size), 1e-5)
+
+
 def test_the_thread_count_changes_no_bit(kind):
     start, gradients = torch.randn(200_003), torch.randn(3, 200_003)
     before, results = torch.get_num_threads(), []
