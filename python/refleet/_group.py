@@ -1,18 +1,29 @@
 """Groups of workers, over torch.distributed."""
 
+import functools
+import numbers
 import os
+import weakref
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from refleet import _native
+from refleet._launchers import Launch, read_launch
+
+# How long torch has, past the timeout, to raise an error of its own at start-up.
+_GRACE_SECONDS = 2.0
+# For the worlds that init() started: torch does not pass a timeout on to smaller groups.
+_timeouts: "weakref.WeakKeyDictionary[Any, timedelta]" = weakref.WeakKeyDictionary()
 
 
 class Group:
     """Workers that communicate. Every member must make the same calls in the same order.
 
-    The calls are not differentiable, and in a group of one they do nothing.
+    The calls are not differentiable, and in a group of one they do nothing. They raise
+    RuntimeError if a member has died, or has not taken part within the timeout.
 
     Attributes:
         rank: This worker's number, from 0.
@@ -29,6 +40,13 @@ class Group:
         self._process_group = process_group
         self.rank: int = 0 if process_group is None else process_group.rank()
         self.size: int = 1 if process_group is None else process_group.size()
+
+    @property
+    def local_rank(self) -> int | None:
+        """This worker's number on its machine, to pick a device by. None if no launcher says."""
+        if launch := read_launch(os.environ):
+            return launch.local_rank
+        return None if dist.is_initialized() else 0
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
         """Replaces the tensor with its sum over the group."""
@@ -51,7 +69,10 @@ class Group:
         colors: list[Any] = [None] * self.size
         dist.all_gather_object(colors, color)
         parts: dict[int, Any] = {
-            each: dist.new_group([rank for rank, other in enumerate(colors) if other == each])
+            each: dist.new_group(
+                [rank for rank, other in enumerate(colors) if other == each],
+                timeout=_timeouts.get(self._process_group),
+            )
             for each in sorted(set(colors))
         }
         return Group(parts[color])
@@ -66,19 +87,52 @@ def native_group(group: Group, device: torch.device) -> _native.Group:
     return _native.Group(group._process_group._get_backend(device))
 
 
-def init() -> Group:
-    """Joins the job that torchrun started, or with no launcher returns a group of one.
+def init(*, timeout: float | None = None) -> Group:
+    """Joins the job that a launcher started, or with no launcher returns a group of one.
 
-    It starts torch.distributed unless you have.
+    It reads the variables of torchrun, Paddle's launcher and Slurm, and starts torch.distributed
+    unless you have.
+
+    Args:
+        timeout: Seconds to wait for the other ranks, at start-up and in each collective. By
+            default, the variable REFLEET_TIMEOUT, or else 600.
     """
+    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real | None):
+        raise TypeError(f"the timeout must be a number of seconds, not {timeout!r}")
+    limit = timedelta(seconds=_native.choose_timeout(timeout))
     if not dist.is_initialized():
-        if "WORLD_SIZE" in os.environ:
-            dist.init_process_group()
-        elif any(int(os.environ.get(name, 1)) > 1 for name in ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")):
-            raise RuntimeError(
-                "an MPI launcher started this process, but Python jobs join through "
-                "torch.distributed. Use torchrun, or call init_process_group() first."
-            )
-        else:
+        launch = read_launch(os.environ)
+        if launch is None:
             return Group()
-    return Group(dist.group.WORLD)
+        _join(launch, limit)
+    world = Group(dist.group.WORLD)
+    if timeout is not None and world.size > 1 and limit != _timeouts.get(dist.group.WORLD):
+        raise ValueError(
+            "torch.distributed has already been started. Give the timeout to the first call of "
+            "init(), or to your own call of init_process_group()."
+        )
+    return world
+
+
+def _join(launch: Launch, timeout: timedelta) -> None:
+    backends = "gloo"
+    if device := torch.accelerator.current_accelerator(check_available=True):
+        backends = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
+    start = functools.partial(
+        dist.init_process_group,
+        backends,
+        init_method=f"tcp://{launch.address}",
+        timeout=timeout,
+        world_size=launch.size,
+        rank=launch.rank,
+    )
+    # torch raises in time if a rank is missing, but waits on and on if rank 0 is.
+    seconds = timeout.total_seconds() + _GRACE_SECONDS
+    try:
+        _native.run_or_exit(start, seconds, f"joining the job at {launch.address}")
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"rank {launch.rank} of {launch.size} could not join the job at {launch.address}: a "
+            f"rank has died or is stuck, or the address cannot be used. torch said: {error}"
+        ) from error
+    _timeouts[dist.group.WORLD] = timeout

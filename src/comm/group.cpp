@@ -3,9 +3,9 @@
 
 #include <format>
 #include <stdexcept>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "comm/collectives.h"
-#include "comm/mpi_backend.h"
 
 namespace refleet {
 namespace {
@@ -86,21 +86,6 @@ void Group::broadcast(const at::Tensor& tensor, int root) const {
   if (rank_ != root) {
     write_back(tensor, values);
   }
-}
-
-Group Group::split(int color) const {
-  if (color < 0) {
-    throw std::invalid_argument("a group's color must not be negative");
-  }
-  return size_ == 1 ? *this : Group(detail::split_mpi_backend(*backend_, color));
-}
-
-Group init(const InitOptions& /*options*/) {
-  static const Group world = [] {
-    const auto backend = detail::join_mpi_job();
-    return backend ? Group(backend) : Group();
-  }();
-  return world;
 }
 
 }  // namespace refleet

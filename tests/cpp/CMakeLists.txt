@@ -1,6 +1,13 @@
 find_package(GTest CONFIG REQUIRED)
 find_package(rapidcheck CONFIG REQUIRED)
 
+# Runs a command as the test `name`.
+function(refleet_run name)
+  add_test(NAME ${name} COMMAND ${ARGN})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 600
+    ENVIRONMENT "RC_PARAMS=seed=1;UCX_TLS=self,sm;FI_PROVIDER=shm")
+endfunction()
+
 # Builds the program `name` from the sources that match `pattern`, and runs it as one test.
 function(refleet_test name pattern)
   cmake_parse_arguments(PARSE_ARGV 2 test "" "" "LINK;LAUNCHER")
@@ -11,9 +18,7 @@ function(refleet_test name pattern)
   target_link_libraries(${name} PRIVATE GTest::gtest_main GTest::gmock ${test_LINK})
   # What is tested is in the library, and optimising torch's templates takes long.
   target_compile_options(${name} PRIVATE -O0)
-  add_test(NAME ${name} COMMAND ${test_LAUNCHER} $<TARGET_FILE:${name}>)
-  set_tests_properties(${name} PROPERTIES TIMEOUT 600
-    ENVIRONMENT "RC_PARAMS=seed=1;UCX_TLS=self,sm;FI_PROVIDER=shm")
+  refleet_run(${name} ${test_LAUNCHER} $<TARGET_FILE:${name}>)
 endfunction()
 
 refleet_test(plan_tests plan/*.cpp LINK refleet_plan rapidcheck)
@@ -22,7 +27,19 @@ target_precompile_headers(library_tests PRIVATE <gmock/gmock.h> <torch/torch.h>)
 refleet_test(recompute_example ${PROJECT_SOURCE_DIR}/examples/recompute.cpp LINK refleet)
 target_precompile_headers(recompute_example REUSE_FROM library_tests)
 if(REFLEET_WITH_MPI)
-  refleet_test(two_rank_tests ranks/*.cpp LINK refleet
-    LAUNCHER ${MPIEXEC_EXECUTABLE} -hosts 127.0.0.1 -iface lo -n 2)
+  set(launcher ${MPIEXEC_EXECUTABLE} -hosts 127.0.0.1 -iface lo)
+  refleet_test(two_rank_tests ranks/*.cpp LINK refleet LAUNCHER ${launcher} -n 2)
   target_precompile_headers(two_rank_tests REUSE_FROM library_tests)
+  refleet_run(three_rank_tests ${launcher} -n 3
+    $<TARGET_FILE:two_rank_tests> --gtest_filter=Collectives.*)
+
+  add_executable(failing_rank launch/failing_rank.cpp)
+  set_target_properties(failing_rank PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+  target_include_directories(failing_rank PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(failing_rank PRIVATE refleet)
+  refleet_test(launch_tests launch/*_test.cpp)
+  add_dependencies(launch_tests failing_rank)
+  list(JOIN launcher " " launcher_command)
+  target_compile_definitions(launch_tests PRIVATE
+    LAUNCHER="${launcher_command}" FAILING_RANK="$<TARGET_FILE:failing_rank>")
 endif()
