@@ -50,6 +50,9 @@ class DistributedOptimizer final : public torch::optim::Optimizer {
   /// Makes the ranks' weights and buffers equal. Every rank must call it.
   void synchronize();
 
+  /// Its parameters get rank 0's values at the next backward.
+  void add_param_group(const torch::optim::OptimizerParamGroup& group);
+
   /// The switches in force, outermost first.
   [[nodiscard]] std::vector<std::string> applied() const;
   /// The switches that are on but have nothing to do, each with the reason.

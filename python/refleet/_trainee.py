@@ -67,7 +67,9 @@ class Trainee:
         if settings:
             settings["weight_decay"] = float(group["weight_decay"])
             settings["unusual_setting"] = next(filter(group.get, _UNUSUAL_SETTINGS), "")
-        return _native.ParameterGroup(list(group["params"]), float(group.get("lr") or 0), **settings)
+        return _native.ParameterGroup(
+            list(group["params"]), float(group.get("lr") or 0), **settings
+        )
 
     def _named(self, own_tensors: _OwnTensors) -> list[_native.NamedTensor]:
         found: dict[int, _native.NamedTensor] = {}

@@ -94,10 +94,9 @@ std::string sample(ByteGpt& model, const at::Tensor& text, std::int64_t length) 
 
 Budget choose_budget(const TrainOptions& options, const DistributedStrategy& strategy) {
   const bool strategy_has_one =
-      strategy.recompute &&
-      (detail::rule_of(strategy.recompute_configs.memory_budget).kind !=
-           detail::BudgetRule::Kind::kNone ||
-       !strategy.recompute_configs.checkpoints.empty());
+      strategy.recompute && (detail::rule_of(strategy.recompute_configs.memory_budget).kind !=
+                                 detail::BudgetRule::Kind::kNone ||
+                             !strategy.recompute_configs.checkpoints.empty());
   return options.memory_budget.value_or(strategy_has_one ? "none" : "50%");
 }
 

@@ -218,7 +218,7 @@ class Run {
 std::variant<std::vector<at::Tensor>, GuardMiss> execute(const Program& program,
                                                          const Schedule& schedule,
                                                          std::span<const at::Tensor> inputs,
- const GradientSink& sink) {
+                                                         const GradientSink& sink) {
   const KernelScope kernels;
   Run run(program, inputs, sink);
   for (const Instruction& instruction : schedule) {

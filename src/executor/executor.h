@@ -33,6 +33,6 @@ struct GradientSink {
 std::variant<std::vector<at::Tensor>, GuardMiss> execute(const Program& program,
                                                          const Schedule& schedule,
                                                          std::span<const at::Tensor> inputs,
- const GradientSink& sink);
+                                                         const GradientSink& sink);
 
 }  // namespace refleet::detail

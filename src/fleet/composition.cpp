@@ -119,16 +119,16 @@ void require_replaceable(std::string_view name, const Trainee& trainee,
                          const std::vector<ParameterGroup>& groups) {
   const bool wants_adam = name == kLamb.name;
   if (trainee.kind() != (wants_adam ? Trainee::Kind::kAdam : Trainee::Kind::kSgd)) {
-    throw std::invalid_argument(
-        std::format("{} takes its settings from {}, but the optimizer is {}; use that, or turn {} off",
-                    name, wants_adam ? "Adam or AdamW" : "SGD", trainee.optimizer_name(), name));
+    throw std::invalid_argument(std::format(
+        "{} takes its settings from {}, but the optimizer is {}; use that, or turn {} off", name,
+        wants_adam ? "Adam or AdamW" : "SGD", trainee.optimizer_name(), name));
   }
   for (const ParameterGroup& group : groups) {
     const std::string unusual =
         name == kLars.name && group.nesterov ? "nesterov" : group.unusual_setting;
     if (!unusual.empty()) {
-      throw std::invalid_argument(std::format("{} has no counterpart to {}'s {}; turn one off", name,
-                                              trainee.optimizer_name(), unusual));
+      throw std::invalid_argument(std::format("{} has no counterpart to {}'s {}; turn one off",
+                                              name, trainee.optimizer_name(), unusual));
     }
     if (name != kDgc.name && group.weight_decay != 0) {
       throw std::invalid_argument(
@@ -169,10 +169,10 @@ void require_suitable(const Composition& composition, std::optional<double> max_
   }
   const auto refuse_for_lbfgs = [&](std::string_view name) {
     if (trainee.kind() == Trainee::Kind::kLbfgs) {
-      throw std::invalid_argument(
-          std::format("{} evaluates the loss many times in one step, so {} cannot work with it; use "
-                      "another optimizer",
-                      trainee.optimizer_name(), name));
+      throw std::invalid_argument(std::format(
+          "{} evaluates the loss many times in one step, so {} cannot work with it; use "
+          "another optimizer",
+          trainee.optimizer_name(), name));
     }
   };
   if (max_grad_norm) {
@@ -190,10 +190,10 @@ void require_suitable(const Composition& composition, std::optional<double> max_
 void require_no_optimizer_switch(const DistributedStrategy& strategy) {
   for (const Switch& each : kOutermostFirst) {
     if (strategy.*each.flag && each.name != kRecompute.name) {
-      throw std::invalid_argument(
-          std::format("the strategy has {} on, which only an optimizer can apply. Give the strategy "
-                      "to distributed_optimizer, and its result to compile as `optimizer`",
-                      each.name));
+      throw std::invalid_argument(std::format(
+          "the strategy has {} on, which only an optimizer can apply. Give the strategy "
+          "to distributed_optimizer, and its result to compile as `optimizer`",
+          each.name));
     }
   }
 }

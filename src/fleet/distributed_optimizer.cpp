@@ -1,6 +1,7 @@
 #include <refleet/distributed_optimizer.h>
 
 #include <stdexcept>
+#include <typeinfo>
 #include <utility>
 
 #include "fleet/libtorch_trainee.h"
@@ -81,6 +82,17 @@ bool DistributedOptimizer::flush() {
 
 void DistributedOptimizer::synchronize() {
   core_->synchronize();
+}
+
+void DistributedOptimizer::add_param_group(const torch::optim::OptimizerParamGroup& group) {
+  Optimizer::add_param_group(group);
+  // LibTorch puts the defaults in the place of any options but its own optimizers'.
+  if (group.has_options()) {
+    const torch::optim::OptimizerOptions& options = group.options();
+    if (!c10::demangle(typeid(options).name()).starts_with("torch::optim::")) {
+      param_groups_.back().set_options(options.clone());
+    }
+  }
 }
 
 std::vector<std::string> DistributedOptimizer::applied() const {

@@ -45,13 +45,13 @@ WindowSettings window_settings(const DistributedStrategy& strategy) {
                ? static_cast<std::int64_t>(std::min(mebibytes, kMost) * kMebibyte)
                : 0;
   };
-  return {.bucket_sizes = {.bytes = bytes(strategy.fuse_grad_size_in_MB),
-                           .last_bytes = bytes(strategy.last_comm_group_size_MB)},
-          .merges = strategy.gradient_merge,
-          .averages_micro_batches = !strategy.gradient_merge || strategy.gradient_merge_configs.avg,
-          .averages_ranks = strategy.gradient_scale_configs.scale_strategy == "avg",
-          .sends_half =
-              strategy.fp16_allreduce && !strategy.localsgd && !strategy.adaptive_localsgd};
+  return {
+      .bucket_sizes = {.bytes = bytes(strategy.fuse_grad_size_in_MB),
+                       .last_bytes = bytes(strategy.last_comm_group_size_MB)},
+      .merges = strategy.gradient_merge,
+      .averages_micro_batches = !strategy.gradient_merge || strategy.gradient_merge_configs.avg,
+      .averages_ranks = strategy.gradient_scale_configs.scale_strategy == "avg",
+      .sends_half = strategy.fp16_allreduce && !strategy.localsgd && !strategy.adaptive_localsgd};
 }
 
 void require_no_capture() {
@@ -145,7 +145,8 @@ void OptimizerCore::warn_of_idle_settings() const {
   }
   const DistributedStrategy& strategy = composition_.strategy;
   if (strategy.lars || strategy.lamb) {
-    for (const std::string& part : LayerwiseRule(strategy).idle_exclusions(trainee_->parameters())) {
+    for (const std::string& part :
+         LayerwiseRule(strategy).idle_exclusions(trainee_->parameters())) {
       trainee_->warn(
           std::format("exclude_from_weight_decay has '{}', which is in no parameter's name", part));
     }
@@ -201,8 +202,8 @@ void OptimizerCore::require_eager_recompute() {
 
 bool OptimizerCore::has_gradients() const {
   return std::ranges::any_of(trainee_->groups(), [](const ParameterGroup& group) {
-    return std::ranges::any_of(group.parameters,
-                               [](const at::Tensor& parameter) { return parameter.grad().defined(); });
+    return std::ranges::any_of(
+        group.parameters, [](const at::Tensor& parameter) { return parameter.grad().defined(); });
   });
 }
 
@@ -376,9 +377,10 @@ at::Tensor OptimizerCore::step(const Trainee::Closure& closure) {
 /// Every rank must see the same loss as well, to take the same path.
 at::Tensor OptimizerCore::step_lbfgs(const Trainee::Closure& closure) {
   if (!closure) {
-    throw std::invalid_argument(std::format(
-        "{} evaluates the loss itself; call step() with a closure that computes it and its gradients",
-        trainee_->optimizer_name()));
+    throw std::invalid_argument(
+        std::format("{} evaluates the loss itself; call step() with a closure that computes it and "
+                    "its gradients",
+                    trainee_->optimizer_name()));
   }
   const bool averages = composition_.strategy.gradient_scale_configs.scale_strategy == "avg";
   at::Tensor first;

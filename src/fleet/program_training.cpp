@@ -64,7 +64,8 @@ bool same(const Budget& left, const Budget& right) {
 CompileOptions settle_options(CompileOptions options) {
   if (const std::shared_ptr<OptimizerCore>& optimizer = options.optimizer.core) {
     const std::string given = to_prototxt(options.strategy);
-    if (given != to_prototxt(DistributedStrategy()) && given != to_prototxt(optimizer->composition().requested)) {
+    if (given != to_prototxt(DistributedStrategy()) &&
+        given != to_prototxt(optimizer->composition().requested)) {
       throw std::invalid_argument(
           "compile was given a strategy that differs from its optimizer's; leave `strategy` out");
     }
@@ -156,12 +157,12 @@ std::vector<ReducedBucket> ProgramTraining::reduced_buckets() const {
   for (const Bucket& bucket : optimizer_->window()->buckets().all()) {
     const bool in_half = strategy.fp16_allreduce && bucket.dtype == at::kFloat;
     const Geometry sent{.dtype = in_half ? at::kHalf : bucket.dtype, .sizes = {bucket.numel}};
-    reduced.push_back({.weights = bucket.members,
-                       .text = std::format("refleet::all_reduce(bucket {}: {})  # {} to {}{}",
-                                           reduced.size(), sent.type_name(),
-                                           weights[bucket.members.front()].name,
-                                           weights[bucket.members.back()].name,
-                                           strategy.gradient_merge ? ", once per window" : "")});
+    reduced.push_back(
+        {.weights = bucket.members,
+         .text = std::format("refleet::all_reduce(bucket {}: {})  # {} to {}{}", reduced.size(),
+                             sent.type_name(), weights[bucket.members.front()].name,
+                             weights[bucket.members.back()].name,
+                             strategy.gradient_merge ? ", once per window" : "")});
   }
   return reduced;
 }

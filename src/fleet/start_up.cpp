@@ -43,10 +43,10 @@ std::string describe_set_up(DistributedStrategy strategy, std::optional<double> 
                             const Trainee& trainee, const std::vector<ParameterGroup>& groups) {
   // Ranks may have different memory, and plan differently.
   strategy.recompute_configs.memory_budget = {};
-  std::string text = std::format("{}the end of the strategy\nmax_grad_norm {}\n{}{}\n",
-                                 to_prototxt(strategy), max_grad_norm.value_or(0),
-                                 describe_tensors(shared_tensors(trainee, groups)),
-                                 trainee.optimizer_name());
+  std::string text =
+      std::format("{}the end of the strategy\nmax_grad_norm {}\n{}{}\n", to_prototxt(strategy),
+                  max_grad_norm.value_or(0), describe_tensors(shared_tensors(trainee, groups)),
+                  trainee.optimizer_name());
   for (const ParameterGroup& group : groups) {
     text += std::format("a group of {} parameters with lr {}, weight decay {}, momentum {}\n",
                         group.parameters.size(), group.lr, group.weight_decay,

@@ -10,7 +10,7 @@
 #include "fleet/strategy_text.h"
 #include "fleet/unicode.h"
 #include "fleet/whole_file.h"
-#include "passes/mark_segments.h"
+#include "runtime/nearest_name.h"
 
 namespace refleet::detail {
 namespace {

@@ -48,8 +48,8 @@ void LocalSgd::after_update(const Weights& weights, Exchange& exchange, double l
 /// Wang and Joshi's rule (AdaComm, 2019). Where it has no answer, the period stays.
 void LocalSgd::adapt(const Exchange::Numbers& sums) {
   const auto [first_loss, first_lr, loss, lr] = sums;
-  const double period =
-      std::ceil(static_cast<double>(first_period_) * std::sqrt(first_lr * loss / (lr * first_loss)));
+  const double period = std::ceil(static_cast<double>(first_period_) *
+                                  std::sqrt(first_lr * loss / (lr * first_loss)));
   if (!std::isnan(period) && std::isfinite(loss)) {
     const auto longest = static_cast<double>(std::max(kLongestPeriod, first_period_));
     period_ = static_cast<std::int64_t>(std::clamp(period, 1.0, longest));

@@ -92,7 +92,8 @@ PlannedProgram plan_program(const Program& captured, std::span<const at::Tensor>
   planned.graph = problem.graph();
   planned.room_for_gradient.assign(inputs.size(), true);
   for (const Op& op : program.ops) {
-    if (!op.handle && (passes.weight_of_input.empty() || passes.weight_of_input[op.leaf] == kNone)) {
+    if (!op.handle &&
+        (passes.weight_of_input.empty() || passes.weight_of_input[op.leaf] == kNone)) {
       planned.room_for_gradient[op.leaf] = !inputs[op.leaf].grad().defined();
     }
   }

@@ -151,11 +151,6 @@ std::vector<Segment> find_segments(const Program& program) {
 
 }  // namespace
 
-std::string nearest_name(const std::string& name, const std::vector<std::string>& known) {
-  return *std::ranges::min_element(
-      known, {}, [&](const std::string& other) { return edit_distance(name, other); });
-}
-
 void require_known(const std::vector<std::string>& names, const std::vector<std::string>& known,
                    const std::string& role) {
   for (const std::string& name : names) {

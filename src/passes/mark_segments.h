@@ -15,9 +15,6 @@ namespace refleet::detail {
 /// nothing. Run it on the ops in their captured order.
 void mark_segments(Program& program, const RecomputeConfigs& configs);
 
-/// The likeliest meaning of a misspelt name. `known` must not be empty.
-std::string nearest_name(const std::string& name, const std::vector<std::string>& known);
-
 /// Throws std::invalid_argument, suggesting the nearest, for a name that is not among `known`.
 void require_known(const std::vector<std::string>& names, const std::vector<std::string>& known,
                    const std::string& role);

@@ -66,8 +66,8 @@ PlanProblem::PlanProblem(const Program& program, std::span<const at::Tensor> inp
   const std::vector<double> seconds = steady_seconds(program);
   std::vector<bool> has_gradient(inputs.size());
   for (const Op& op : program.ops) {
-    const bool makes_gradient =
-        !op.handle && weight_of(op) == kNone && !has_gradient[op.leaf] && !inputs[op.leaf].grad().defined();
+    const bool makes_gradient = !op.handle && weight_of(op) == kNone && !has_gradient[op.leaf] &&
+                                !inputs[op.leaf].grad().defined();
     const bool may_reuse = op.handle ? options.reuses_buffers : makes_gradient;
     reuses_.push_back(may_reuse ? find_reuse(program, op, inputs) : std::nullopt);
     plan::Node node = make_node(op);

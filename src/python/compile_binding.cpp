@@ -50,13 +50,14 @@ void bind_step(py::module_& module) {
       }));
   py::class_<CompiledStep>(module, "CompiledStep")
       .def(py::init([](const std::string& budget, bool exact, const DistributedStrategy& strategy,
-                       std::shared_ptr<detail::OptimizerCore> optimizer, std::optional<std::int64_t> verify_every, bool fallback) {
+                       std::shared_ptr<detail::OptimizerCore> optimizer,
+                       std::optional<std::int64_t> verify_every, bool fallback) {
         detail::OptimizerHandle handle;
         handle.core = std::move(optimizer);
         return std::make_unique<CompiledStep>(CompileOptions{.memory_budget = budget,
                                                              .exact = exact,
                                                              .strategy = strategy,
-.optimizer = handle,
+                                                             .optimizer = handle,
                                                              .verify_every = verify_every,
                                                              .fallback = fallback});
       }))

@@ -81,7 +81,9 @@ class Reference:
         pairs = zip(self.replicas, batches_by_rank, strict=True)
         losses, gradients, (scale, *_) = zip(*(r.window(loss_fn, b) for r, b in pairs), strict=True)
         is_local = self.strategy.localsgd or self.strategy.adaptive_localsgd
-        is_sparse = self.strategy.dgc and self.steps > self.strategy.dgc_configs["rampup_begin_step"]
+        is_sparse = (
+            self.strategy.dgc and self.steps > self.strategy.dgc_configs["rampup_begin_step"]
+        )
         ranks = len(self.replicas)
         if not (is_local or is_sparse):
             mean = [self.sum([g / ranks for g in each]) for each in zip(*gradients, strict=True)]
@@ -96,7 +98,9 @@ class Reference:
             self.average_if_due(sum(losses) / ranks)
 
     def sum(self, tensors):
-        return sum(t.half() for t in tensors).float() if self.strategy.fp16_allreduce else sum(tensors)
+        return (
+            sum(t.half() for t in tensors).float() if self.strategy.fp16_allreduce else sum(tensors)
+        )
 
     def clipped(self, gradients, slack):
         norm = torch.cat([g.flatten() for g in gradients]).norm()

@@ -1,6 +1,7 @@
 """The refleet program."""
 
 import json
+import os
 import random
 import re
 import subprocess
@@ -43,6 +44,31 @@ def test_budget_does_not_change_what_is_learnt_but_the_seed_does(tmp_path):
         return losses(output), output.split("Sample:")[1]
 
     assert train("none", 1) == train("min", 1) != train("min", 2)
+
+
+def test_train_under_mpiexec_follows_a_strategy_file(tmp_path):
+    def train(text):
+        (tmp_path / "strategy.prototxt").write_text(text)
+        launcher = ["mpiexec", "-hosts", "127.0.0.1", "-iface", "lo", "-n", "2"]
+        flags = ["--steps", "6", "--strategy", tmp_path / "strategy.prototxt"]
+        local = {"UCX_TLS": "self,sm", "FI_PROVIDER": "shm", "OMP_NUM_THREADS": "1"}
+        return subprocess.run(
+            [*launcher, "refleet", "train", *flags],
+            env=os.environ | local,
+            capture_output=True,
+            text=True,
+            timeout=300,
+            check=False,
+        )
+
+    result = train('dgc: true\nrecompute: true\nrecompute_configs { checkpoints: "block1" }\n')
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("Strategy: recompute > dgc.") == 1
+    assert losses(result.stdout)[-1] < losses(result.stdout)[0]
+    assert float(re.search(r"Sent (\S+) KiB", result.stdout)[1]) < 300
+    result = train("sharding: true\n")
+    assert result.returncode != 0
+    assert "sharding" in result.stderr
 
 
 @pytest.mark.parametrize(

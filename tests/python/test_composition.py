@@ -30,7 +30,10 @@ SWITCHES = {
 REFUSED = [
     ("lars", "lamb"),
     ("localsgd", "adaptive_localsgd"),
-    *((name, "dgc") for name in ("fp16_allreduce", "localsgd", "adaptive_localsgd", "lars", "lamb")),
+    *(
+        (name, "dgc")
+        for name in ("fp16_allreduce", "localsgd", "adaptive_localsgd", "lars", "lamb")
+    ),
 ]
 
 

@@ -197,7 +197,7 @@ def test_a_backward_that_fails_on_one_rank_fails_on_all_and_training_goes_on(wor
     optimizer = optimize(model, world, **ONE_EACH)
     hidden = model[0](batch(0))
     hidden.register_hook(lambda gradient: gradient * (1 / (1 - world.rank)))
-    with pytest.raises((RuntimeError, ZeroDivisionError)[world.rank], match="rank 1|by zero"):
+    with pytest.raises((RuntimeError, ZeroDivisionError)[world.rank], match=r"rank 1|by zero"):
         optimizer.minimize(model[1:](hidden).sum())
     optimizer.backward(error_of(model, batch(1, world.rank)))
     assert_mean_gradients(world, model, plain, lambda m, rank: error_of(m, batch(1, rank)))

@@ -54,7 +54,9 @@ def test_worked_example(world):
 def test_follows_the_equations_through_ramp_up(world, settings):
     model = net(width=128)
     make = functools.partial(torch.optim.SGD, **{"lr": 0.1, "momentum": 0.9, **settings})
-    strategy = strategy_of(dgc={"rampup_begin_step": 3, "rampup_step": 6, "sparsity": [0.75, 0.999]})
+    strategy = strategy_of(
+        dgc={"rampup_begin_step": 3, "rampup_step": 6, "sparsity": [0.75, 0.999]}
+    )
     reference = Reference(model, make, strategy, 2, max_grad_norm=0.2)
     optimizer = fleet.distributed_optimizer(
         make(model.parameters()), strategy, model, max_grad_norm=0.2, group=world

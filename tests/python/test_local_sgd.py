@@ -11,7 +11,15 @@ from torch.testing import assert_close
 
 from harness import assert_same, mlp, rows, squared
 from ranks import on_ranks, process_group
-from training import Vector, assert_close_weights, batch, error_of, is_same_on_all_ranks, net, optimize
+from training import (
+    Vector,
+    assert_close_weights,
+    batch,
+    error_of,
+    is_same_on_all_ranks,
+    net,
+    optimize,
+)
 
 
 def averaging_steps(optimizer, steps, train):

@@ -270,7 +270,9 @@ def test_a_switch_with_nothing_to_do_is_reported(name):
 def test_settings_that_match_nothing_are_reported():
     model = net()
     with pytest.warns(RuntimeWarning, match="'LayerNorm', which is in no"):
-        optimizer = optimize(model, recompute=True, lars={"exclude_from_weight_decay": ["LayerNorm"]})
+        optimizer = optimize(
+            model, recompute=True, lars={"exclude_from_weight_decay": ["LayerNorm"]}
+        )
     with pytest.warns(RuntimeWarning, match="recomputed nothing"):
         optimizer.minimize(error_of(model, batch(0)))
 
@@ -316,7 +318,11 @@ def test_misuse_is_refused():
         (ValueError, "scalar", lambda: optimizer.backward(model(batch(0)))),
         (ValueError, "strategy already", lambda: optimize(model, inner=optimizer)),
         (RuntimeError, "state of lars", optimizer.state_dict),
-        (TypeError, "distributed_optimizer", lambda: fleet.compile(loss_fn, model, optimizer=model)),
+        (
+            TypeError,
+            "distributed_optimizer",
+            lambda: fleet.compile(loss_fn, model, optimizer=model),
+        ),
         (ValueError, "needs a step", lambda: fleet.compile(loss_fn, model).weighted(2, batch(0))),
         (
             ValueError,
@@ -326,7 +332,9 @@ def test_misuse_is_refused():
         (
             ValueError,
             "differs from its optimizer",
-            lambda: fleet.compile(loss_fn, model, strategy=strategy_of(amp=True), optimizer=optimizer),
+            lambda: fleet.compile(
+                loss_fn, model, strategy=strategy_of(amp=True), optimizer=optimizer
+            ),
         ),
         (
             fleet.CaptureError,
@@ -340,7 +348,11 @@ def test_misuse_is_refused():
                 SGD(model.parameters()), strategy_of(lars={"exclude_from_weight_decay": ["bias"]})
             ),
         ),
-        (ValueError, "moved, cast", lambda: optimizer.minimize(model.double()(batch(0).double()).sum())),
+        (
+            ValueError,
+            "moved, cast",
+            lambda: optimizer.minimize(model.double()(batch(0).double()).sum()),
+        ),
     ]:
         with pytest.raises(error, match=message):
             action()
