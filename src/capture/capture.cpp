@@ -157,9 +157,10 @@ class Capturer {
           "it reaches into a tensor's memory without an op, so a program would not see the values "
           "change. tolist(), numpy(), data_ptr(), torch.tensor() of tensors and hand-bound or "
           "Triton kernels do that, as do ctc_loss, tensor_split and packed sequences when their "
-          "sizes are tensors",
+          "sizes are tensors, and cuDNN's recurrent layers",
           "Use tensor ops (torch.stack for torch.tensor), pass sizes as plain integers, register "
-          "the kernel with torch.library")
+          "the kernel with torch.library, call the step under "
+          "torch.backends.cudnn.flags(enabled=False)")
           .at(function_.location_of(error));
     }
   }

@@ -41,6 +41,10 @@ void require_replayable(const Op& op, const OpTraits& traits,
     throw Refusal(op.name + " is a collective, which a capture would send once too often",
                   "Communicate outside the step");
   }
+  if (op.name == "aten::_cudnn_rnn" || op.name == "aten::_cudnn_init_dropout_state") {
+    throw Refusal("cuDNN's recurrent layers keep a random state that a program cannot follow",
+                  "Call the step under torch.backends.cudnn.flags(enabled=False)");
+  }
   for (const c10::IValue& argument : arguments) {
     if (argument.isObject() || argument.isPyObject() || argument.isCapsule() ||
         argument.isStorage() || argument.isGenericDict() || argument.isTuple()) {
@@ -248,7 +252,7 @@ void Recorder::record(const c10::OperatorHandle& handle, c10::DispatchKeySet key
   op.mode = OpMode::current(device.type(), keys);
   plain_memory_.sweep();
   if (!reads_stand_ins(operands) || !rehearsal_.skip(op, stack)) {
-    run_measured(op, device, keys, stack);
+    run_measured(op, operands, device, keys, stack);
   }
 
   require_declared_writes(op, operands, checksums);
@@ -305,8 +309,28 @@ void Recorder::require_declared_writes(const Op& op, const std::vector<Met>& ope
   }
 }
 
-void Recorder::run_measured(Op& op, c10::Device device, c10::DispatchKeySet keys,
-                            torch::jit::Stack& stack) {
+/// A device's first call of a kernel loads it, tries algorithms and allocates workspaces that stay.
+/// No later call pays that time or memory, so it goes to a run that leaves no trace.
+void Recorder::warm_up(const Op& op, const std::vector<Met>& operands,
+                       const at::Generator& generator, c10::DispatchKeySet keys) {
+  torch::jit::Stack stack = copy_arguments(op.arguments, op.operands);
+  for (std::size_t index = 0; index < operands.size(); ++index) {
+    at::Tensor tensor = operands[index].tensor;
+    if (operands[index].written) {
+      const KernelScope kernels;
+      tensor = make_tensor(clone_storage(tensor.storage()), Geometry::of(tensor));
+    }
+    set_operand(stack, op.operands[index], tensor);
+  }
+  const at::Generator before = generator.defined() ? copy_of(generator) : at::Generator();
+  op.handle->redispatchBoxed(keys, &stack);
+  if (before.defined()) {
+    assign_state(generator, before);
+  }
+}
+
+void Recorder::run_measured(Op& op, const std::vector<Met>& operands, c10::Device device,
+                            c10::DispatchKeySet keys, torch::jit::Stack& stack) {
   const OpTraits& traits = traits_of(*op.handle);
   at::Generator generator;
   if (traits.may_draw && !device.is_meta() && !has_dropout_off(*op.handle, op.arguments)) {
@@ -315,6 +339,9 @@ void Recorder::run_measured(Op& op, c10::Device device, c10::DispatchKeySet keys
     generator = is_named ? op.arguments[position].toGenerator() : default_generator(device);
     op.draw = draws_.before_op(generator);
     op.draw->argument = position;
+  }
+  if (!device.is_cpu() && !traits.is_foreign && !traits.ignores_data) {
+    warm_up(op, operands, generator, keys);
   }
   synchronize(device);
   meter_.take_recent_peak();

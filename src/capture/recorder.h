@@ -67,7 +67,10 @@ class Recorder final : public OpObserver {
   static std::vector<std::size_t> protect(const std::vector<Met>& operands, const OpTraits& traits);
   static void require_declared_writes(const Op& op, const std::vector<Met>& operands,
                                       const std::vector<std::size_t>& checksums);
-  void run_measured(Op& op, c10::Device device, c10::DispatchKeySet keys, torch::jit::Stack& stack);
+  static void warm_up(const Op& op, const std::vector<Met>& operands,
+                      const at::Generator& generator, c10::DispatchKeySet keys);
+  void run_measured(Op& op, const std::vector<Met>& operands, c10::Device device,
+                    c10::DispatchKeySet keys, torch::jit::Stack& stack);
   [[nodiscard]] bool reads_stand_ins(const std::vector<Met>& operands) const;
   void record_writes(Op& op, const std::vector<Met>& operands);
   void record_results(Op& op, const OpTraits& traits, std::span<const c10::IValue> results);
