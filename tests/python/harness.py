@@ -29,14 +29,25 @@ def assert_same(actual, expected, what="result"):
         assert actual == expected, what
 
 
+def random_state():
+    """Of the CPU's generator, and of the GPU's once that is in use."""
+    on_device = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
+    return [torch.get_rng_state(), *on_device]
+
+
+def set_random_state(states):
+    for setter, state in zip((torch.set_rng_state, torch.cuda.set_rng_state), states, strict=False):
+        setter(state)
+
+
 def state_of(model):
-    """A copy of the weights, gradients, buffers and generator."""
+    """A copy of the weights, gradients, buffers and generators."""
     return copy.deepcopy(
         {
             "weights": {name: p.detach() for name, p in model.named_parameters()},
             "gradients": {name: p.grad for name, p in model.named_parameters()},
             "buffers": {name: b.detach() for name, b in model.named_buffers()},
-            "generator": torch.get_rng_state(),
+            "generators": random_state(),
         }
     )
 
@@ -58,11 +69,11 @@ class Twins:
         return lambda *args, **kwargs: loss_fn(model, *args, **kwargs)
 
     def check_step(self, *args, **kwargs):
-        start = torch.get_rng_state()
+        start = random_state()
         expected = self.loss_fn(self.plain, *copy.deepcopy(args), **kwargs)
         (expected[0] if isinstance(expected, tuple) else expected).backward()
         expected_state = state_of(self.plain)
-        torch.set_rng_state(start)
+        set_random_state(start)
         result = self.step(*args, **kwargs)
         assert_same(result, expected)
         assert_same(state_of(self.model), expected_state, "state")
