@@ -14,6 +14,7 @@ from typing import Any
 MIB = 1 << 20
 WORKLOADS = ("llama", "gpt2", "resnet50")
 MODES = ("", "-reentrant")
+SPEED_HEADER = ("Peak, time", "Eager", "Checkpoint on every block", "refleet")
 
 # Every block goes straight back to the system, so resident memory is live memory.
 RETURNING_MALLOC = {"MALLOC_MMAP_THRESHOLD_": "32768", "MALLOC_TRIM_THRESHOLD_": "0"}
@@ -62,15 +63,29 @@ def resident_peak(name: str, way: str) -> int:
     return int(peaks(name, way)["resident"])
 
 
+def speed_row(name: str, bytes_by_way: dict[str, int], seconds: dict[str, list[float]]) -> None:
+    """Eager comes first in `bytes_by_way`."""
+    cells = []
+    for way, peak in bytes_by_way.items():
+        if way == "eager":
+            median = statistics.median(seconds[way])
+            time = f"{median:.2f} s" if median >= 0.2 else f"{median * 1e3:.1f} ms"
+        else:
+            time = paired_ratio(seconds[way], seconds["eager"])
+        cells.append(f"{peak / MIB:.0f} MiB, {time}")
+    row(name, *cells)
+
+
 def compare_speed(name: str, budget: str, rounds: int) -> None:
     bytes_by_way = {way: resident_peak(name, way) for way in ("eager", "checkpoint")}
     bytes_by_way[budget] = peaks(name, budget)["allocator"]
-    seconds = measure(KEEPING_MALLOC, "times", name, rounds, *bytes_by_way)
-    cells = [f"{bytes_by_way['eager'] / MIB:.0f} MiB, {statistics.median(seconds['eager']):.2f} s"]
-    for way in ("checkpoint", budget):
-        ratio = paired_ratio(seconds[way], seconds["eager"])
-        cells.append(f"{bytes_by_way[way] / MIB:.0f} MiB, {ratio}")
-    row(name, *cells)
+    speed_row(name, bytes_by_way, measure(KEEPING_MALLOC, "times", name, rounds, *bytes_by_way))
+
+
+def compare_speed_on_device(name: str, device: str, budget_mib: int | None, rounds: int) -> None:
+    budget = [budget_mib * MIB] if budget_mib else []
+    result = measure(DEFAULT_MALLOC, "on_device", name, device, rounds, *budget)
+    speed_row(name, result["peaks"], result["seconds"])
 
 
 def compare_by_hand(name: str, rounds: int) -> None:
@@ -120,16 +135,24 @@ def main() -> None:
     parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
     parser.add_argument("--rounds", type=int, default=21, help="timed steps of each way")
     parser.add_argument("--budget", type=int, metavar="MIB", help="default: checkpointing's peak")
+    parser.add_argument("--device", default="cpu", help="others than cpu have the speed table only")
     options = parser.parse_args()
     if options.rounds < 6:
         parser.error("a 95% interval needs at least 6 rounds")
+    if options.device != "cpu":
+        if options.tables not in (tables, ["speed"]):
+            parser.error("only the speed table can be measured on a device")
+        header(*SPEED_HEADER)
+        for name in options.workloads:
+            compare_speed_on_device(name, options.device, options.budget, options.rounds)
+        return
 
     budgets = {
         name: str(options.budget * MIB if options.budget else resident_peak(name, "checkpoint"))
         for name in options.workloads
     }
     if "speed" in options.tables:
-        header("Peak, time", "Eager", "Checkpoint on every block", "refleet")
+        header(*SPEED_HEADER)
         for name, budget in budgets.items():
             compare_speed(name, budget, options.rounds)
     if "resident" in options.tables:

@@ -47,8 +47,8 @@ def _reset_high_water_mark() -> None:
 class Runner:
     """A workload, trained in one way: "eager", one of BY_HAND, or compiled under a budget."""
 
-    def __init__(self, name: str, way: str) -> None:
-        self.workload = workloads.build(name)
+    def __init__(self, name: str, way: str, device: str = "cpu") -> None:
+        self.workload = workloads.build(name, device)
         self._batches = [self.workload.batch(seed) for seed in range(2)]
         self._steps_taken = 0
         self.compiled: refleet.Step[Any, Any] | None = None
@@ -62,14 +62,19 @@ class Runner:
         """Returns the seconds taken. It starts, and ends, with no gradients."""
         self._steps_taken += 1
         batch = batch or self._batches[self._steps_taken % 2]
-        start = time.perf_counter()
+        start = self._clock()
         if self.compiled is None:
             torch.autograd.backward(self.workload.loss(*batch))
         else:
             self.compiled(*batch)
-        seconds = time.perf_counter() - start
+        seconds = self._clock() - start
         self.workload.model.zero_grad()
         return seconds
+
+    def _clock(self) -> float:
+        if self.workload.device != "cpu":
+            torch.accelerator.synchronize(self.workload.device)
+        return time.perf_counter()
 
 
 def peak(name: str, way: str) -> dict[str, int]:
@@ -91,16 +96,40 @@ def peak(name: str, way: str) -> dict[str, int]:
 
 
 def times(name: str, rounds: str, *ways: str) -> dict[str, list[float]]:
+    return _interleave([(way, Runner(name, way)) for way in ways], int(rounds))
+
+
+def _interleave(runners: list[tuple[str, Runner]], rounds: int) -> dict[str, list[float]]:
     """Seconds per step. Each round runs every way once, and starts with another."""
-    runners = [(way, Runner(name, way)) for way in ways]
-    seconds: dict[str, list[float]] = {way: [] for way in ways}
-    for number in range(-WARM_STEPS, int(rounds)):
+    seconds: dict[str, list[float]] = {way: [] for way, _ in runners}
+    for number in range(-WARM_STEPS, rounds):
         first = number % len(runners)
         for way, runner in runners[first:] + runners[:first]:
             taken = runner.step()
             if number >= 0:
                 seconds[way].append(taken)
     return seconds
+
+
+def _device_peak(runner: Runner) -> int:
+    """The most that one warm step asks of the device's allocator."""
+    device = runner.workload.device
+    backend = torch.get_device_module(torch.device(device))
+    for _ in range(WARM_STEPS):
+        runner.step()
+    backend.reset_peak_memory_stats(device)
+    base = backend.memory_stats(device)["requested_bytes.all.current"]
+    runner.step()
+    return int(backend.memory_stats(device)["requested_bytes.all.peak"] - base)
+
+
+def on_device(name: str, device: str, rounds: str, budget: str = "") -> dict[str, object]:
+    """Peaks and times together, since the allocator's count needs no process of its own."""
+    runners = {way: Runner(name, way, device) for way in ("eager", "checkpoint")}
+    peaks = {way: _device_peak(runner) for way, runner in runners.items()}
+    runners["refleet"] = Runner(name, budget or str(peaks["checkpoint"]), device)
+    peaks["refleet"] = _device_peak(runners["refleet"])
+    return {"peaks": peaks, "seconds": _interleave(list(runners.items()), int(rounds))}
 
 
 def start_up(name: str, budget: str) -> dict[str, float]:
@@ -150,6 +179,7 @@ if __name__ == "__main__":
     measurements: dict[str, Callable[..., object]] = {
         "peak": peak,
         "times": times,
+        "on_device": on_device,
         "start_up": start_up,
         "region_costs": region_costs,
     }

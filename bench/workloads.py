@@ -11,6 +11,8 @@ Batch = tuple[torch.Tensor, ...]
 
 VOCABULARY = 8192
 LABELS = 100
+# On an accelerator the CPU's batches would time little but the launching of kernels.
+DEVICE_BATCH_FACTOR = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,22 +21,26 @@ class Workload:
     # The repeated blocks that a user would checkpoint.
     blocks: list[torch.nn.Module]
     loss: Callable[..., torch.Tensor]
-    # Takes a generator, and the length of a sequence or of an image's side.
-    make_batch: Callable[[torch.Generator, int], Batch]
+    # Takes a generator, the number of samples, and the length of a sequence or of an image's side.
+    make_batch: Callable[[torch.Generator, int, int], Batch]
+    samples: int
     length: int
+    device: str = "cpu"
 
     def batch(self, seed: int, length: int | None = None) -> Batch:
-        return self.make_batch(torch.Generator().manual_seed(seed), length or self.length)
+        generator = torch.Generator().manual_seed(seed)
+        batch = self.make_batch(generator, self.samples, length or self.length)
+        return tuple(tensor.to(self.device) for tensor in batch)
 
 
 def _language_model(model: Any, blocks: torch.nn.ModuleList) -> Workload:
     def loss(tokens: torch.Tensor) -> Any:
         return model(input_ids=tokens, labels=tokens, use_cache=False).loss
 
-    def make_batch(generator: torch.Generator, length: int) -> Batch:
-        return (torch.randint(VOCABULARY, (4, length), generator=generator),)
+    def make_batch(generator: torch.Generator, samples: int, length: int) -> Batch:
+        return (torch.randint(VOCABULARY, (samples, length), generator=generator),)
 
-    return Workload(model, list(blocks), loss, make_batch, 512)
+    return Workload(model, list(blocks), loss, make_batch, 4, 512)
 
 
 def _gpt2(library: Any) -> Workload:
@@ -62,23 +68,24 @@ def _resnet50(library: Any) -> Workload:
     def loss(images: torch.Tensor, labels: torch.Tensor) -> Any:
         return model(pixel_values=images, labels=labels).loss
 
-    def make_batch(generator: torch.Generator, side: int) -> Batch:
-        images = torch.randn(16, 3, side, side, generator=generator)
-        return images, torch.randint(LABELS, (16,), generator=generator)
+    def make_batch(generator: torch.Generator, samples: int, side: int) -> Batch:
+        images = torch.randn(samples, 3, side, side, generator=generator)
+        return images, torch.randint(LABELS, (samples,), generator=generator)
 
     blocks = [layer for stage in model.resnet.encoder.stages for layer in stage.layers]
-    return Workload(model, blocks, loss, make_batch, 128)
+    return Workload(model, blocks, loss, make_batch, 16, 128)
 
 
 _BUILDERS = {"llama": _llama, "gpt2": _gpt2, "resnet50": _resnet50}
 NAMES = tuple(_BUILDERS)
 
 
-def build(name: str) -> Workload:
+def build(name: str, device: str = "cpu") -> Workload:
     """The same weights at every call."""
     library: Any = transformers
     library.logging.set_verbosity_error()
     torch.manual_seed(0)
     workload = _BUILDERS[name](library)
-    workload.model.train()
-    return workload
+    workload.model.to(device).train()
+    factor = 1 if device == "cpu" else DEVICE_BATCH_FACTOR
+    return dataclasses.replace(workload, samples=workload.samples * factor, device=device)
