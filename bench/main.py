@@ -2,56 +2,24 @@
 
 import argparse
 import functools
-import json
-import math
-import os
 import statistics
-import subprocess
-import sys
-from pathlib import Path
 from typing import Any
+
+import strategies
+from tables import (
+    DEFAULT_MALLOC,
+    KEEPING_MALLOC,
+    RETURNING_MALLOC,
+    header,
+    measure,
+    paired_ratio,
+    row,
+)
 
 MIB = 1 << 20
 WORKLOADS = ("llama", "gpt2", "resnet50")
 MODES = ("", "-reentrant")
 SPEED_HEADER = ("Peak, time", "Eager", "Checkpoint on every block", "refleet")
-
-# Every block goes straight back to the system, so resident memory is live memory.
-RETURNING_MALLOC = {"MALLOC_MMAP_THRESHOLD_": "32768", "MALLOC_TRIM_THRESHOLD_": "0"}
-# No block does, so nobody pays for page faults.
-KEEPING_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
-DEFAULT_MALLOC: dict[str, str] = {}
-
-
-def measure(malloc: dict[str, str], *arguments: object) -> Any:
-    environment = {key: value for key, value in os.environ.items() if not key.startswith("MALLOC_")}
-    command = [sys.executable, str(Path(__file__).with_name("measure.py")), *map(str, arguments)]
-    return json.loads(subprocess.check_output(command, env={**environment, **malloc}))
-
-
-def median_with_interval(samples: list[float]) -> str:
-    """With the 95% confidence interval that order statistics give."""
-    ordered = sorted(samples)
-    count = len(ordered)
-    left_out = 0
-    while sum(math.comb(count, below) for below in range(left_out + 2)) <= 0.025 * 2**count:
-        left_out += 1
-    low, high = ordered[left_out], ordered[-1 - left_out]
-    return f"{statistics.median(ordered):.2f} ({low:.2f} to {high:.2f})"
-
-
-def row(*cells: str) -> None:
-    print("| " + " | ".join(cells) + " |", flush=True)
-
-
-def header(*cells: str) -> None:
-    print()
-    row(*cells)
-    row(*["---"] * len(cells))
-
-
-def paired_ratio(ours: list[float], theirs: list[float]) -> str:
-    return median_with_interval([a / b for a, b in zip(ours, theirs, strict=True)])
 
 
 @functools.cache
@@ -129,7 +97,7 @@ def show_start_up(name: str, budget: str) -> None:
 
 
 def main() -> None:
-    tables = ("speed", "resident", "start-up", "by-hand")
+    tables = ("speed", "resident", "start-up", "by-hand", *strategies.TABLES)
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
@@ -150,6 +118,7 @@ def main() -> None:
     budgets = {
         name: str(options.budget * MIB if options.budget else resident_peak(name, "checkpoint"))
         for name in options.workloads
+        if {"speed", "resident", "start-up"} & set(options.tables)
     }
     if "speed" in options.tables:
         header(*SPEED_HEADER)
@@ -168,6 +137,9 @@ def main() -> None:
         for name in options.workloads:
             compare_by_hand(name, options.rounds)
         compare_region_costs(options.rounds)
+    for name, show in strategies.TABLES.items():
+        if name in options.tables:
+            show(options.workloads, options.rounds)
 
 
 if __name__ == "__main__":

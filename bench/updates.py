@@ -1,6 +1,7 @@
 """Times one optimizer update of 25 million parameters. Prints the seconds as JSON."""
 
 import json
+import sys
 import time
 
 import torch
@@ -36,7 +37,7 @@ def _gpt_shapes() -> list[tuple[int, ...]]:
 SHAPES = {"resnet50": _resnet50_shapes(), "gpt": _gpt_shapes()}
 
 
-def update_times(model: str, rounds: int = 21) -> dict[str, list[float]]:
+def update_times(model: str, rounds: int) -> dict[str, list[float]]:
     """Seconds per update. Each round runs every optimizer once, and starts with another."""
     torch.manual_seed(0)
     weights = [torch.randn(shape, requires_grad=True) for shape in SHAPES[model]]
@@ -59,4 +60,4 @@ def update_times(model: str, rounds: int = 21) -> dict[str, list[float]]:
 
 
 if __name__ == "__main__":
-    print(json.dumps({model: update_times(model) for model in SHAPES}))
+    print(json.dumps({model: update_times(model, int(sys.argv[1])) for model in SHAPES}))

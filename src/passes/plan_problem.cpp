@@ -156,15 +156,17 @@ void PlanProblem::add_overwrite(plan::Node& node, std::span<const ValueId> candi
 }
 
 /// Nothing runs before the guards that led the step's code to it, sums keep their order, and a draw
-/// follows the one that leaves its state.
+/// follows the one that leaves its state. A gradient that a sum takes is not put off, as that saves
+/// nothing and would hold up every bucket behind its own.
 void PlanProblem::add_order() {
   OpId latest_guard = kNone;
+  OpId latest_handed_over = kNone;
   std::vector<OpId> latest_sum(program_.inputs.size(), kNone);
   std::vector<OpId> reached_by(program_.generator_states, kNone);
   for (OpId id = 0; id < std::ssize(program_.ops); ++id) {
     const Op& op = program_.ops[id];
     std::vector<plan::NodeId>& after = graph_.nodes[id].after;
-    after.push_back(latest_guard);
+    after.push_back(std::max(latest_guard, latest_handed_over));
     if (op.draw) {
       after.push_back(reached_by[op.draw->state_before]);
       reached_by[op.draw->state_after] = id;
@@ -174,6 +176,7 @@ void PlanProblem::add_order() {
     }
     std::erase(after, kNone);
     latest_guard = op.guard ? id : latest_guard;
+    latest_handed_over = weight_of(op) != kNone ? id : latest_handed_over;
   }
 }
 

@@ -94,16 +94,16 @@ def on_ranks(*sizes):
     """The test's first argument is its group. It runs once for each size."""
 
     def decorate(test):
-        def run(size, **arguments):
-            job = (test.__module__, test.__name__, size, arguments)
-            if failure := _pool().first_failure(job, size):
+        def run(world_size, **arguments):
+            job = (test.__module__, test.__name__, world_size, arguments)
+            if failure := _pool().first_failure(job, world_size):
                 _pool().close()
                 _pool.cache_clear()
                 pytest.fail(failure, pytrace=False)
 
         world, *others = inspect.signature(test).parameters.values()
-        run.__signature__ = inspect.Signature([world.replace(name="size"), *others])
+        run.__signature__ = inspect.Signature([world.replace(name="world_size"), *others])
         run.__name__, run.on_one_rank = test.__name__, test
-        return pytest.mark.parametrize("size", sizes)(run)
+        return pytest.mark.parametrize("world_size", sizes)(run)
 
     return decorate

@@ -289,7 +289,7 @@ SGD = functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9)
         (SGD, {"dgc": {"rampup_step": 0}}, "rampup_step is 0"),
         (SGD, {"amp": {"init_loss_scaling": 0}}, "init_loss_scaling is 0"),
         (SGD, {"amp": {"use_pure_fp16": True, "custom_black_list": ["sofmax"]}}, "softmax"),
-        (SGD, {"amp": {"use_pure_fp16": True}, "recompute": {"checkpoints": ["7"]}}, "'7'"),
+        (SGD, {"amp": {"use_pure_fp16": True}, "recompute": {"checkpoints": ["7"]}}, '"7"'),
         (SGD, {"gradient_scale_configs": {"scale_strategy": "mean"}}, "scale_strategy"),
         (SGD, {"max_grad_norm": -1}, "max_grad_norm is -1"),
         (SGD, {"lamb": True}, "lamb takes its settings from Adam.*SGD"),

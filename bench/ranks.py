@@ -1,0 +1,155 @@
+"""One measurement on two ranks, which this starts. Rank 0 prints the result as JSON."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import refleet
+import workloads
+
+RANKS = 2
+WARM_STEPS = 2
+PERIOD = 4
+
+SWITCHES: dict[str, dict[str, Any]] = {
+    "dense": {},
+    "program": {},
+    "fp16_allreduce": {"fp16_allreduce": True},
+    "dgc": {"dgc": True, "dgc_configs": {"sparsity": [0.999]}},
+    "localsgd": {"localsgd": True, "localsgd_configs": {"k_steps": PERIOD, "begin_step": 0}},
+}
+
+
+def _trainer(name: str, way: str, length: int | None = None) -> Callable[[], object]:
+    """A whole step, with momentum SGD. `way` is "ddp", or one of SWITCHES."""
+    workload = workloads.build(name)
+    model, batch = workload.model, workload.batch(dist.get_rank(), length)
+    inner = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+    if way == "ddp":
+        return _ddp_trainer(workload, inner, batch)
+    strategy = refleet.DistributedStrategy()
+    for key, value in SWITCHES[way].items():
+        setattr(strategy, key, value)
+    optimizer = refleet.distributed_optimizer(inner, strategy, model)
+    if way == "program":
+        step = refleet.compile(workload.loss, model, optimizer=optimizer)
+        return lambda: step(*batch)
+    return lambda: optimizer.minimize(workload.loss(*batch))
+
+
+def _ddp_trainer(
+    workload: workloads.Workload, optimizer: torch.optim.Optimizer, batch: workloads.Batch
+) -> Callable[[], None]:
+    class Loss(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = workload.model
+
+        def forward(self) -> torch.Tensor:
+            return workload.loss(*batch)
+
+    # As fast as DDP gets: no copy out of its buckets, and no buffers sent.
+    ddp = torch.nn.parallel.DistributedDataParallel(
+        Loss(), gradient_as_bucket_view=True, broadcast_buffers=False
+    )
+
+    def step() -> None:
+        ddp().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def _over_steps(step: Callable[[], object], count: int, read: Callable[[], float]) -> float:
+    """How much a counter grows in each step."""
+    dist.barrier()
+    start = read()
+    dist.barrier()
+    for _ in range(count):
+        step()
+    dist.barrier()
+    return (read() - start) / count
+
+
+def _interleave(
+    steps: dict[str, Callable[[], object]], rounds: int, count: int
+) -> dict[str, list[float]]:
+    ways = list(steps)
+    seconds: dict[str, list[float]] = {way: [] for way in ways}
+    for number in range(rounds):
+        first = number % len(ways)
+        for way in ways[first:] + ways[:first]:
+            seconds[way].append(_over_steps(steps[way], count, time.perf_counter))
+    return seconds
+
+
+def _warm(name: str, ways: list[str], length: int | None) -> dict[str, Callable[[], object]]:
+    steps = {way: _trainer(name, way, length) for way in ways}
+    for step in steps.values():
+        _over_steps(step, WARM_STEPS, time.perf_counter)
+    return steps
+
+
+def against_ddp(name: str, rounds: str) -> dict[str, list[float]]:
+    return _interleave(_warm(name, ["ddp", "dense", "program"], None), int(rounds), 1)
+
+
+def _loopback_bytes() -> float:
+    lines = Path("/proc/net/dev").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.strip().startswith("lo:"))
+
+
+def wire_bytes(name: str) -> dict[str, float]:
+    """What each rank sends in a step, with TCP's and IP's headers."""
+    steps = _warm(name, ["dense", "fp16_allreduce", "dgc", "localsgd"], 32)
+    return {
+        way: _over_steps(step, 2 * PERIOD, _loopback_bytes) / RANKS for way, step in steps.items()
+    }
+
+
+def on_links(name: str, rounds: str, *megabits: str) -> dict[str, dict[str, list[float]]]:
+    """Step times on links of these speeds in each direction, for sequences of 128 tokens."""
+    steps, seconds = _warm(name, ["dense", "fp16_allreduce", "dgc", "localsgd"], 128), {}
+    for speed in megabits:
+        if dist.get_rank() == 0:
+            # Both directions share the loopback's one queue.
+            shaping = f"tbf rate {RANKS * int(speed)}mbit burst 1mb latency 100ms"
+            subprocess.check_call(["tc", "qdisc", "replace", "dev", "lo", "root", *shaping.split()])
+        seconds[speed] = _interleave(steps, int(rounds), PERIOD)
+    return seconds
+
+
+def _run_rank(rank: int, store: str, measurement: str, *arguments: str) -> None:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(max(len(os.sched_getaffinity(0)) // RANKS, 1))
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=RANKS)
+    measurements: dict[str, Callable[..., object]] = {
+        "against_ddp": against_ddp,
+        "wire_bytes": wire_bytes,
+        "on_links": on_links,
+    }
+    result = measurements[measurement](*arguments)
+    if rank == 0:
+        print(json.dumps(result), flush=True)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    # In a network namespace of its own, the loopback carries nothing else, and may be slowed.
+    if os.environ.get("REFLEET_BENCH_OWN_NETWORK") is None:
+        os.environ["REFLEET_BENCH_OWN_NETWORK"] = "1"
+        os.execvp("unshare", ["unshare", "--map-root-user", "--net", sys.executable, *sys.argv])
+    subprocess.check_call(["ip", "link", "set", "lo", "up"])
+    with tempfile.TemporaryDirectory() as folder:
+        spawn: Any = torch.multiprocessing.start_processes
+        spawn(_run_rank, (f"{folder}/store", *sys.argv[1:]), RANKS, start_method="fork")
