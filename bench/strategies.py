@@ -17,7 +17,7 @@ LINK_ROUNDS = 6
 TRAINING_STEPS = 300
 TRAINING_STRATEGIES = {
     "dense": "",
-    "dgc": "dgc: true dgc_configs { rampup_step: 60 sparsity: [0.75, 0.9375, 0.984375, 0.996, 0.999] }",
+    "dgc": "dgc: true dgc_configs { rampup_step: 60 sparsity: [0.75, 0.94, 0.98, 0.996, 0.999] }",
     "localsgd": "localsgd: true localsgd_configs { k_steps: 4 }",
 }
 
