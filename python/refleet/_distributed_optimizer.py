@@ -44,6 +44,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
     Its `param_groups`, `state` and hooks are the wrapped optimizer's.
     """
 
+    # Or a GradScaler would leave unscaling to a fused optimizer, which comes after clipping.
+    _step_supports_amp_scaling = False
+
     def __init__(
         self, trainee: Trainee, strategy: DistributedStrategy, core: _native.OptimizerCore
     ) -> None:
@@ -56,6 +59,12 @@ class DistributedOptimizer(torch.optim.Optimizer):
         if name == "_trainee":
             raise AttributeError(name)
         return getattr(self._trainee.optimizer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("state", "param_groups", "defaults"):
+            setattr(self._trainee.optimizer, name, value)
+        else:
+            super().__setattr__(name, value)
 
     @contextlib.contextmanager
     def autocast(self) -> Iterator[None]:
@@ -96,8 +105,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def minimize(self, loss: torch.Tensor, weight: SupportsFloat = 1) -> bool:
         """`backward`, `step` and `zero_grad`. Returns whether the weights were updated."""
         self.backward(loss, weight)
-        self.step()
-        self.zero_grad()
+        try:
+            self.step()
+        finally:
+            self.zero_grad()
         return self._core.has_updated()
 
     def flush(self) -> bool:
@@ -125,8 +136,13 @@ class DistributedOptimizer(torch.optim.Optimizer):
         return OptimizerStats(*self._core.stats())
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Its parameters get rank 0's values at the next backward."""
+        """Its parameters get rank 0's values, so every rank must call it."""
         self._trainee.optimizer.add_param_group(param_group)
+        try:
+            self._core.note_new_group()
+        except BaseException:
+            self.param_groups.pop()
+            raise
 
     def state_dict(self) -> dict[str, Any]:
         """The wrapped optimizer's. Raises RuntimeError if the strategy has state of its own."""

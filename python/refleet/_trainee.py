@@ -39,6 +39,9 @@ class Trainee:
         else:
             self.optimizer.step(closure)
 
+    def step_by(self, update: Callable[[], None]) -> None:
+        torch.optim.Optimizer.profile_hook_step(lambda _: update())(self.optimizer)
+
     def take_velocity(self, parameter: torch.Tensor) -> Any:
         return self.optimizer.state.pop(parameter, {}).get("momentum_buffer")
 

@@ -148,8 +148,9 @@ Composition compose(const DistributedStrategy& strategy, int ranks) {
   for (const Switch& each : kOutermostFirst) {
     bool& is_on = composition.strategy.*each.flag;
     const bool is_alone = each.needs_ranks && ranks == 1;
-    const bool has_no_window =
-        each.name == kMerge.name && strategy.gradient_merge_configs.k_steps == 1;
+    const bool has_no_window = each.name == kMerge.name &&
+                               strategy.gradient_merge_configs.k_steps == 1 &&
+                               strategy.gradient_merge_configs.avg;
     if (is_on && (is_alone || has_no_window)) {
       is_on = false;
       composition.inactive.emplace(

@@ -1,3 +1,4 @@
+#include <c10/util/ScopeExit.h>
 #include <refleet/distributed_optimizer.h>
 
 #include <stdexcept>
@@ -70,8 +71,8 @@ at::Tensor DistributedOptimizer::step(LossClosure closure) {
 
 bool DistributedOptimizer::minimize(const at::Tensor& loss, double weight) {
   backward(loss, weight);
+  const auto clear = c10::make_scope_exit([this] { zero_grad(); });
   step();
-  zero_grad();
   return core_->updater().has_updated();
 }
 
@@ -92,6 +93,12 @@ void DistributedOptimizer::add_param_group(const torch::optim::OptimizerParamGro
     if (!c10::demangle(typeid(options).name()).starts_with("torch::optim::")) {
       param_groups_.back().set_options(options.clone());
     }
+  }
+  try {
+    core_->note_new_group();
+  } catch (...) {
+    param_groups_.pop_back();
+    throw;
   }
 }
 

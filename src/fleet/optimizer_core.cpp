@@ -1,5 +1,7 @@
 #include "fleet/optimizer_core.h"
 
+#include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
 #include <c10/util/StringUtil.h>
 #include <refleet/errors.h>
 
@@ -164,7 +166,8 @@ void OptimizerCore::require_no_own_state() const {
   if (!keepers.empty()) {
     throw std::runtime_error(
         std::format("the state of {} cannot be saved or loaded yet, and a run would not resume "
-                    "as it stopped. The wrapped optimizer can save its own part",
+                    "as it stopped. The wrapped optimizer can save its own part, and load it "
+                    "before it is wrapped",
                     c10::Join(" and ", keepers)));
   }
 }
@@ -207,6 +210,14 @@ bool OptimizerCore::has_gradients() const {
   });
 }
 
+void OptimizerCore::synchronize() {
+  if (exchange_.size() > 1) {
+    exchange_.meet(Exchange::Purpose::kSynchronize);
+    exchange_.require_same(describe_tensors(shared_tensors(*trainee_, trainee_->groups())));
+    updater_->synchronize();
+  }
+}
+
 void OptimizerCore::zero_grad() const {
   for (const Weight& weight : weights_.all()) {
     weight.parameter.mutable_grad().reset();
@@ -230,8 +241,14 @@ void OptimizerCore::begin(double weight) {
   prepare(weight, /*closes=*/micro_batches_ + 1 == length);
 }
 
-void OptimizerCore::prepare(double weight, bool closes) {
-  require_no_capture();
+void OptimizerCore::note_new_group() {
+  // Between backward and step a newcomer's gradient would be unreduced, which update() refuses.
+  if (!awaits_step_ || !is_closed_) {
+    admit_newcomers();
+  }
+}
+
+void OptimizerCore::admit_newcomers() {
   hooks_.reset();
   if (const auto newcomers = weights_.newcomers(checked_groups(), *trainee_); !newcomers.empty()) {
     if (micro_batches_ > 0) {
@@ -245,6 +262,11 @@ void OptimizerCore::prepare(double weight, bool closes) {
     start_up_program_ += run_start_up(newcomers, exchange_);
     admit(newcomers);
   }
+}
+
+void OptimizerCore::prepare(double weight, bool closes) {
+  require_no_capture();
+  admit_newcomers();
   batch_ = {.weight = weight,
             .closes = closes,
             .sharing = updater_->sharing(),
@@ -282,11 +304,23 @@ void OptimizerCore::end(const at::Tensor& loss) {
 
 void OptimizerCore::fail() {
   hooks_.reset();
-  if (window_ && window_->abandon()) {
-    is_closed_ = false;
-    if (std::exchange(micro_batches_, 0) > 0) {
-      trainee_->warn("a backward has failed, so this update's earlier micro-batches were dropped");
-    }
+  if (!window_ || !window_->is_open()) {
+    return;
+  }
+  const bool dropped = window_->abandon();
+  const std::int64_t earlier = micro_batches_;
+  if (dropped || earlier == 0) {
+    micro_batches_ = 0;
+    total_weight_ = 0;
+    total_loss_.reset();
+  }
+  // The other ranks know nothing of it, and will end the window where they would have.
+  if (exchange_.size() > 1 && !batch_.closes) {
+    micro_batches_ = earlier + 1;
+  }
+  is_closed_ = false;
+  if (dropped && earlier > 0) {
+    trainee_->warn("a backward has failed, so this update's earlier micro-batches were dropped");
   }
 }
 
@@ -306,6 +340,7 @@ void OptimizerCore::backward(const at::Tensor& loss, double weight, const Backwa
     }
     run(scaled);
   } catch (...) {
+    zero_grad();
     fail();
     throw;
   }
@@ -350,6 +385,7 @@ void OptimizerCore::update() {
     }
   }
   is_closed_ = false;
+  const auto note_spent = c10::make_scope_exit([this] { spent_ = SpentGradients(weights_); });
   updater_->update(groups,
                    total_loss_.defined() ? total_loss_.item<double>() / total_weight_ : NAN);
 }
@@ -357,6 +393,7 @@ void OptimizerCore::update() {
 at::Tensor OptimizerCore::step(const Trainee::Closure& closure) {
   require_no_capture();
   if (trainee_->kind() == Trainee::Kind::kLbfgs) {
+    const auto note_spent = c10::make_scope_exit([this] { spent_ = SpentGradients(weights_); });
     return step_lbfgs(closure);
   }
   at::Tensor loss;
@@ -401,10 +438,11 @@ at::Tensor OptimizerCore::step_lbfgs(const Trainee::Closure& closure) {
 
 void OptimizerCore::flush() {
   require_no_capture();
-  if (awaits_step_) {
+  if (awaits_step_ || spent_.has_others(weights_)) {
     take_plain_backward();
   }
   awaits_step_ = false;
+  const auto clear = c10::make_scope_exit([this] { zero_grad(); });
   if (!is_closed_) {
     if (micro_batches_ == 0 && updater_->sharing() == Sharing::kAlone) {
       updater_->note_no_update();
@@ -415,7 +453,6 @@ void OptimizerCore::flush() {
     awaits_step_ = false;
   }
   update();
-  zero_grad();
 }
 
 }  // namespace refleet::detail

@@ -16,6 +16,7 @@
 #include "fleet/composition.h"
 #include "optim/exchange.h"
 #include "optim/gradient_hooks.h"
+#include "optim/spent_gradients.h"
 #include "optim/updater.h"
 #include "optim/weights.h"
 #include "optim/window.h"
@@ -48,7 +49,9 @@ class OptimizerCore {
   /// Returns the closure's result.
   at::Tensor step(const Trainee::Closure& closure);
   void flush();
-  void synchronize() { updater_->synchronize(); }
+  void synchronize();
+  /// Gives its parameters the values of rank 0, before a forward can read them.
+  void note_new_group();
   void zero_grad() const;
 
   /// One micro-batch: begin(), which a failure may follow without harm; its gradients, into the
@@ -60,6 +63,7 @@ class OptimizerCore {
  private:
   void require_usable(const std::vector<NamedTensor>& newcomers) const;
   void admit(const std::vector<NamedTensor>& newcomers);
+  void admit_newcomers();
   std::vector<ParameterGroup> checked_groups();
   void warn_of_idle_settings() const;
   void require_eager_recompute();
@@ -85,6 +89,7 @@ class OptimizerCore {
   /// How many regions had run at set-up, until the first eager backward has looked.
   std::optional<std::int64_t> regions_at_set_up_;
 
+  SpentGradients spent_;
   MicroBatch batch_;
   /// Of the window so far. The loss is a weighted sum, kept only for adaptive LocalSGD.
   std::int64_t micro_batches_ = 0;

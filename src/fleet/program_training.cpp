@@ -1,5 +1,6 @@
 #include "fleet/program_training.h"
 
+#include <c10/util/ScopeExit.h>
 #include <c10/util/StringUtil.h>
 
 #include <format>
@@ -121,8 +122,8 @@ Returned ProgramTraining::run(const StepCall& call, StepFunction& function, doub
     throw;
   }
   optimizer_->end(returned.tensors.front());
+  const auto clear = c10::make_scope_exit([this] { optimizer_->zero_grad(); });
   optimizer_->step({});
-  optimizer_->zero_grad();
   return returned;
 }
 

@@ -48,9 +48,11 @@ std::string describe_set_up(DistributedStrategy strategy, std::optional<double> 
                   max_grad_norm.value_or(0), describe_tensors(shared_tensors(trainee, groups)),
                   trainee.optimizer_name());
   for (const ParameterGroup& group : groups) {
-    text += std::format("a group of {} parameters with lr {}, weight decay {}, momentum {}\n",
-                        group.parameters.size(), group.lr, group.weight_decay,
-                        group.momentum + group.beta1);
+    text += std::format(
+        "a group of {} parameters with lr {}, weight decay {}, momentum {}, nesterov {}, betas {} "
+        "and {}, eps {} {}\n",
+        group.parameters.size(), group.lr, group.weight_decay, group.momentum, group.nesterov,
+        group.beta1, group.beta2, group.eps, group.unusual_setting);
   }
   return text + describe_tensors(name_by_place(groups));
 }

@@ -71,9 +71,11 @@ at::Tensor Exchange::gather(const at::Tensor& flat) {
 }
 
 void Exchange::broadcast(const at::Tensor& tensor) const {
-  const at::Tensor sent = tensor.detach().to(device_);
+  const at::Tensor own = tensor.detach().to(device_);
+  const at::Tensor sent = own.clone();
   group_.broadcast(sent);
-  if (tensor.device() != device_) {
+  // A write would spoil a forward that has read the tensor already.
+  if (!sent.equal(own)) {
     tensor.detach().copy_(sent);
   }
 }

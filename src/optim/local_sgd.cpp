@@ -61,6 +61,8 @@ void LocalSgd::average(const Weights& weights, Exchange& exchange) {
   std::vector<at::Tensor> changes;
   changes.reserve(snapshots_.size());
   for (std::size_t index = 0; index < snapshots_.size(); ++index) {
+    // Or a NaN would come back after the user has loaded sound weights.
+    snapshots_[index].nan_to_num_(0, 0, 0);
     changes.push_back(snapshots_[index].sub(weights.all()[index].parameter));
   }
   exchange.sum(changes, sends_half_);

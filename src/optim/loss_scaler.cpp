@@ -1,6 +1,7 @@
 #include "optim/loss_scaler.h"
 
 #include <ATen/ops/full.h>
+#include <c10/core/GradMode.h>
 
 #include <algorithm>
 #include <cmath>

@@ -1,10 +1,13 @@
 #include "optim/updater.h"
 
+#include <c10/core/GradMode.h>
+
 #include <cmath>
 #include <format>
 #include <stdexcept>
 
 #include "optim/clip.h"
+#include "runtime/storages.h"
 
 namespace refleet::detail {
 namespace {
@@ -101,9 +104,9 @@ void Updater::apply(const std::vector<ParameterGroup>& groups,
     clip(gradients, norm_, *max_grad_norm_ * (compresses ? std::sqrt(exchange_.size()) : 1));
   }
   if (compresses) {
-    dgc_->update(stats_.updates, groups, weights_, trainee_, exchange_);
+    trainee_.step_by([&] { dgc_->update(stats_.updates, groups, weights_, trainee_, exchange_); });
   } else if (layerwise_) {
-    layerwise_->update(groups, weights_);
+    trainee_.step_by([&] { layerwise_->update(groups, weights_); });
   } else {
     trainee_.step({});
   }
@@ -165,14 +168,19 @@ void Updater::update_by(const Trainee::Closure& closure) {
 }
 
 void Updater::synchronize() {
-  if (exchange_.size() == 1) {
-    return;
-  }
   const c10::NoGradGuard no_grad;
-  exchange_.meet(Exchange::Purpose::kSynchronize);
+  const MastersInPlace masters(weights_);
   if (local_sgd_) {
-    const MastersInPlace masters(weights_);
     local_sgd_->average(weights_, exchange_);
+  } else {
+    for (const Weight& weight : weights_.all()) {
+      exchange_.broadcast(weight.parameter);
+    }
+  }
+  for (const NamedTensor& parameter : trainee_.parameters()) {
+    if (!parameter.tensor.requires_grad() && unusual_kind(parameter.tensor) == nullptr) {
+      exchange_.broadcast(parameter.tensor);
+    }
   }
   unify_buffers(trainee_.buffers(), exchange_);
 }

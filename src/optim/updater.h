@@ -44,6 +44,7 @@ class Updater {
   /// For an optimizer that asks for gradients itself.
   void update_by(const Trainee::Closure& closure);
   void note_no_update() { stats_.updated = false; }
+  /// The ranks have met.
   void synchronize();
 
  private:

@@ -47,6 +47,7 @@ class Window {
   Window(const Weights& weights, Exchange& exchange, const WindowSettings& settings);
 
   [[nodiscard]] const Buckets& buckets() const { return buckets_; }
+  [[nodiscard]] bool is_open() const { return is_open_; }
 
   /// Allocates, but changes nothing that could be seen.
   void prepare(const MicroBatch& batch);

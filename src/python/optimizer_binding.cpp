@@ -37,6 +37,10 @@ class PythonTrainee final : public Trainee {
     const py::gil_scoped_acquire gil;
     call<void>("step", closure ? py::object(py::cpp_function(closure, WithoutGil())) : py::none());
   }
+  void step_by(const std::function<void()>& update) override {
+    const py::gil_scoped_acquire gil;
+    call<void>("step_by", py::cpp_function(update, WithoutGil()));
+  }
   at::Tensor take_velocity(const at::Tensor& parameter) override {
     return call<std::optional<at::Tensor>>("take_velocity", parameter).value_or(at::Tensor());
   }
@@ -114,6 +118,7 @@ void bind_core(py::module_& module) {
           WithoutGil())
       .def("flush", &OptimizerCore::flush, WithoutGil())
       .def("synchronize", &OptimizerCore::synchronize, WithoutGil())
+      .def("note_new_group", &OptimizerCore::note_new_group, WithoutGil())
       .def("require_no_own_state", &OptimizerCore::require_no_own_state)
       .def("applied", [](const OptimizerCore& core) { return core.composition().applied; })
       .def("inactive", [](const OptimizerCore& core) { return core.composition().inactive; })

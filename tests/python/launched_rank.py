@@ -44,10 +44,13 @@ def killed():
     with pytest.raises(ValueError, match="first call of init"):
         fleet.init(timeout=51)
     check_collectives(world)
+    model = torch.nn.Linear(4, 4)
+    optimizer = fleet.distributed_optimizer(torch.optim.SGD(model.parameters()), model=model)
+    loss = model(torch.ones(4)).sum()
     if world.rank == 1:
         print("agrees", flush=True)
-        os.kill(os.getpid(), signal.SIGKILL)
-    world.all_reduce(torch.ones(3))
+        loss.register_hook(lambda _: os.kill(os.getpid(), signal.SIGKILL))
+    optimizer.minimize(loss)
 
 
 def stopped():

@@ -1,5 +1,6 @@
 """Data parallelism on real processes, against DDP and against one process."""
 
+import contextlib
 import copy
 import functools
 
@@ -204,6 +205,45 @@ def test_a_backward_that_fails_on_one_rank_fails_on_all_and_training_goes_on(wor
 
 
 @on_ranks(2)
+def test_a_failure_inside_a_window_keeps_the_ranks_in_step(world):
+    model = Vector([0.0])
+    inner = torch.optim.SGD(model.parameters(), lr=1)
+    optimizer = optimize(model, world, inner, gradient_merge={"k_steps": 2})
+    first = model(3.0)
+    first.register_hook(lambda gradient: gradient * (1 / (1 - world.rank)))
+    with contextlib.suppress(ZeroDivisionError):
+        optimizer.minimize(first)
+    assert optimizer.minimize(model(6.0))
+    assert model.weight == -(3 + 6 + 6) / 3
+
+
+@on_ranks(2)
+def test_added_and_unfrozen_parameters_train_from_the_values_of_rank_0(world):
+    model, head = net(), net(seed=world.rank + 1)
+    model[3].requires_grad_(False)
+    optimizer = optimize(model, world)
+    optimizer.add_param_group({"params": list(head.parameters())})
+    model[3].requires_grad_()
+    both, plain = torch.nn.Sequential(model, head), torch.nn.Sequential(net(), net(seed=1))
+    optimizer.backward(error_of(both, batch(0, world.rank)))
+    assert_mean_gradients(world, both, plain, lambda m, rank: error_of(m, batch(0, rank)))
+
+
+@on_ranks(2)
+def test_synchronize_spreads_what_rank_0_has_loaded_and_refuses_other_shapes(world):
+    model = net()
+    model[0].requires_grad_(False)
+    optimizer = optimize(model, world)
+    if world.rank == 0:
+        model.load_state_dict(net(seed=5).state_dict())
+    optimizer.synchronize()
+    assert_same_weights(model, net(seed=5))
+    model.register_buffer("cache", torch.ones(3 + world.rank))
+    with pytest.raises(ValueError, match=r"cache: f32\[3\].*cache: f32\[4\]"):
+        optimizer.synchronize()
+
+
+@on_ranks(2)
 def test_a_gradient_that_bypassed_the_reduction_is_refused(world):
     model = net()
     optimizer = optimize(model, world)
@@ -232,6 +272,7 @@ def test_weights_buffers_and_frozen_weights_start_equal(world):
         ("strategy", "k_steps: 2.*k_steps: 3"),
         ("refusal", "lamb"),
         ("optimizer", "SGD.*Adam"),
+        ("setting", "nesterov false.*nesterov true"),
     ],
 )
 @on_ranks(3)
@@ -241,6 +282,8 @@ def test_ranks_that_differ_all_raise_at_set_up(world, difference, message):
     model[1].requires_grad_(differs != "frozen")
     before = weights_of(model)
     inner = torch.optim.Adam(model.parameters()) if differs == "optimizer" else None
+    if differs == "setting":
+        inner = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, nesterov=True)
     merge = {"k_steps": 3 if differs == "strategy" else 2}
     with pytest.raises(ValueError, match=f"differ: rank 0.*{message}"):
         optimize(model, world, inner, gradient_merge=merge, lamb=differs == "refusal")

@@ -126,3 +126,13 @@ def test_an_overflow_on_one_rank_keeps_the_period(world):
     for gradient in (1e6, (1e6, math.inf)[world.rank]):
         optimizer.minimize(model(gradient))
     assert (model.weight, optimizer.stats().skipped_steps) == (-1.5e6, world.rank)
+
+
+@on_ranks(2)
+def test_weights_loaded_after_a_divergence_stay_finite(world):
+    model = Vector([0.0])
+    optimizer = optimize(model, world, torch.optim.SGD(model.parameters(), lr=1), localsgd=True)
+    optimizer.minimize(model(math.nan))
+    model.load_state_dict({"weight": torch.tensor([10.0])})
+    optimizer.minimize(model(2.0 + 2 * world.rank))
+    assert model.weight == 10 - 3

@@ -172,9 +172,9 @@ def test_parameters_join_between_windows_only():
         expected.step()
     assert_close_weights(model, plain)
     step(batch(0))
-    optimizer.add_param_group({"params": model[1].parameters()})
     with pytest.raises(RuntimeError, match=r"'1.weight'.*flush"):
-        step(batch(0))
+        optimizer.add_param_group({"params": model[1].parameters()})
+    assert len(optimizer.param_groups) == 2
 
 
 @pytest.mark.parametrize("switches", [{}, {"gradient_merge": {"k_steps": 2}}], ids=str)
@@ -356,6 +356,60 @@ def test_misuse_is_refused():
     ]:
         with pytest.raises(error, match=message):
             action()
+
+
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_flush_takes_a_plain_backward_but_no_spent_gradient(set_to_none):
+    model = Vector([0.0])
+    optimizer = optimize(model, gradient_merge={"k_steps": 2})
+    model(10.0).backward()
+    assert optimizer.flush()
+    assert model.weight == -1
+    for clears in (False, True):
+        for _ in range(2):
+            model(10.0).backward()
+            optimizer.step()
+        if clears:
+            optimizer.zero_grad(set_to_none)
+        assert not optimizer.flush()
+        assert model.weight.grad is None
+
+
+def test_a_summed_window_of_one_keeps_its_weight():
+    model = Vector([0.0])
+    optimize(model, gradient_merge={"k_steps": 1, "avg": False}).backward(model(2.0), 3)
+    assert model.weight.grad == 6
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_failed_update_leaves_no_gradient_for_the_next(compiled):
+    model = Vector([0.0])
+    optimizer = optimize(model)
+    step = fleet.compile(model, model, optimizer=optimizer)
+    optimizer.register_step_pre_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        step(torch.ones(1)) if compiled else optimizer.minimize(model(1.0))
+    assert model.weight.grad is None
+
+
+def test_hooks_and_assignments_reach_the_wrapped_optimizer():
+    model, seen = Vector([1.0]), []
+    inner = SGD(model.parameters())
+    optimizer = optimize(model, inner=inner, lars=True)
+    for register in (optimizer.register_step_pre_hook, optimizer.register_step_post_hook):
+        register(lambda *_: seen.append(model.weight.item()))
+    optimizer.minimize(model(1.0))
+    assert seen == [1, model.weight.item()] != [1, 1]
+    optimizer.state = state = {}
+    assert inner.state is state
+
+
+def test_a_grad_scaler_unscales_before_clipping_also_for_a_fused_optimizer():
+    model, scaler = Vector([0.0]), torch.amp.GradScaler("cpu")
+    optimizer = optimize(model, inner=SGD(model.parameters(), fused=True), max_grad_norm=100)
+    scaler.scale(model(10.0)).backward()
+    scaler.step(optimizer)
+    assert model.weight == -1
 
 
 def test_dropping_the_optimizer_frees_the_model_that_holds_it():

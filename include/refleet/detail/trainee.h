@@ -45,6 +45,8 @@ class Trainee {
   [[nodiscard]] virtual std::vector<ParameterGroup> groups() = 0;
   /// Only L-BFGS is given a closure.
   virtual void step(const Closure& closure) = 0;
+  /// Runs a strategy's update in the place of the optimizer's, between that one's hooks.
+  virtual void step_by(const std::function<void()>& update) { update(); }
   /// Removes SGD's velocity for the parameter, and returns it if there was one.
   virtual at::Tensor take_velocity(const at::Tensor& parameter) = 0;
 
