@@ -59,7 +59,7 @@ def _ddp_trainer(
 
     # As fast as DDP gets: no copy out of its buckets, and no buffers sent.
     ddp = torch.nn.parallel.DistributedDataParallel(
-        Loss(), gradient_as_bucket_view=True, broadcast_buffers=False
+        Loss(), gradient_as_bucket_view=True, forward_sync_buffers=False
     )
 
     def step() -> None:

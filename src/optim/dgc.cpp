@@ -5,6 +5,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <bit>
 #include <limits>
 
 #include "kernels/largest.h"
@@ -26,6 +27,22 @@ std::int64_t count_to_send(std::int64_t numel, float sparsity) {
   return std::clamp<std::int64_t>(count, 1, numel);
 }
 
+/// A position travels as the low bytes of its int32, as few as the weight needs.
+std::int64_t position_bytes(const at::Tensor& parameter) {
+  static_assert(std::endian::native == std::endian::little);
+  return (std::bit_width(static_cast<std::uint64_t>(parameter.numel() - 1)) + 7) / 8;
+}
+
+at::Tensor to_byte_rows(const at::Tensor& numbers) {
+  return numbers.view(at::kByte).view({-1, 4});
+}
+
+at::Tensor from_byte_rows(const at::Tensor& rows, c10::ScalarType dtype) {
+  const at::Tensor numbers = at::zeros({rows.size(0)}, rows.options().dtype(dtype));
+  to_byte_rows(numbers).narrow(1, 0, rows.size(1)).copy_(rows);
+  return numbers;
+}
+
 at::Tensor flat_zeros(const at::Tensor& parameter) {
   return at::zeros({parameter.numel()}, parameter.options());
 }
@@ -41,7 +58,7 @@ float Dgc::sparsity_at(std::int64_t update) const {
   return static_cast<float>(configs_.sparsity[std::min(stair, stairs - 1)]);
 }
 
-/// The positions and then the values' bits, as int32.
+/// Bytes: of each entry its value, and then its position.
 at::Tensor Dgc::compress(const Compressed& weight, const State& state) {
   const ParameterGroup& group = *weight.group;
   const at::Tensor gradient =
@@ -58,21 +75,25 @@ at::Tensor Dgc::compress(const Compressed& weight, const State& state) {
   const at::Tensor values = state.residual.index_select(0, indices);
   state.residual.index_fill_(0, indices, 0);
   state.velocity.index_fill_(0, indices, 0);
-  return at::cat({positions, values.view(at::kInt)});
+  const std::int64_t width = position_bytes(weight.parameter);
+  return at::cat({to_byte_rows(values), to_byte_rows(positions).narrow(1, 0, width)}, 1).view(-1);
 }
 
 void Dgc::apply(const std::vector<Compressed>& weights, const at::Tensor& messages) {
   std::int64_t offset = 0;
   for (const Compressed& weight : weights) {
     const at::Tensor sum = flat_zeros(weight.parameter);
+    const std::int64_t entry_bytes = 4 + position_bytes(weight.parameter);
     // Rank by rank, so that every rank rounds alike.
     for (const at::Tensor& message : messages.unbind()) {
-      sum.index_add_(0, message.narrow(0, offset, weight.count),
-                     message.narrow(0, offset + weight.count, weight.count).view(at::kFloat));
+      const at::Tensor entries =
+          message.narrow(0, offset, weight.count * entry_bytes).view({-1, entry_bytes});
+      sum.index_add_(0, from_byte_rows(entries.slice(1, 4), at::kInt),
+                     from_byte_rows(entries.slice(1, 0, 4), at::kFloat));
     }
     weight.parameter.add_(sum.view(weight.parameter.sizes()),
                           -weight.group->lr / static_cast<double>(messages.size(0)));
-    offset += 2 * weight.count;
+    offset += weight.count * entry_bytes;
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 #include <c10/util/ScopeExit.h>
@@ -45,6 +46,14 @@ std::pair<std::string, std::string> first_difference(const std::string& left,
 
 }  // namespace
 
+Exchange::Exchange(Group group, c10::Device device) : group_(std::move(group)), device_(device) {
+  if (size() > 1) {
+    constexpr std::int64_t kHeaderNumbers = 2 + std::tuple_size_v<Numbers>;
+    header_ = at::empty({kHeaderNumbers}, at::device(device).dtype(at::kDouble));
+    headers_ = at::empty({size() * kHeaderNumbers}, header_.options());
+  }
+}
+
 Wait Exchange::watched(const std::function<Wait()>& start, const at::Tensor& sent) {
   const auto attempt = [this](const auto& call) {
     if (std::exchange(broken_, true)) {
@@ -80,17 +89,26 @@ void Exchange::broadcast(const at::Tensor& tensor) const {
   }
 }
 
-Exchange::Numbers Exchange::meet(Purpose purpose, const Numbers& numbers) {
+Exchange::Meeting Exchange::start_meeting(Purpose purpose, const Numbers& numbers) {
   if (size() == 1) {
-    return numbers;
+    return [numbers] { return numbers; };
   }
   std::vector<double> own{static_cast<double>(purpose), static_cast<double>(windows_)};
   own.insert(own.end(), numbers.begin(), numbers.end());
-  const at::Tensor all = gather(at::tensor(own, at::kDouble)).cpu();
+  header_.copy_(at::from_blob(own.data(), header_.sizes(), at::kDouble));
+  const auto start = [&] { return start_all_gather(group_, headers_, header_); };
+  return [this, wait = watched(start, header_)] {
+    wait();
+    return sum_headers();
+  };
+}
+
+Exchange::Numbers Exchange::sum_headers() const {
+  const at::Tensor all = headers_.cpu();
   const double* first = all.const_data_ptr<double>();
   Numbers sums{};
   for (int rank = 0; rank < size(); ++rank) {
-    const double* header = first + (rank * own.size());
+    const double* header = first + (rank * header_.numel());
     if (header[0] != first[0] || header[1] != first[1]) {
       throw std::runtime_error(std::format(
           "the ranks are out of step: rank 0 is {}, and rank {} is {}. Give every rank the same "

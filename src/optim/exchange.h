@@ -6,6 +6,7 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <utility>
@@ -20,8 +21,9 @@ class Exchange {
  public:
   enum class Purpose : std::uint8_t { kSetUp, kGradients, kUpdate, kAverage, kSynchronize };
   using Numbers = std::array<double, 4>;
+  using Meeting = std::function<Numbers()>;
 
-  Exchange(Group group, c10::Device device) : group_(std::move(group)), device_(device) {}
+  Exchange(Group group, c10::Device device);
 
   [[nodiscard]] int size() const { return group_.size(); }
   [[nodiscard]] std::int64_t bytes_sent() const { return bytes_sent_; }
@@ -30,7 +32,11 @@ class Exchange {
 
   /// Returns the sums of the ranks' numbers. Every series of collectives starts with one, so ranks
   /// that are out of step all throw here, before they could mix up each other's messages.
-  Numbers meet(Purpose purpose, const Numbers& numbers = {});
+  Numbers meet(Purpose purpose, const Numbers& numbers = {}) {
+    return start_meeting(purpose, numbers)();
+  }
+  /// Call the result before any other collective.
+  [[nodiscard]] Meeting start_meeting(Purpose purpose, const Numbers& numbers);
   /// Throws std::invalid_argument on every rank, quoting the first line that differs. Its bytes
   /// are not counted.
   void require_same(const std::string& description);
@@ -45,10 +51,14 @@ class Exchange {
 
  private:
   Wait watched(const std::function<Wait()>& start, const at::Tensor& sent);
+  [[nodiscard]] Numbers sum_headers() const;
   void sum_joined(const std::vector<at::Tensor>& tensors, bool in_half);
 
   Group group_;
   c10::Device device_;
+  /// What meet() sends and gets. A backend frees its tensors when it likes, which no plan foresees.
+  at::Tensor header_;
+  at::Tensor headers_;
   std::int64_t windows_ = 0;
   std::int64_t bytes_sent_ = 0;
   bool broken_ = false;

@@ -67,19 +67,14 @@ void Window::open() {
   }
   const KernelScope kernels;
   const int ranks = batch_.sharing == Sharing::kAlone ? 1 : exchange_.size();
-  if (batch_.closes) {
-    double total = total_weight_ + batch_.weight;
-    if (ranks > 1) {
-      total = exchange_.meet(Exchange::Purpose::kGradients, {total})[0];
-    }
-    batch_.sharing = total == 0 ? Sharing::kAlone : batch_.sharing;
-    double divisor = settings_.averages_micro_batches && total > 0 ? total : ranks;
-    divisor /= settings_.averages_ranks ? 1 : ranks;
-    share_ = (batch_.sharing == Sharing::kWeighed ? ranks : 1) / divisor;
+  const double own = total_weight_ + batch_.weight;
+  if (batch_.closes && ranks > 1) {
+    meeting_ = exchange_.start_meeting(Exchange::Purpose::kGradients, {own});
+  } else if (batch_.closes) {
+    meeting_ = [own] { return Exchange::Numbers{own}; };
   }
   is_open_ = true;
-  is_spoilt_ = false;
-  others_wait_ = batch_.closes && batch_.sharing != Sharing::kAlone;
+  is_spoilt_ = others_wait_ = false;
   const int copies = batch_.follows_result && !settings_.averages_ranks ? ranks : 1;
   for (int index = 0; const Weight& weight : weights_.all()) {
     if (const at::Tensor earlier = std::move(weight.parameter.mutable_grad()); earlier.defined()) {
@@ -87,6 +82,23 @@ void Window::open() {
     }
     ++index;
   }
+}
+
+/// Put off until a gradient needs it, so that a rank which is ahead goes on with backward.
+void Window::agree() {
+  if (!meeting_) {
+    return;
+  }
+  const int ranks = batch_.sharing == Sharing::kAlone ? 1 : exchange_.size();
+  // If the meeting fails, the window's sums are of no more use.
+  const bool was_spoilt = std::exchange(is_spoilt_, true);
+  const double total = std::exchange(meeting_, nullptr)()[0];
+  is_spoilt_ = was_spoilt;
+  batch_.sharing = total == 0 ? Sharing::kAlone : batch_.sharing;
+  double divisor = settings_.averages_micro_batches && total > 0 ? total : ranks;
+  divisor /= settings_.averages_ranks ? 1 : ranks;
+  share_ = (batch_.sharing == Sharing::kWeighed ? ranks : 1) / divisor;
+  others_wait_ = batch_.sharing != Sharing::kAlone;
 }
 
 void Window::add(int weight, const at::Tensor& gradient) {
@@ -106,6 +118,7 @@ void Window::add_times(int weight, const at::Tensor& gradient, double factor) {
   if (factor == 0) {
     return;
   }
+  agree();
   is_spoilt_ = true;
   const at::Tensor dense = gradient.layout() == c10::kStrided ? gradient : gradient.to_dense();
   at::Tensor sum = buckets_.sum_of(weight);
@@ -133,6 +146,7 @@ void Window::divide(int weight) {
 
 void Window::reduce_through(int bucket) {
   const KernelScope kernels;
+  agree();
   while (batch_.closes && batch_.sharing == Sharing::kReduced && started_ <= bucket) {
     start_reducing(started_);
     ++started_;
@@ -220,6 +234,7 @@ void Window::finish() {
   total_weight_ += batch_.weight;
   if (batch_.closes) {
     const KernelScope kernels;
+    agree();
     is_spoilt_ = true;
     const std::vector<std::uint8_t> flags = settle(/*failed=*/false);
     for (int bucket = 0; bucket < started_; ++bucket) {
@@ -241,13 +256,14 @@ bool Window::abandon() noexcept {
   for (const Weight& weight : weights_.all()) {
     weight.parameter.mutable_grad().reset();
   }
-  if (others_wait_) {
-    is_spoilt_ = true;
-    try {
-      const KernelScope kernels;
+  try {
+    const KernelScope kernels;
+    agree();
+    if (others_wait_) {
+      is_spoilt_ = true;
       settle(/*failed=*/true);
-    } catch (...) {  // NOLINT(bugprone-empty-catch): the caller has the first cause
     }
+  } catch (...) {  // NOLINT(bugprone-empty-catch): the caller has the first cause
   }
   if (is_spoilt_) {
     clear();

@@ -51,7 +51,7 @@ class Window {
 
   /// Allocates, but changes nothing that could be seen.
   void prepare(const MicroBatch& batch);
-  /// Meets the other ranks, and takes what `.grad` holds already. Later calls do nothing.
+  /// Calls on the other ranks, and takes what `.grad` holds already. Later calls do nothing.
   void open();
   void add(int weight, const at::Tensor& gradient);
   /// Moves the weight's `.grad` into its sum.
@@ -69,6 +69,7 @@ class Window {
   enum class State : std::uint8_t { kEmpty, kSummed, kDivided };
   enum Flag : std::uint8_t { kUsed = 1, kLate = 2, kFailed = 4 };
 
+  void agree();
   void add_times(int weight, const at::Tensor& gradient, double factor);
   void divide(int weight);
   void start_reducing(int bucket);
@@ -89,6 +90,8 @@ class Window {
   double total_weight_ = 0;
 
   MicroBatch batch_;
+  /// A closing micro-batch's, until agree().
+  Exchange::Meeting meeting_;
   bool is_open_ = false;
   /// The sums hold part of this micro-batch.
   bool is_spoilt_ = false;

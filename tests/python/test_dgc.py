@@ -74,7 +74,7 @@ def test_bytes_follow_the_staircase(world, size, last):
     configs = {"rampup_begin_step": 1, "rampup_step": 6, "sparsity": [0.75, 0.9375, 0.999]}
     model, optimizer = train(world, [], size, dgc=configs)
     counts = [size // 4] * 2 + [size // 16] * 2 + [last] * 3
-    payloads = [4 * size] + [8 * count for count in counts]
+    payloads = [4 * size] + [(6 if size <= 65536 else 7) * count for count in counts]
     for gradient, payload in zip(gradients(world, 8, size), payloads, strict=True):
         before = optimizer.stats().bytes_sent
         optimizer.minimize(model(gradient))
