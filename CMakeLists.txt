@@ -49,7 +49,7 @@ target_link_libraries(refleet PUBLIC torch PRIVATE OpenMP::OpenMP_CXX)
 target_precompile_headers(refleet PRIVATE
   <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h> <ATen/core/ivalue.h> <format> <ranges>)
 # No fused multiply-add, so that every instruction set rounds alike; no errno, so that sqrt vectorises.
-set_source_files_properties(src/kernels/layerwise_passes.cpp PROPERTIES
+set_source_files_properties(src/kernels/layerwise_passes.cpp src/kernels/formula.cpp PROPERTIES
   COMPILE_OPTIONS "-ffp-contract=off;-fno-math-errno" SKIP_PRECOMPILE_HEADERS ON)
 
 if(REFLEET_WITH_MPI)

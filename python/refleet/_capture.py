@@ -1,6 +1,7 @@
 """Runs the user's loss function when the core asks for a capture."""
 
 import dataclasses
+import functools
 import sys
 import traceback
 import types
@@ -13,6 +14,8 @@ import torch
 from refleet import _changes, _foreign_random, _trees, _user_code
 from refleet._errors import refusal
 from refleet._survey import Survey
+
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,12 +32,14 @@ class Capture:
     def __init__(
         self,
         loss_fn: Callable[..., Any],
+        models: list[torch.nn.Module],
         arguments: Any,
         survey: Survey,
         marking: Callable[[], AbstractContextManager[None]],
     ) -> None:
         self._marking = marking
         self._loss_fn = loss_fn
+        self._models = models
         self._arguments = arguments
         self._survey = survey
         self._result: Any = None
@@ -88,6 +93,22 @@ class Capture:
 
     def location(self) -> str:
         return _user_code.innermost_line(traceback.walk_stack(sys._getframe(1)))
+
+    def module(self) -> str:
+        for frame, _ in traceback.walk_stack(sys._getframe(1)):
+            if frame.f_code is _MODULE_CALL and (
+                name := self._module_names.get(id(frame.f_locals["self"]))
+            ):
+                return name
+        return ""
+
+    @functools.cached_property
+    def _module_names(self) -> dict[int, str]:
+        return {
+            id(module): name or type(module).__name__
+            for model in self._models
+            for name, module in model.named_modules()
+        }
 
     def location_of(self, trace: types.TracebackType) -> str:
         return _user_code.innermost_line(reversed(list(traceback.walk_tb(trace))))

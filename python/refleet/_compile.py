@@ -102,7 +102,7 @@ class Step(Generic[P, R]):
             survey = self._survey(others)
             key = self._number((*shape, *survey.tokens))
             call = _native.StepCall(str(key), tensors, survey.tensors, survey.generators)
-            capture = Capture(self._loss_fn, template, survey, self._marking)
+            capture = Capture(self._loss_fn, self._models, template, survey, self._marking)
             if weight is not None:
                 result = self._finish(survey, arguments, *self._core.run(call, capture, weight))
                 if self._optimizer is not None:
@@ -200,7 +200,8 @@ def compile(
             Bytes, a size ("1.5GiB"), "auto" (what the device has free) or None; or, for each input
             shape, "40%" of the plain step's peak, or "min" (the smallest found that at most doubles
             the step's time).
-        exact: False allows plans whose rounding differs from the plain step's. None does so yet.
+        exact: False allows tiling, which reaches far smaller budgets. Rounding then differs from
+            the plain step's; random draws do not.
         strategy: Its `recompute_configs` mark and refine what is recomputed. It is read now.
             An optimizer brings its own.
         optimizer: From `distributed_optimizer`. Each call of the step then ends in its `step`.

@@ -1,4 +1,5 @@
 import enum
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,7 @@ class Report:
     def recomputed_ops(self) -> int: ...
     @property
     def predicted_overhead(self) -> float: ...
+    def save_html(self, path: str | os.PathLike[str]) -> None: ...
 
 class StepCall:
     def __init__(

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "capture/refusal.h"
+#include "runtime/hollow.h"
 #include "runtime/op_mode.h"
 
 namespace refleet::detail {
@@ -30,6 +31,10 @@ Buffers::~Buffers() {
   const KernelScope kernels;
   for (const Buffer& buffer : buffers_) {
     set_sealed(buffer, false);
+    if (const auto storage = buffer.storages.back().lock();
+        storage && buffer.kind == Buffer::Kind::kMade) {
+      fill_hollow(*storage);
+    }
     if (buffer.backup && buffer.held && buffer.may_differ) {
       copy_into(buffer.held, buffer.backup);
     }
@@ -143,14 +148,15 @@ Write Buffers::record_write(Buffer& buffer, const at::Tensor& tensor) {
   return write;
 }
 
-c10::Storage Buffers::storage_or_stand_in(Buffer& buffer, bool zeroed) {
+c10::Storage Buffers::storage_or_stand_in(Buffer& buffer, Filling filling) {
   if (auto storage = buffer.storages.back().lock()) {
     return {std::move(storage)};
   }
   const KernelScope kernels;
   const Value& value = program_.values[buffer.current];
-  c10::Storage stand_in = allocate_storage(value.device, value.bytes);
-  if (zeroed) {
+  c10::Storage stand_in = filling == Filling::kHollow ? make_hollow(value.bytes)
+                                                      : allocate_storage(value.device, value.bytes);
+  if (filling == Filling::kZeros) {
     as_bytes(stand_in).zero_();
   }
   buffer.storages.push_back(stand_in.getWeakStorageImpl());

@@ -54,10 +54,13 @@ struct Buffer {
 
 class Buffers {
  public:
+  enum class Filling : std::uint8_t { kZeros, kAnything, kHollow };
+
   explicit Buffers(Program& program) : program_(program) {}
   Buffers(const Buffers&) = delete;
   Buffers& operator=(const Buffers&) = delete;
-  /// Unseals everything, and puts back the contents of what the step wrote.
+  /// Unseals everything, fills what is hollow and still held, and puts back the contents of what
+  /// the step wrote.
   ~Buffers();
 
   Buffer& add_input(const at::Tensor& tensor, bool sealed);
@@ -74,7 +77,7 @@ class Buffers {
   Write record_write(Buffer& buffer, const at::Tensor& tensor);
 
   /// The buffer's storage, or new memory in its place if it is gone.
-  c10::Storage storage_or_stand_in(Buffer& buffer, bool zeroed);
+  c10::Storage storage_or_stand_in(Buffer& buffer, Filling filling);
   [[nodiscard]] static bool is_stand_in(const Buffer& buffer, const at::Tensor& tensor);
   [[nodiscard]] static bool is_alive(const Buffer& buffer);
   static void set_sealed(const Buffer& buffer, bool sealed);

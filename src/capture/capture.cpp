@@ -3,6 +3,7 @@
 #include <c10/core/AutogradState.h>
 #include <c10/util/ScopeExit.h>
 
+#include <algorithm>
 #include <format>
 #include <mutex>
 #include <optional>
@@ -48,7 +49,12 @@ bool mentions(const std::exception& error, std::string_view text) {
 class Capturer {
  public:
   Capturer(StepFunction& function, const CallInputs& inputs, const CaptureOptions& options)
-      : function_(function), inputs_(inputs), options_(options) {}
+      : function_(function), inputs_(inputs), options_(options), wide_bytes_(options.wide_bytes) {
+    if (options.earlier != nullptr &&
+        std::ranges::none_of(options.earlier->ops, &Op::is_estimated)) {
+      wide_bytes_ = kUnlimitedBytes;
+    }
+  }
 
   Capture run() {
     for (attempts_ = 1;; ++attempts_) {
@@ -70,7 +76,7 @@ class Capturer {
     const auto note_peak =
         c10::make_scope_exit([&] { peak_bytes_ = std::max(peak_bytes_, meter->peak()); });
     const std::size_t known_ops = OpTap::known_ops();
-    Recorder recorder(result.program, function_, *meter, keep_real_, options_.earlier);
+    Recorder recorder(result.program, function_, *meter, keep_real_, options_.earlier, wide_bytes_);
     try {
       Returned returned = run_step(recorder);
       if (recorder.refusal()) {
@@ -89,6 +95,11 @@ class Capturer {
     } catch (const std::exception& error) {
       if (function_.is_interruption(error)) {
         throw;
+      }
+      if (recorder.has_sketched()) {
+        wide_bytes_ = kUnlimitedBytes;
+        --attempts_;
+        return std::nullopt;
       }
       explain(error, recorder);
       const bool defined_ops = OpTap::known_ops() != known_ops;
@@ -168,6 +179,7 @@ class Capturer {
   StepFunction& function_;
   const CallInputs& inputs_;
   const CaptureOptions& options_;
+  std::int64_t wide_bytes_;
   int attempts_ = 0;
   bool drop_saved_ = true;
   bool in_backward_ = false;

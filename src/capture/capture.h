@@ -10,6 +10,7 @@
 
 #include "capture/call_inputs.h"
 #include "program/program.h"
+#include "runtime/memory_meter.h"
 
 namespace refleet::detail {
 
@@ -27,6 +28,8 @@ struct CaptureOptions {
   std::vector<at::Generator> generators;
   /// As for a MemoryMeter.
   std::int64_t resident_bytes = 0;
+  /// As for a Sketcher.
+  std::int64_t wide_bytes = kUnlimitedBytes;
   /// A program that this capture is likely to find again.
   const Program* earlier = nullptr;
 };

@@ -1,6 +1,8 @@
 // What the code under a capture says about its own ops: regions, exclusions and names.
 #pragma once
 
+#include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -34,7 +36,8 @@ class Marks {
   /// Notes that a scope or a module of this whole name has just ended.
   void reach(std::string name);
 
-  void stamp(Op& op) const;
+  /// An op with no module yet gets its scope's name, or in backward that of its forward op.
+  void stamp(Op& op);
 
  private:
   Program& program_;
@@ -43,6 +46,8 @@ class Marks {
   int region_depth_ = 0;
   int exclusion_depth_ = 0;
   std::vector<std::string> scopes_;
+  /// By the sequence number that autograd was to give next.
+  std::map<std::uint64_t, std::string> modules_;
 };
 
 }  // namespace refleet::detail

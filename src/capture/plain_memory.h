@@ -40,9 +40,11 @@ class PlainMemory {
 
   /// Call after its results are added.
   void note_op(std::int64_t temporary_bytes) {
-    peak_ = std::max(peak_, live_bytes_ + temporary_bytes);
+    latest_ = live_bytes_ + temporary_bytes;
+    peak_ = std::max(peak_, latest_);
   }
 
+  [[nodiscard]] std::int64_t latest() const { return latest_; }
   [[nodiscard]] std::int64_t peak() const { return peak_; }
 
  private:
@@ -53,6 +55,7 @@ class PlainMemory {
 
   std::vector<Entry> live_;
   std::int64_t live_bytes_ = 0;
+  std::int64_t latest_ = 0;
   std::int64_t peak_ = 0;
 };
 

@@ -12,6 +12,7 @@
 
 #include "capture/refusal.h"
 #include "runtime/generators.h"
+#include "runtime/hollow.h"
 
 namespace refleet::detail {
 namespace {
@@ -86,7 +87,7 @@ std::size_t checksum(const at::Tensor& tensor) {
 }  // namespace
 
 Recorder::Recorder(Program& program, const StepFunction& function, MemoryMeter& meter,
-                   const std::set<int>& keep_real, const Program* earlier)
+                   const std::set<int>& keep_real, const Program* earlier, std::int64_t wide_bytes)
     : program_(program),
       function_(function),
       meter_(meter),
@@ -94,7 +95,8 @@ Recorder::Recorder(Program& program, const StepFunction& function, MemoryMeter& 
       buffers_(program),
       draws_(program),
       rehearsal_(earlier),
-      stand_ins_(program, buffers_, keep_real, rehearsal_),
+      sketcher_(program, wide_bytes),
+      stand_ins_(program, buffers_, keep_real, rehearsal_, sketcher_),
       leaves_(function, [this](const at::Tensor& leaf, const at::Tensor& gradient) {
         noting_refusal([&] { record_gradient(leaf, gradient); });
       }) {
@@ -237,6 +239,9 @@ void Recorder::record(const c10::OperatorHandle& handle, c10::DispatchKeySet key
         "Set that around the call of the step");
   }
   const std::vector<Met> operands = read_operands(op, traits, arguments);
+  if (traits.is_foreign) {
+    sketcher_.require_real_operands(op);
+  }
   const bool shapes_vary = traits.is_foreign || shapes_depend_on_values(handle, arguments);
   const c10::Device device = device_of_call(arguments);
 
@@ -251,8 +256,8 @@ void Recorder::record(const c10::OperatorHandle& handle, c10::DispatchKeySet key
   const std::vector<std::size_t> checksums = protect(operands, traits);
   op.mode = OpMode::current(device.type(), keys);
   plain_memory_.sweep();
-  if (!reads_stand_ins(operands) || !rehearsal_.skip(op, stack)) {
-    run_measured(op, operands, device, keys, stack);
+  if (!sketcher_.sketch(op, stack) && (!reads_stand_ins(operands) || !rehearsal_.skip(op, stack))) {
+    run(op, operands, device, keys, stack);
   }
 
   require_declared_writes(op, operands, checksums);
@@ -326,6 +331,23 @@ void Recorder::warm_up(const Op& op, const std::vector<Met>& operands,
   op.handle->redispatchBoxed(keys, &stack);
   if (before.defined()) {
     assign_state(generator, before);
+  }
+}
+
+/// Hollow operands get zeros for as long as the op runs, unless it is a view in disguise.
+void Recorder::run(Op& op, const std::vector<Met>& operands, c10::Device device,
+                   c10::DispatchKeySet keys, torch::jit::Stack& stack) {
+  const bool is_view = op.name == "aten::_unsafe_view" || op.name.starts_with("aten::unsafe_split");
+  std::vector<c10::StorageImpl*> filled;
+  for (const Met& operand : operands) {
+    c10::StorageImpl* storage = operand.tensor.storage().unsafeGetStorageImpl();
+    if (!is_view && has_sketched() && fill_hollow(*storage)) {
+      filled.push_back(storage);
+    }
+  }
+  run_measured(op, operands, device, keys, stack);
+  for (c10::StorageImpl* storage : filled) {
+    hollow_out(*storage);
   }
 }
 
@@ -436,11 +458,14 @@ int Recorder::input_index(const at::Tensor& leaf) {
 
 void Recorder::append(Op op, const std::vector<Met>& operands) {
   op.in_backward = in_backward_;
+  op.plain_bytes = plain_memory_.latest();
+  op.module = function_.module();
   marks_.stamp(op);
   op.origin = function_.location();
   if (const auto node = torch::autograd::get_current_node(); node && op.origin.empty()) {
     op.origin = node->name();
   }
+  sketcher_.follow(op);
   rehearsal_.follow(op);
   program_.ops.push_back(std::move(op));
   std::vector<int> stand_ins;

@@ -19,6 +19,7 @@
 #include "capture/marks.h"
 #include "capture/plain_memory.h"
 #include "capture/rehearsal.h"
+#include "capture/sketcher.h"
 #include "capture/stand_ins.h"
 #include "program/program.h"
 #include "runtime/memory_meter.h"
@@ -30,7 +31,7 @@ namespace refleet::detail {
 class Recorder final : public OpObserver {
  public:
   Recorder(Program& program, const StepFunction& function, MemoryMeter& meter,
-           const std::set<int>& keep_real, const Program* earlier);
+           const std::set<int>& keep_real, const Program* earlier, std::int64_t wide_bytes);
 
   void add_input(const at::Tensor& tensor, bool is_window);
   void add_generator(const at::Generator& generator) { draws_.watch(generator); }
@@ -42,6 +43,7 @@ class Recorder final : public OpObserver {
   void finish(std::vector<at::Tensor> outputs);
 
   [[nodiscard]] const StandIns& stand_ins() const { return stand_ins_; }
+  [[nodiscard]] bool has_sketched() const { return sketcher_.has_sketched(); }
   [[nodiscard]] std::int64_t plain_peak_bytes() const { return plain_memory_.peak(); }
   /// The first refusal, which the step's code may have caught or disguised.
   [[nodiscard]] const std::optional<CaptureError>& refusal() const { return refusal_; }
@@ -69,6 +71,8 @@ class Recorder final : public OpObserver {
                                       const std::vector<std::size_t>& checksums);
   static void warm_up(const Op& op, const std::vector<Met>& operands,
                       const at::Generator& generator, c10::DispatchKeySet keys);
+  void run(Op& op, const std::vector<Met>& operands, c10::Device device, c10::DispatchKeySet keys,
+           torch::jit::Stack& stack);
   void run_measured(Op& op, const std::vector<Met>& operands, c10::Device device,
                     c10::DispatchKeySet keys, torch::jit::Stack& stack);
   [[nodiscard]] bool reads_stand_ins(const std::vector<Met>& operands) const;
@@ -87,6 +91,7 @@ class Recorder final : public OpObserver {
   Buffers buffers_;
   Draws draws_;
   Rehearsal rehearsal_;
+  Sketcher sketcher_;
   StandIns stand_ins_;
   Leaves leaves_;
   Marks marks_{program_};

@@ -46,8 +46,13 @@ class StandIns::Pack {
     }
     TORCH_CHECK(owner, "this graph was built while refleet captured a step, and cannot run again");
     const PausedTap paused;
+    using Filling = Buffers::Filling;
+    const Sketcher& sketcher = owner->sketcher_;
+    const bool is_hollow =
+        sketcher.has_sketched() && sketcher.is_wide(owner->program_.values[buffer_->current]);
+    const Filling usual = owner->rehearsal_.is_on_track() ? Filling::kAnything : Filling::kZeros;
     buffer_->unpacked =
-        owner->buffers_.storage_or_stand_in(*buffer_, /*zeroed=*/!owner->rehearsal_.is_on_track());
+        owner->buffers_.storage_or_stand_in(*buffer_, is_hollow ? Filling::kHollow : usual);
     owner->handed_out_ = owner->handed_out_ || buffer_->storages.size() > 1;
     return make_tensor(buffer_->unpacked, geometry_);
   }
@@ -74,8 +79,12 @@ class StandIns::Pack {
 };
 
 StandIns::StandIns(const Program& program, Buffers& buffers, const std::set<int>& keep_real,
-                   const Rehearsal& rehearsal)
-    : program_(program), buffers_(buffers), keep_real_(keep_real), rehearsal_(rehearsal) {}
+                   const Rehearsal& rehearsal, const Sketcher& sketcher)
+    : program_(program),
+      buffers_(buffers),
+      keep_real_(keep_real),
+      rehearsal_(rehearsal),
+      sketcher_(sketcher) {}
 
 Packer StandIns::packer() const {
   return [owner = std::weak_ptr(self_)](const at::Tensor& tensor) -> Unpacker {
@@ -84,7 +93,7 @@ Packer StandIns::packer() const {
 }
 
 void StandIns::note_op(std::vector<int> stand_in_buffers) {
-  tainted_.push_back(!stand_in_buffers.empty() ||
+  tainted_.push_back(!stand_in_buffers.empty() || program_.ops.back().is_estimated ||
                      std::ranges::any_of(program_.ops.back().operands, [&](const Operand& operand) {
                        return is_tainted(operand.ref.value);
                      }));

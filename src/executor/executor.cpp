@@ -9,6 +9,7 @@
 #include <optional>
 #include <utility>
 
+#include "program/editing.h"
 #include "runtime/generators.h"
 
 namespace refleet::detail {
@@ -171,7 +172,8 @@ class Run {
       if (expected.value == kNone) {
         return;
       }
-      if (!result.defined() || Geometry::of(result) != expected.geometry) {
+      if (!result.defined() || result.storage_offset() != expected.geometry.offset ||
+          !same_layout(Geometry::of(result), expected.geometry)) {
         throw CaptureError(std::format(
             "{} returned {} with another shape or layout than when it was captured, although it "
             "does not declare that these depend on values. Run this step without compile.",

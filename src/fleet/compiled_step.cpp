@@ -32,6 +32,8 @@ constexpr std::int64_t kSurpriseWindow = 32;
 constexpr int kCapturesInARowToWarnAt = 16;
 /// "auto" leaves the rest to the optimizer and to fragmentation.
 constexpr double kAutoPercent = 90;
+constexpr std::int64_t kSmallestSketchedBytes = 64 << 10;
+constexpr std::int64_t kSketchedBytesOfRelativeBudgets = 4 << 20;
 
 /// One call, as it goes through the core.
 struct Call {
@@ -124,7 +126,8 @@ class CompiledStep::Core {
             .measured_peak_bytes = cached.measured_peak_bytes,
             .recomputed_ops = std::ssize(planned.schedule) - std::ssize(planned.program.ops),
             .predicted_overhead = planned.overhead(),
-            .details = describe_recomputation(planned) + describe_peak(planned)};
+            .details = describe_recomputation(planned) + describe_peak(planned),
+            .plan = cached.planned};
   }
 
   std::string program() const {
@@ -224,12 +227,14 @@ class CompiledStep::Core {
     const std::vector<CachedProgram*> members = cache_.members(*call.family);
     CaptureOptions options{.generators = call.described.generators,
                            .resident_bytes = capture_allowance(),
+                           .wide_bytes = bytes_to_sketch_from(),
                            .earlier = expected != nullptr ? &expected->capture.program : nullptr};
     for (const CachedProgram* member : members) {
       for (const GeneratorUse& use : member->capture.program.generators) {
         options.generators.push_back(use.generator);
       }
     }
+    Arena::shrink_shared();
     Capture fresh = capture(call.function, call.inputs, options);
     std::string new_outcome;
     for (CachedProgram* member : members) {
@@ -280,6 +285,18 @@ class CompiledStep::Core {
     return rule.kind == BudgetRule::Kind::kNone ? kUnlimitedBytes : rule.bytes;
   }
 
+  /// Only a program that may be tiled can do without its wide values.
+  std::int64_t bytes_to_sketch_from() const {
+    const BudgetRule& rule = rule_of(options_.memory_budget);
+    if (options_.exact || options_.strategy.without_graph_optimization ||
+        rule.kind == BudgetRule::Kind::kNone) {
+      return kUnlimitedBytes;
+    }
+    return rule.kind == BudgetRule::Kind::kBytes
+               ? std::max(rule.bytes / kWideValuesPerBudget, kSmallestSketchedBytes)
+               : kSketchedBytesOfRelativeBudgets;
+  }
+
   /// Nothing for "min".
   std::optional<std::int64_t> budget_for(const Capture& capture) const {
     const BudgetRule& rule = rule_of(options_.memory_budget);
@@ -316,8 +333,13 @@ class CompiledStep::Core {
       const PassOptions passes{
           .recompute = strategy.recompute ? strategy.recompute_configs : RecomputeConfigs(),
           .optimizes = !strategy.without_graph_optimization,
+          .exact = options_.exact,
+          .retimes = budget != kUnlimitedBytes,
           .weight_of_input = training_.weights_of(*inputs)};
+      // Passes run the ops that they make, to measure them.
+      const auto meter = MemoryMeter::start(program.device, capture_allowance());
       PlannedProgram planned = plan_program(program, *inputs, budget, passes, cache_.plans());
+      cached.capture.peak_bytes = std::max(cached.capture.peak_bytes, meter->peak());
       if (budget && planned.plan.peak > *budget) {
         throw BudgetError(
             std::format("no plan fits the memory budget of {} ({} bytes). The smallest found needs "
@@ -329,7 +351,7 @@ class CompiledStep::Core {
             planned.plan.peak);
       }
       add_all_reduces(planned.schedule, training_.reduced_buckets());
-      cached.planned = std::move(planned);
+      cached.planned = std::make_shared<PlannedProgram>(std::move(planned));
       cached.budget_bytes = budget == kUnlimitedBytes ? std::nullopt : budget;
     }
     cached.holders = count_holders(call, *inputs);
@@ -342,11 +364,13 @@ class CompiledStep::Core {
     const Program& program = planned.program;
     const auto meter = MemoryMeter::start(
         program.device,
-        cached.budget_bytes.value_or(std::max(capture_allowance(), planned.plan.peak)));
+        cached.budget_bytes.value_or(std::max(capture_allowance(), planned.plan.peak)),
+        program.device.is_cpu() ? cached.layout.begin_run(planned.plan.peak) : nullptr);
     auto outcome = execute(program, planned.schedule, inputs, training_.sink());
     if (auto* miss = std::get_if<GuardMiss>(&outcome)) {
       return std::move(*miss);
     }
+    cached.layout.end_run();
     update_originals(program, call.inputs, inputs);
     ++cached.runs;
     cached.measured_peak_bytes = meter->peak();

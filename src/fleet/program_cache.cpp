@@ -49,11 +49,11 @@ const CachedProgram* ProgramCache::latest() const {
 std::vector<const PlannedProgram*> ProgramCache::plans() const {
   std::vector<const PlannedProgram*> found;
   if (retired_plan_) {
-    found.push_back(&*retired_plan_);
+    found.push_back(retired_plan_.get());
   }
   for (const CachedProgram& program : programs_) {
     if (program.planned) {
-      found.push_back(&*program.planned);
+      found.push_back(program.planned.get());
     }
   }
   return found;

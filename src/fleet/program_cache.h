@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "capture/capture.h"
+#include "executor/block_layout.h"
 #include "passes/budget_pass.h"
 
 namespace refleet::detail {
@@ -25,7 +26,8 @@ struct Family {
 struct CachedProgram {
   std::shared_ptr<Family> family;
   Capture capture;
-  std::optional<PlannedProgram> planned;
+  std::shared_ptr<const PlannedProgram> planned;
+  BlockLayout layout;
   std::optional<std::int64_t> budget_bytes;
   std::int64_t runs = 0;
   /// Its runs when a capture last confirmed it.
@@ -58,7 +60,7 @@ class ProgramCache {
 
  private:
   std::list<CachedProgram> programs_;
-  std::optional<PlannedProgram> retired_plan_;
+  std::shared_ptr<const PlannedProgram> retired_plan_;
 };
 
 }  // namespace refleet::detail

@@ -40,6 +40,7 @@ class TrainedFunction final : public StepFunction {
     return function_.is_interruption(error);
   }
   [[nodiscard]] std::string location() const override { return function_.location(); }
+  [[nodiscard]] std::string module() const override { return function_.module(); }
   [[nodiscard]] std::string location_of(const std::exception& error) const override {
     return function_.location_of(error);
   }

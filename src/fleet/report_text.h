@@ -7,7 +7,7 @@
 
 namespace refleet::detail {
 
-/// The recomputed ops by kind, the dearest first. Empty if there are none.
+/// The recomputed ops by kind, the dearest first, and what is tiled. Empty if there is neither.
 std::string describe_recomputation(const PlannedProgram& planned);
 
 /// What is live at the peak, the largest first.

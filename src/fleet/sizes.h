@@ -2,12 +2,21 @@
 #pragma once
 
 #include <cstdint>
+#include <format>
 #include <string>
 
 namespace refleet::detail {
 
 /// As in "1.5 GiB".
 std::string format_bytes(std::int64_t bytes);
+
+inline std::string format_size(double bytes) {
+  return format_bytes(static_cast<std::int64_t>(bytes));
+}
+
+inline std::string format_duration(double seconds) {
+  return std::format("{:.1f} ms", 1e3 * seconds);
+}
 
 /// Rounded up.
 std::int64_t percent_of(std::int64_t bytes, double percent);

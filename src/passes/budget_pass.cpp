@@ -5,13 +5,10 @@
 #include <utility>
 
 #include "passes/clone_segments.h"
-#include "passes/defer_gradients.h"
-#include "passes/mark_segments.h"
-#include "passes/pack_masks.h"
 #include "passes/plan_problem.h"
+#include "passes/tile_order.h"
 #include "plan/planner.h"
 #include "plan/validator.h"
-#include "program/verifier.h"
 #include "runtime/memory_meter.h"
 
 namespace refleet::detail {
@@ -19,6 +16,8 @@ namespace {
 
 /// Refining an earlier plan gets about a quarter of a plain step's time.
 constexpr double kRefiningMovesPerSecond = 80'000;
+/// In plain steps. A form that costs more leaves "min" too little time for recomputation.
+constexpr double kDearestForm = 1.5;
 
 bool same_sizes(const plan::Graph& left, const plan::Graph& right) {
   return std::ranges::equal(left.values, right.values, {}, &plan::Value::bytes,
@@ -60,6 +59,132 @@ void describe_peak(PlannedProgram& planned, const PlanProblem& problem,
   }
 }
 
+class Chooser {
+ public:
+  Chooser(const Program& captured, std::span<const at::Tensor> inputs,
+          std::optional<std::int64_t> budget, const PassOptions& passes,
+          std::span<const PlannedProgram* const> earlier, std::int64_t most_probed_bytes)
+      : inputs_(inputs),
+        budget_(budget),
+        options_{.weight_of_input = passes.weight_of_input, .reuses_buffers = passes.optimizes},
+        earlier_(earlier),
+        prober_(captured, inputs, budget.value_or(0), most_probed_bytes),
+        variants_(captured, passes, prober_) {
+    const plan::Graph plain = PlanProblem(variants_.plain(), inputs, options_).graph();
+    plain_seconds_ = plan::validated(plain, plan::given_order(plain)).cost;
+    plan::Bytes lasting_bytes = 0;
+    for (const plan::Value& value : plain.values) {
+      lasting_bytes += value.pinned ? value.bytes : 0;
+    }
+    variants_.set_floor(lasting_bytes);
+    for (std::size_t id = 0; id < captured.ops.size(); ++id) {
+      plain_memory_.emplace_back(plain.nodes[id].cost, variants_.plain().ops[id].plain_bytes);
+    }
+  }
+
+  PlannedProgram run() {
+    return completed(budget_ ? fit(*budget_) : searched(finest(kDearestForm * plain_seconds_)));
+  }
+
+ private:
+  PlannedProgram fit(std::int64_t budget) {
+    std::optional<PlannedProgram> best = unplanned(Variants::kFastest, budget);
+    if (best && best->plan.peak <= budget) {
+      return searched(std::move(*best));
+    }
+    best.reset();
+    const auto consider = [&](int form) {
+      std::optional<PlannedProgram> planned = unplanned(form, budget);
+      if (!planned || (best && planned->plan.cost >= best->plan.cost)) {
+        return;
+      }
+      planned = searched(std::move(*planned), /*persists=*/false);
+      if (planned->plan.peak <= budget && (!best || planned->plan.cost < best->plan.cost)) {
+        best = std::move(planned);
+      }
+    };
+    if (variants_.may_tile()) {
+      const int suited = variants_.suited_to(budget);
+      consider(suited);
+      consider(Variants::kCompact);
+      for (int form = suited + 1; !best && form < variants_.finest(); ++form) {
+        consider(form);
+      }
+    }
+    // No budget chooses this form, so the peak that a failure names is found again.
+    return best ? std::move(*best) : searched(finest(std::numeric_limits<double>::infinity()));
+  }
+
+  /// In the given order.
+  std::optional<PlannedProgram> unplanned(int form, std::int64_t most_bytes) {
+    std::optional<Program> program = variants_.make(form, most_bytes);
+    if (!program) {
+      return std::nullopt;
+    }
+    PlannedProgram planned{
+        .program = std::move(*program), .form = form, .plain_seconds = plain_seconds_};
+    planned.graph = PlanProblem(planned.program, inputs_, options_).graph();
+    planned.plan = plan::validated(planned.graph, plan::given_order(planned.graph));
+    return planned;
+  }
+
+  PlannedProgram finest(double most_seconds) {
+    for (int form = variants_.finest();; --form) {
+      std::optional<PlannedProgram> planned = unplanned(form, kUnlimitedBytes);
+      if (planned && (form <= Variants::kCompact || planned->plan.cost <= most_seconds)) {
+        return std::move(*planned);
+      }
+    }
+  }
+
+  [[nodiscard]] PlannedProgram searched(PlannedProgram planned, bool persists = true) const {
+    plan::Schedule marked = clone_segments(planned.program);
+    marked.push_back(static_cast<plan::NodeId>(planned.program.ops.size()));
+    plan::SearchOptions options = search_options(planned, earlier_);
+    if (options.start.empty() && marked.size() > planned.graph.nodes.size()) {
+      options = {.start = marked, .refining_moves = std::numeric_limits<std::int64_t>::max()};
+    }
+    options.persists = persists;
+    options.lean = repeat_tiles(planned.program);
+    options.lean.push_back(marked.back());
+    if (budget_ == kUnlimitedBytes) {
+      planned.plan = plan::validated(planned.graph, std::move(marked));
+    } else {
+      planned.plan = budget_ ? plan::fit_budget(planned.graph, *budget_, options)
+                             : plan::minimize_peak(planned.graph, plain_seconds_, options);
+    }
+    return planned;
+  }
+
+  [[nodiscard]] PlannedProgram completed(PlannedProgram planned) const {
+    const std::vector<int>& weights = options_.weight_of_input;
+    planned.room_for_gradient.assign(inputs_.size(), true);
+    for (const Op& op : planned.program.ops) {
+      if (!op.handle && (weights.empty() || weights[op.leaf] == kNone)) {
+        planned.room_for_gradient[op.leaf] = !inputs_[op.leaf].grad().defined();
+      }
+    }
+    const PlanProblem problem(planned.program, inputs_, options_);
+    const plan::Simulation simulation = plan::validate(planned.graph, planned.plan.schedule);
+    planned.schedule = problem.to_schedule(planned.plan.schedule, simulation);
+    describe_peak(planned, problem, simulation);
+    planned.plain_memory = plain_memory_;
+    for (std::size_t step = 0; const plan::NodeId node : planned.plan.schedule) {
+      planned.memory.emplace_back(planned.graph.nodes[node].cost, simulation.bytes[step++]);
+    }
+    return planned;
+  }
+
+  std::span<const at::Tensor> inputs_;
+  std::optional<std::int64_t> budget_;
+  ProblemOptions options_;
+  std::span<const PlannedProgram* const> earlier_;
+  Prober prober_;
+  Variants variants_;
+  double plain_seconds_ = 0;
+  MemoryOverTime plain_memory_;
+};
+
 }  // namespace
 
 bool PlannedProgram::suits(std::span<const at::Tensor> inputs) const {
@@ -74,45 +199,18 @@ bool PlannedProgram::suits(std::span<const at::Tensor> inputs) const {
 PlannedProgram plan_program(const Program& captured, std::span<const at::Tensor> inputs,
                             std::optional<std::int64_t> budget, const PassOptions& passes,
                             std::span<const PlannedProgram* const> earlier) {
-  PlannedProgram planned;
-  Program& program = planned.program = captured;
-  mark_segments(program, passes.recompute);
-  defer_gradients(program);
-  const ProblemOptions problem_options{.weight_of_input = passes.weight_of_input,
-                                       .reuses_buffers = passes.optimizes};
-  const plan::Graph plain_graph = PlanProblem(program, inputs, problem_options).graph();
-  const plan::Simulation plain = plan::validate(plain_graph, plan::given_order(plain_graph));
-  planned.plain_seconds = plain.cost;
-  if (passes.optimizes && (!budget || plain.peak > *budget)) {
-    pack_masks(program);
+  PlannedProgram planned =
+      Chooser(captured, inputs, budget, passes, earlier, kUnlimitedBytes).run();
+  planned.source = {.captured = captured, .passes = passes};
+  for (const at::Tensor& input : inputs) {
+    planned.source.inputs.push_back(make_dataless_tensor(input.device(), Geometry::of(input)));
   }
-  verify(program);
-
-  const PlanProblem problem(program, inputs, problem_options);
-  planned.graph = problem.graph();
-  planned.room_for_gradient.assign(inputs.size(), true);
-  for (const Op& op : program.ops) {
-    if (!op.handle &&
-        (passes.weight_of_input.empty() || passes.weight_of_input[op.leaf] == kNone)) {
-      planned.room_for_gradient[op.leaf] = !inputs[op.leaf].grad().defined();
-    }
-  }
-  plan::Schedule marked = clone_segments(program);
-  marked.push_back(static_cast<plan::NodeId>(program.ops.size()));
-  plan::SearchOptions options = search_options(planned, earlier);
-  if (options.start.empty() && marked.size() > planned.graph.nodes.size()) {
-    options = {.start = marked, .refining_moves = std::numeric_limits<std::int64_t>::max()};
-  }
-  if (budget == kUnlimitedBytes) {
-    planned.plan = plan::validated(planned.graph, std::move(marked));
-  } else {
-    planned.plan = budget ? plan::fit_budget(planned.graph, *budget, options)
-                          : plan::minimize_peak(planned.graph, plain.cost, options);
-  }
-  const plan::Simulation simulation = plan::validate(planned.graph, planned.plan.schedule);
-  planned.schedule = problem.to_schedule(planned.plan.schedule, simulation);
-  describe_peak(planned, problem, simulation);
   return planned;
+}
+
+plan::Plan foresee_plan(const PlannedProgram& planned, std::optional<std::int64_t> budget) {
+  const auto& [captured, inputs, passes] = planned.source;
+  return Chooser(captured, inputs, budget, passes, {}, planned.plan.peak).run().plan;
 }
 
 }  // namespace refleet::detail

@@ -2,23 +2,36 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <refleet/strategy.h>
 
-#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
+#include "passes/variants.h"
 #include "plan/graph.h"
 #include "program/program.h"
 #include "program/schedule.h"
 
 namespace refleet::detail {
 
+/// How long each op takes, and the bytes that are live meanwhile.
+using MemoryOverTime = std::vector<std::pair<double, std::int64_t>>;
+
 struct PlannedProgram {
+  /// What it was planned from. The inputs have no data.
+  struct Source {
+    Program captured;
+    std::vector<at::Tensor> inputs;
+    PassOptions passes;
+  };
+
+  Source source;
   /// The captured program after every pass.
   Program program;
+  /// One of Variants'.
+  int form = Variants::kFastest;
   Schedule schedule;
   /// The planner's view, from which a like program's search can start.
   plan::Graph graph;
@@ -28,24 +41,18 @@ struct PlannedProgram {
   /// By input: whether the plan has room for making its gradient.
   std::vector<bool> room_for_gradient;
 
+  MemoryOverTime memory;
+  MemoryOverTime plain_memory;
   /// What the peak consists of. The op is kNone if the peak is the step's end.
   OpId peak_op = kNone;
   std::vector<ValueId> values_at_peak;
   std::int64_t gradient_bytes_at_peak = 0;
   std::int64_t temporary_bytes_at_peak = 0;
 
-  /// Predicted, as a share of the plain step's time.
-  [[nodiscard]] double overhead() const { return std::max((plan.cost / plain_seconds) - 1, 0.0); }
+  /// Predicted, as a share of the plain step's time. Negative if it is faster.
+  [[nodiscard]] double overhead() const { return (plan.cost / plain_seconds) - 1; }
   /// False if a gradient that existed when it was planned is gone.
   [[nodiscard]] bool suits(std::span<const at::Tensor> inputs) const;
-};
-
-struct PassOptions {
-  RecomputeConfigs recompute;
-  /// False leaves out every rewrite that neither the marks nor the budget ask for.
-  bool optimizes = true;
-  /// As in ProblemOptions.
-  std::vector<int> weight_of_input;
 };
 
 /// With no `budget`, finds the smallest peak that at most doubles the time. A plan over the budget
@@ -54,5 +61,8 @@ struct PassOptions {
 PlannedProgram plan_program(const Program& captured, std::span<const at::Tensor> inputs,
                             std::optional<std::int64_t> budget, const PassOptions& passes,
                             std::span<const PlannedProgram* const> earlier);
+
+/// What another budget would give, as from no gradients, found within the memory of this plan.
+plan::Plan foresee_plan(const PlannedProgram& planned, std::optional<std::int64_t> budget);
 
 }  // namespace refleet::detail

@@ -2,96 +2,180 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <utility>
 #include <vector>
 
 #include "kernels/mask_packing.h"
+#include "passes/clean_up.h"
+#include "program/editing.h"
 
 namespace refleet::detail {
 namespace {
 
 constexpr std::int64_t kSmallestPackedBytes = 16 << 10;
 
+bool is_worth_packing(const Program& program, const TensorRef& ref) {
+  return is_whole_intermediate(program, ref) &&
+         program.values[ref.value].bytes >= kSmallestPackedBytes;
+}
+
 /// Whether the op writes the whole of one value in place, and so makes `made[0]`.
 bool rewrites_whole_value(const Program& program, const Op& op) {
   if (op.writes.size() != 1 || op.made.size() != 1 || op.operands.empty()) {
     return false;
   }
-  const Value& value = program.values[op.made[0]];
   const TensorRef& target = op.operands[0].ref;
-  return target.value == op.writes[0].before && value.device.is_cpu() &&
-         value.bytes >= kSmallestPackedBytes && target.geometry.covers(value.bytes) &&
-         c10::isFloatingType(target.geometry.dtype) && c10::elementSize(target.geometry.dtype) > 1;
+  return target.value == op.writes[0].before && op.operands[0].device.is_cpu() &&
+         is_worth_packing(program, target) && c10::isFloatingType(target.geometry.dtype) &&
+         c10::elementSize(target.geometry.dtype) > 1;
 }
 
-/// Dropout draws zeros and ones, then divides them by the share that it keeps.
-bool is_scaled_mask(const Program& program, const Op& op) {
-  if (op.name != "aten::div_.Scalar" || !rewrites_whole_value(program, op) ||
-      !op.arguments[1].isDouble() || op.arguments[1].toDouble() < 1e-4 ||
-      !std::isfinite(op.arguments[1].toDouble())) {
-    return false;
+/// Dropout draws zeros and ones, then divides them by the share that it keeps. Returns the draw.
+const Op* draw_behind(const Program& program, const Op& scale) {
+  if (scale.name != "aten::div_.Scalar" || !rewrites_whole_value(program, scale) ||
+      !scale.arguments[1].isDouble() || scale.arguments[1].toDouble() < 1e-4 ||
+      !std::isfinite(scale.arguments[1].toDouble())) {
+    return nullptr;
   }
-  const OpId producer = program.values[op.writes[0].before].producer;
-  if (producer == kNone) {
-    return false;
-  }
-  const Op& draw = program.ops[producer];
-  return draw.name.starts_with("aten::bernoulli_.") && rewrites_whole_value(program, draw) &&
-         draw.operands[0].ref.geometry.dtype == op.operands[0].ref.geometry.dtype;
+  const Op* draw = producer_of(program, scale.writes[0].before);
+  const bool matches = draw->name.starts_with("aten::bernoulli_.") &&
+                       rewrites_whole_value(program, *draw) &&
+                       draw->operands[0].ref.geometry.dtype == scale.operands[0].ref.geometry.dtype;
+  return matches ? draw : nullptr;
 }
 
-Geometry flat(c10::ScalarType dtype, std::int64_t numel) {
-  return {.dtype = dtype, .sizes = {numel}, .strides = {1}};
+TensorRef flat(const TensorRef& ref) {
+  return {.value = ref.value,
+          .geometry = contiguous_geometry(ref.geometry.dtype, {ref.geometry.numel()})};
 }
 
-/// Either op makes one pass over the mask, as the division does, so it gets that op's time.
-Op make_op(const c10::OperatorHandle& handle, const Op& scale, TensorRef operand,
-           TensorRef result) {
-  Op op;
-  op.handle = handle;
-  op.name = handle.schema().name();
-  op.arguments.resize(1);
-  op.operands.push_back({.ref = std::move(operand)});
-  op.made = {result.value};
-  op.results.push_back(std::move(result));
-  op.in_backward = scale.in_backward;
-  op.recompute_id = scale.recompute_id;
-  op.excluded_from_recompute = scale.excluded_from_recompute;
-  op.origin = scale.origin;
-  op.seconds = scale.seconds;
-  return op;
+TensorRef add_packed_result(Program& program, Op& op, const Geometry& mask) {
+  const std::int64_t numel = packed_mask_numel(mask.numel(), mask.dtype);
+  op.packs_bytes = mask.extent_bytes();
+  return add_result(program, op, contiguous_geometry(mask.dtype, {numel}), c10::kCPU);
+}
+
+/// For our own kernels, which need no measuring.
+void foresee(Op& op, double seconds, std::int64_t temporary_bytes = 0) {
+  op.seconds = seconds;
+  op.temporary_bytes = temporary_bytes;
+  op.is_estimated = false;
+}
+
+/// It makes one pass over the mask, so it gets the time of `like`, which does too.
+Op make_unpack(const Program& program, const Op& like, const TensorRef& packed,
+               std::int64_t numel) {
+  Op unpack = make_op(program, like, "refleet::unpack_mask", {packed, 0, numel});
+  foresee(unpack, like.seconds);
+  return unpack;
 }
 
 /// The unpacked copy takes the mask's id, so that no reader has to change.
-void append_packed(Program& program, Op scale, std::vector<Op>& ops) {
-  const ValueId mask = scale.made[0];
+void append_packed_noise(Program& program, Op scale, std::vector<Op>& ops) {
+  const TensorRef mask = flat(scale.results[0]);
   const auto drawn = static_cast<ValueId>(program.values.size());
-  const ValueId packed = drawn + 1;
-  const Geometry whole = flat(scale.results[0].geometry.dtype, scale.results[0].geometry.numel());
-  const Geometry bits = flat(whole.dtype, packed_mask_numel(whole.numel(), whole.dtype));
-  program.values.push_back(program.values[mask]);
-  program.values.push_back({.bytes = bits.extent_bytes(), .type_name = bits.type_name()});
-
+  program.values.push_back(program.values[mask.value]);
   scale.made[0] = scale.writes[0].after = scale.results[0].value = drawn;
-  Op pack = make_op(pack_mask_op(), scale, {.value = drawn, .geometry = whole},
-                    {.value = packed, .geometry = bits});
-  Op unpack = make_op(unpack_mask_op(), scale, {.value = packed, .geometry = bits},
-                      {.value = mask, .geometry = whole});
-  unpack.arguments.emplace_back(whole.numel());
-  ops.push_back(std::move(scale));
-  ops.push_back(std::move(pack));
-  ops.push_back(std::move(unpack));
+  Op pack = make_op(program, scale, "refleet::pack_mask", {flat(scale.results[0])});
+  foresee(pack, scale.seconds);
+  const TensorRef packed = add_packed_result(program, pack, mask.geometry);
+  Op unpack = make_unpack(program, scale, packed, mask.geometry.numel());
+  take_over(unpack, mask);
+  ops.insert(ops.end(), {std::move(scale), std::move(pack), std::move(unpack)});
+}
+
+/// The one op of backward that reads the value, or kNone.
+OpId only_backward_reader(const Program& program, const Uses& uses, ValueId value) {
+  const std::vector<OpId>& readers = uses.readers[value];
+  const auto in_backward = [&](OpId id) { return program.ops[id].in_backward; };
+  const bool is_one = !uses.lasts[value] && std::ranges::count_if(readers, in_backward) == 1;
+  return is_one ? readers.back() : kNone;
+}
+
+/// Where backward needs the result too, for a weight's gradient, the signs would only add to it.
+void append_packed_signs(Program& program, const Op& relu, Op& reader, Prober& prober,
+                         std::vector<Op>& ops) {
+  const TensorRef& result = relu.results[0];
+  if (reader.name != "aten::threshold_backward" || !reader.arguments[2].toScalar().equal(0) ||
+      reader.operands.size() != 2 || reader.operands[0].ref.value == result.value ||
+      !reader.operands[1].device.is_cpu() || reader.operands[1].ref.geometry.dtype != at::kFloat ||
+      result.geometry.dtype != at::kFloat) {
+    return;
+  }
+  Op pack = make_op(program, relu, "refleet::pack_positive", {flat(result)});
+  const TensorRef packed = add_packed_result(program, pack, result.geometry);
+  prober.measure(pack);
+  Op unpack = make_unpack(program, pack, packed, result.geometry.numel());
+  reader.operands[1].ref.value =
+      add_result(program, unpack, flat(result).geometry, c10::kCPU).value;
+  ops.insert(ops.end(), {std::move(pack), std::move(unpack)});
+}
+
+void append_packed_indices(Program& program, const Op& pool, Op& reader, Prober& prober,
+                           std::vector<Op>& ops) {
+  const c10::DimVector& sizes = pool.operands[0].ref.geometry.sizes;
+  const std::int64_t plane = sizes.back() * sizes[sizes.size() - 2];
+  if (reader.name != "aten::max_pool2d_with_indices_backward" ||
+      reader.operands.back().ref != pool.results[1] ||
+      plane > std::numeric_limits<std::int32_t>::max()) {
+    return;
+  }
+  const bool is_small = plane <= std::numeric_limits<std::int16_t>::max();
+  Op narrow =
+      make_op(program, pool, "aten::_to_copy", {pool.results[1], is_small ? at::kShort : at::kInt});
+  narrow.packs_bytes = pool.results[1].geometry.extent_bytes();
+  Op widen =
+      make_op(program, pool, "aten::_to_copy", {prober.complete(program, narrow), at::kLong});
+  reader.operands.back().ref = prober.complete(program, widen);
+  ops.insert(ops.end(), {std::move(narrow), std::move(widen)});
 }
 
 }  // namespace
 
-void pack_masks(Program& program) {
+void draw_packed_masks(Program& program) {
+  const Uses uses(program);
+  for (Op& scale : program.ops) {
+    const Op* draw = draw_behind(program, scale);
+    // The order of draws in another layout is ATen's own affair.
+    if (draw == nullptr || draw->name != "aten::bernoulli_.float" || !draw->draw ||
+        uses.readers[draw->made[0]].size() > 1 || uses.lasts[draw->made[0]] ||
+        !same_layout(draw->results[0].geometry,
+                     contiguous_geometry(at::kFloat, draw->results[0].geometry.sizes))) {
+      continue;
+    }
+    const TensorRef mask = flat(scale.results[0]);
+    const std::int64_t numel = mask.geometry.numel();
+    Op packing = make_op(program, *draw, "refleet::draw_mask",
+                         {numel, draw->arguments[1], scale.arguments[1], draw->arguments[2]});
+    packing.draw = draw->draw;
+    packing.draw->argument = static_cast<int>(packing.arguments.size()) - 1;
+    foresee(packing, draw->seconds, mask.geometry.extent_bytes());
+    scale = make_unpack(program, scale, add_packed_result(program, packing, mask.geometry), numel);
+    take_over(scale, mask);
+    program.ops[draw - program.ops.data()] = std::move(packing);
+  }
+  remove_dead_ops(program);
+}
+
+void pack_saved_values(Program& program, Prober& prober) {
+  const Uses uses(program);
   std::vector<Op> ops;
   for (const Op& op : program.ops) {
-    if (is_scaled_mask(program, op)) {
-      append_packed(program, op, ops);
-    } else {
-      ops.push_back(op);
+    if (draw_behind(program, op) != nullptr) {
+      append_packed_noise(program, op, ops);
+      continue;
+    }
+    ops.push_back(op);
+    const bool is_relu = op.name == "aten::relu" || op.name == "aten::relu_";
+    if ((!is_relu && op.name != "aten::max_pool2d_with_indices") || op.in_backward ||
+        !is_worth_packing(program, op.results.back())) {
+      continue;
+    }
+    if (const OpId reader = only_backward_reader(program, uses, op.results.back().value);
+        reader != kNone) {
+      (is_relu ? append_packed_signs : append_packed_indices)(program, op, program.ops[reader],
+                                                              prober, ops);
     }
   }
   program.set_ops(std::move(ops));

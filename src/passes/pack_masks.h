@@ -1,12 +1,15 @@
+// Lets the planner keep values in fewer bits, with no loss.
 #pragma once
 
+#include "program/prober.h"
 #include "program/program.h"
 
 namespace refleet::detail {
 
-/// Packs each large CPU dropout mask into bits, and has its readers read an unpacked copy. Drawing
-/// a mask again is among the dearest ops per byte; the planner can now repeat the unpacking
-/// instead.
-void pack_masks(Program& program);
+/// Float32 dropout noise on the CPU is drawn straight into bits, which is also faster.
+void draw_packed_masks(Program& program);
+
+/// Packs other dropout noise, the signs that ReLU's backward needs, and pooling indices.
+void pack_saved_values(Program& program, Prober& prober);
 
 }  // namespace refleet::detail

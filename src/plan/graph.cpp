@@ -91,6 +91,25 @@ Schedule given_order(const Graph& graph) {
   return schedule;
 }
 
+Bytes lowest_peak(const Graph& graph) {
+  Bytes lowest = 0;
+  for (const Node& node : graph.nodes) {
+    std::vector<ValueId> values = node.inputs;
+    values.insert(values.end(), node.outputs.begin(), node.outputs.end());
+    std::ranges::sort(values);
+    values.erase(std::ranges::unique(values).begin(), values.end());
+    Bytes bytes = node.temporary;
+    for (const ValueId value : values) {
+      bytes += graph.values[value].bytes;
+    }
+    for (const Overwrite& overwrite : node.overwrites) {
+      bytes -= graph.values[overwrite.output].bytes;
+    }
+    lowest = std::max(lowest, bytes);
+  }
+  return lowest;
+}
+
 bool same_structure(const Graph& left, const Graph& right) {
   return std::ranges::equal(left.nodes, right.nodes, [](const Node& a, const Node& b) {
     return a.inputs == b.inputs && a.outputs == b.outputs && a.after == b.after && a.once == b.once;

@@ -65,6 +65,9 @@ void check(const Graph& graph);
 /// Every node once, in the graph's order.
 Schedule given_order(const Graph& graph);
 
+/// No plan has a lower peak: what the largest node needs for itself.
+Bytes lowest_peak(const Graph& graph);
+
 /// Whether the graphs differ at most in costs and sizes, so that a schedule of one suits the other.
 bool same_structure(const Graph& left, const Graph& right);
 

@@ -11,6 +11,8 @@ namespace {
 
 constexpr double kFreshHeat = 0.1;
 constexpr double kRefiningHeat = 0.02;
+/// Past a peak of this many budgets, the given order is the worse start.
+constexpr Bytes kFarthestBudget = 3;
 /// How much more than the given order the last-resort plan may cost, in bytes touched.
 constexpr double kLastResortCostRatio = 6;
 
@@ -41,7 +43,7 @@ Plan shrink(const Graph& graph, const Plan& start, double highest_cost, std::int
 
 /// The smallest plan found from sizes alone. Measured costs differ from run to run, and a budget
 /// that we have once called possible must be possible the next time.
-Plan last_resort(const Graph& graph, std::int64_t moves) {
+Plan last_resort(const Graph& graph, const Schedule& start, std::int64_t moves) {
   Graph by_size = graph;
   for (Node& node : by_size.nodes) {
     node.cost = 1;
@@ -54,9 +56,8 @@ Plan last_resort(const Graph& graph, std::int64_t moves) {
       overwrite.copy_cost = 0;
     }
   }
-  const Plan plain = validated(by_size, given_order(graph));
-  return validated(graph,
-                   shrink(by_size, plain, kLastResortCostRatio * plain.cost, moves).schedule);
+  const double highest_cost = kLastResortCostRatio * validated(by_size, given_order(graph)).cost;
+  return validated(graph, shrink(by_size, validated(by_size, start), highest_cost, moves).schedule);
 }
 
 }  // namespace
@@ -75,11 +76,16 @@ Plan fit_budget(const Graph& graph, Bytes budget, const SearchOptions& options) 
       return refined;
     }
   }
-  plan = search(graph, plan.schedule, {.budget = budget, .moves = moves, .heat = kFreshHeat});
-  if (plan.peak <= budget) {
+  const Schedule lean = options.lean.empty() ? plan.schedule : options.lean;
+  if (lowest_peak(graph) <= budget) {
+    const bool is_far = plan.peak / kFarthestBudget > budget;
+    plan = search(graph, is_far ? lean : plan.schedule,
+                  {.budget = budget, .moves = moves, .heat = kFreshHeat});
+  }
+  if (plan.peak <= budget || !options.persists) {
     return plan;
   }
-  plan = last_resort(graph, moves);
+  plan = last_resort(graph, lean, moves);
   return plan.peak <= budget ? refine(graph, plan, budget, moves) : plan;
 }
 
@@ -88,6 +94,11 @@ Plan minimize_peak(const Graph& graph, double plain_cost, const SearchOptions& o
   Plan start = validated(graph, given_order(graph));
   const double highest_cost = 2 * plain_cost;
   std::int64_t moves = move_count(graph, options.effort);
+  if (!options.lean.empty()) {
+    if (Plan lean = validated(graph, options.lean); lean.cost <= highest_cost) {
+      start = std::move(lean);
+    }
+  }
   if (!options.start.empty()) {
     if (Plan earlier = validated(graph, options.start); earlier.cost <= highest_cost) {
       start = std::move(earlier);

@@ -14,6 +14,11 @@ struct SearchOptions {
   Schedule start{};
   /// The most moves to spend on that. The full search follows only if the result does not fit.
   std::int64_t refining_moves = 0;
+  /// A schedule that needs far less memory than the given order, and does not depend on costs. The
+  /// search starts there if the given order is too far from the budget.
+  Schedule lean{};
+  /// False gives up sooner, and the peak of a plan over the budget then promises nothing.
+  bool persists = true;
 };
 
 /// The cheapest plan found whose peak is at most `budget`. If none is found, the plan returned is

@@ -125,6 +125,7 @@ Simulation validate(const Graph& graph, const Schedule& schedule) {
         simulation.cost += overwrite.copy_cost;
       }
     }
+    simulation.bytes.push_back(here);
     if (here > simulation.peak) {
       simulation.peak = here;
       simulation.peak_step = step;

@@ -12,6 +12,8 @@ struct Simulation {
   Bytes peak = 0;
   double cost = 0;
   std::size_t peak_step = 0;
+  /// For each step, the memory.
+  std::vector<Bytes> bytes;
   /// The values that hold memory at the peak step.
   std::vector<ValueId> live_at_peak;
   /// For each step, the values whose current computation is not needed after it.

@@ -92,6 +92,9 @@ std::string print_program(const Program& program, const Schedule& schedule) {
     if (op.recompute_id != kNone) {
       text += std::format(" {}_recompute_id={}", ran[id] ? "bwd" : "fwd", op.recompute_id);
     }
+    if (op.tile.region != kNone) {
+      text += std::format(" tile={}", op.tile.index);
+    }
     if (instruction.reused != kNone) {
       text += std::format(" reuses(%{})", instruction.reused);
     }

@@ -38,6 +38,9 @@ std::string Op::label() const {
 
 void Program::set_ops(std::vector<Op> new_ops) {
   ops = std::move(new_ops);
+  for (Value& value : values) {
+    value.producer = kNone;
+  }
   for (OpId id = 0; id < std::ssize(ops); ++id) {
     for (const ValueId value : ops[id].made) {
       values[value].producer = id;

@@ -33,6 +33,7 @@ struct Value {
   c10::Device device = c10::kCPU;
   /// Of the first tensor seen on the storage, for people to recognise it by.
   std::string type_name;
+  /// kNone also once a pass has removed the value's op.
   OpId producer = kNone;
   c10::Storage constant;
 };
@@ -71,6 +72,13 @@ struct Draw {
   bool operator==(const Draw&) const = default;
 };
 
+/// Which piece of a tiled op an op belongs to.
+struct Tile {
+  int region = kNone;
+  int index = 0;
+  bool operator==(const Tile&) const = default;
+};
+
 struct Op {
   /// Empty for the op that adds its one operand to the gradient of the input `leaf`.
   std::optional<c10::OperatorHandle> handle;
@@ -97,9 +105,18 @@ struct Op {
   bool excluded_from_recompute = false;
   /// A source line, or in backward the autograd node.
   std::string origin;
+  /// The module or NameScope that ran it, or in backward its forward op.
+  std::string module;
+  Tile tile;
 
   double seconds = 0;
   std::int64_t temporary_bytes = 0;
+  /// What the plain step holds while it runs.
+  std::int64_t plain_bytes = 0;
+  /// For an op that packs a value: that value's size.
+  std::int64_t packs_bytes = 0;
+  /// It has not run at this size, so its time and temporaries are guesses.
+  bool is_estimated = false;
 
   /// The name and the origin.
   [[nodiscard]] std::string label() const;

@@ -4,15 +4,11 @@
 
 #include <algorithm>
 
+#include "program/editing.h"
 #include "runtime/op_traits.h"
 
 namespace refleet::detail {
 namespace {
-
-bool is_whole_intermediate(const Program& program, const TensorRef& ref) {
-  return ref.value != kNone && program.values[ref.value].origin == Value::Origin::kOp &&
-         ref.geometry.covers(program.values[ref.value].bytes);
-}
 
 std::optional<Reuse> reuse_as_gradient(const Program& program, const Operand& gradient,
                                        const at::Tensor& leaf) {

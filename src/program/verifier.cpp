@@ -26,7 +26,10 @@ class Verifier {
       check_op(program_.ops[op_]);
     }
     op_ = kNone;
-    require(std::ranges::count(made_, false) == 0, "has a value that no op makes");
+    for (std::size_t value = 0; value < made_.size(); ++value) {
+      require(made_[value] || program_.values[value].producer == kNone,
+              "has a value that no op makes");
+    }
     for (const Input& input : program_.inputs) {
       require(is_made(input.value) && is_made(input.final_value) &&
                   program_.values[input.value].bytes == program_.values[input.final_value].bytes,

@@ -1,4 +1,5 @@
 #include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
 #include <refleet/detail/compiled_step.h>
 #include <torch/csrc/utils/pybind.h>
 
@@ -7,6 +8,7 @@
 
 #include "fleet/optimizer_core.h"
 #include "python/bindings.h"
+#include "python/os_errors.h"
 #include "python/python_step.h"
 
 namespace py = pybind11;
@@ -18,6 +20,13 @@ using detail::CompiledStep;
 using detail::StepCall;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
+void save_html(const Report& report, const std::filesystem::path& path) {
+  with_os_errors(path, [&] {
+    const py::gil_scoped_release released;
+    report.save_html(path);
+  });
+}
+
 void bind_report(py::module_& module) {
   py::class_<Report>(module, "Report", "The plan of a compiled step, for its latest call.")
       .def_readonly("budget_bytes", &Report::budget_bytes, "None with no budget, and with 'min'.")
@@ -27,10 +36,11 @@ void bind_report(py::module_& module) {
                     "What the latest capture took.")
       .def_readonly("measured_peak_bytes", &Report::measured_peak_bytes,
                     "What the latest run took, or 0 before the first.")
-      .def_readonly("recomputed_ops", &Report::recomputed_ops,
-                    "How many more ops run than in the plain step.")
+      .def_readonly("recomputed_ops", &Report::recomputed_ops, "How many runs of ops are repeats.")
       .def_readonly("predicted_overhead", &Report::predicted_overhead,
-                    "Their time as a share of the plain step's: 0.1 is a tenth slower.")
+                    "The extra time as a share of the plain step's: 0.1 is a tenth slower.")
+      .def("save_html", &save_html, py::arg("path"),
+           "Writes one self-contained page. It plans other budgets, which takes some seconds.")
       .def("__repr__", [](const Report& report) {
         std::ostringstream text;
         text << report;

@@ -67,6 +67,11 @@ std::string PythonStep::location() const {
   return capture_.attr("location")().cast<std::string>();
 }
 
+std::string PythonStep::module() const {
+  const py::gil_scoped_acquire gil;
+  return capture_.attr("module")().cast<std::string>();
+}
+
 std::string PythonStep::location_of(const std::exception& error) const {
   const auto* raised = dynamic_cast<const py::error_already_set*>(&error);
   if (raised == nullptr) {

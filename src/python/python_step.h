@@ -25,6 +25,7 @@ class PythonStep final : public detail::StepFunction {
   void warn(const std::string& message) const override;
   [[nodiscard]] bool is_interruption(const std::exception& error) const override;
   [[nodiscard]] std::string location() const override;
+  [[nodiscard]] std::string module() const override;
   [[nodiscard]] std::string location_of(const std::exception& error) const override;
 
  private:

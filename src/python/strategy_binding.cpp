@@ -3,13 +3,12 @@
 #include <refleet/strategy.h>
 
 #include <array>
-#include <cerrno>
-#include <system_error>
 
 #include "fleet/strategy_keys.h"
 #include "fleet/strategy_text.h"
 #include "passes/mark_segments.h"
 #include "python/bindings.h"
+#include "python/os_errors.h"
 
 namespace refleet::python {
 
@@ -77,13 +76,7 @@ py::object to_python(const SettingKey& key, const Setting& setting, bool is_list
 }
 
 void save(const py::dict& settings, const std::string& path) {
-  try {
-    detail::save_settings(from_python(settings), path);
-  } catch (const std::system_error& error) {
-    errno = error.code().value();
-    PyErr_SetFromErrnoWithFilename(PyExc_OSError, path.c_str());
-    throw py::error_already_set();
-  }
+  with_os_errors(path, [&] { detail::save_settings(from_python(settings), path); });
 }
 
 py::object load(const py::dict& settings, const std::string& path) {

@@ -17,12 +17,14 @@ namespace refleet::detail {
 namespace {
 
 struct Account {
-  explicit Account(std::int64_t resident_bytes) : resident(resident_bytes) {}
+  Account(std::int64_t resident_bytes, std::shared_ptr<BlockPool> own_pool)
+      : resident(resident_bytes), pool(std::move(own_pool)) {}
 
   std::atomic<std::int64_t> live = 0;
   std::atomic<std::int64_t> peak = 0;
   std::atomic<std::int64_t> recent_peak = 0;
   ResidentLimit resident;
+  std::shared_ptr<BlockPool> pool;
 };
 
 std::shared_ptr<Account>& thread_account() {
@@ -58,14 +60,19 @@ class CountingAllocator final : public c10::Allocator {
   }
 
   c10::DataPtr allocate(std::size_t size) override {
-    c10::DataPtr inner = inner_.load()->allocate(size);
+    const auto bytes = static_cast<std::int64_t>(size);
+    std::shared_ptr<Account> account = thread_account();
+    // Within a kernel's loop, the order of blocks would depend on the threads' timing.
+    const BlockPool::Lease lease = account && account->pool && !at::in_parallel_region()
+                                       ? account->pool->lease(bytes)
+                                       : BlockPool::Lease();
+    c10::DataPtr inner =
+        lease.data != nullptr ? c10::DataPtr(lease.data, c10::kCPU) : inner_.load()->allocate(size);
     void* data = inner.get();
     if (data == nullptr) {
       return inner;
     }
-    const auto bytes = static_cast<std::int64_t>(size);
     const std::scoped_lock lock(mutex_);
-    std::shared_ptr<Account> account = thread_account();
     if (!account && !accounts_.empty() && at::in_parallel_region()) {
       account = accounts_.back();
     }
@@ -73,12 +80,15 @@ class CountingAllocator final : public c10::Allocator {
       const std::int64_t live = account->live += bytes;
       account->peak = std::max<std::int64_t>(account->peak, live);
       account->recent_peak = std::max<std::int64_t>(account->recent_peak, live);
-      account->resident.admit(data, bytes, live, account->peak);
+      if (lease.data == nullptr) {
+        account->resident.admit(data, bytes, live, account->peak);
+      }
     }
     const c10::DeleterFnPtr deleter = inner.get_deleter();
     blocks_[data] = {.context = inner.release_context(),
                      .deleter = deleter,
                      .bytes = bytes,
+                     .lease = lease,
                      .account = std::move(account)};
     return {data, data, &release, c10::kCPU};
   }
@@ -94,6 +104,7 @@ class CountingAllocator final : public c10::Allocator {
     void* context = nullptr;
     c10::DeleterFnPtr deleter = nullptr;
     std::int64_t bytes = 0;
+    BlockPool::Lease lease;
     std::shared_ptr<Account> account;
   };
 
@@ -109,6 +120,9 @@ class CountingAllocator final : public c10::Allocator {
     const Block& block = entry.mapped();
     if (block.account) {
       block.account->live -= block.bytes;
+    }
+    if (block.lease.number >= 0) {
+      block.account->pool->release(block.lease);
     }
     block.deleter(block.context);
   }
@@ -129,8 +143,8 @@ class CountingAllocator final : public c10::Allocator {
 
 class CpuMeter final : public MemoryMeter {
  public:
-  explicit CpuMeter(std::int64_t resident_bytes)
-      : account_(std::make_shared<Account>(resident_bytes)),
+  CpuMeter(std::int64_t resident_bytes, std::shared_ptr<BlockPool> pool)
+      : account_(std::make_shared<Account>(resident_bytes, std::move(pool))),
         outer_(std::exchange(thread_account(), account_)) {
     CountingAllocator::instance().open(account_);
   }
@@ -138,6 +152,9 @@ class CpuMeter final : public MemoryMeter {
   CpuMeter& operator=(const CpuMeter&) = delete;
   ~CpuMeter() override {
     CountingAllocator::instance().close(account_);
+    if (outer_) {
+      outer_->peak = std::max<std::int64_t>(outer_->peak, outer_->live + account_->peak);
+    }
     thread_account() = std::move(outer_);
   }
 
@@ -152,8 +169,9 @@ class CpuMeter final : public MemoryMeter {
 
 }  // namespace
 
-std::unique_ptr<MemoryMeter> start_cpu_meter(std::int64_t resident_bytes) {
-  return std::make_unique<CpuMeter>(resident_bytes);
+std::unique_ptr<MemoryMeter> start_cpu_meter(std::int64_t resident_bytes,
+                                             std::shared_ptr<BlockPool> pool) {
+  return std::make_unique<CpuMeter>(resident_bytes, std::move(pool));
 }
 
 }  // namespace refleet::detail

@@ -124,6 +124,12 @@ std::int64_t untouched_bytes(void* block, std::int64_t bytes) {
 
 }  // namespace
 
+void trim_heap() {
+  if (!user_set_trim_threshold()) {
+    malloc_trim(0);
+  }
+}
+
 void ResidentLimit::admit(void* block, std::int64_t bytes, std::int64_t live, std::int64_t peak) {
   static const bool hands_off = user_set_trim_threshold();
   // What the process held beside a step's tensors when its heap was last trimmed.
@@ -148,6 +154,8 @@ void ResidentLimit::admit(void* block, std::int64_t bytes, std::int64_t live, st
   }
 }
 #else
+void trim_heap() {}
+
 void ResidentLimit::admit(void* /*block*/, std::int64_t /*bytes*/, std::int64_t /*live*/,
                           std::int64_t /*peak*/) {}
 #endif

@@ -8,6 +8,9 @@ namespace refleet::detail {
 /// The smaller of what the machine and what the process's control groups have free.
 std::int64_t available_host_memory();
 
+/// Has the C library give its free pages back, unless the user has set its trim threshold.
+void trim_heap();
+
 /// Keeps resident memory near live memory. glibc holds on to freed blocks of up to 32 MiB, and
 /// under a step's mix of sizes those holes alone can pass a budget. Giving them back costs page
 /// faults later, so it is done only when a new block would grow the process past the limit, and

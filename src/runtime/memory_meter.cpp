@@ -4,6 +4,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "runtime/cpu_meter.h"
 #include "runtime/host_memory.h"
@@ -45,9 +46,10 @@ class DeviceMeter final : public MemoryMeter {
 
 }  // namespace
 
-std::unique_ptr<MemoryMeter> MemoryMeter::start(c10::Device device, std::int64_t resident_bytes) {
+std::unique_ptr<MemoryMeter> MemoryMeter::start(c10::Device device, std::int64_t resident_bytes,
+                                                std::shared_ptr<BlockPool> pool) {
   if (device.is_cpu()) {
-    return start_cpu_meter(resident_bytes);
+    return start_cpu_meter(resident_bytes, std::move(pool));
   }
   return std::make_unique<DeviceMeter>(device);
 }

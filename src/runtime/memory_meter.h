@@ -11,13 +11,29 @@ namespace refleet::detail {
 
 inline constexpr std::int64_t kUnlimitedBytes = std::numeric_limits<std::int64_t>::max();
 
+/// Has a say in where the blocks that a meter's own thread allocates on the host go.
+class BlockPool {
+ public:
+  struct Lease {
+    /// If null, the block is allocated as usual.
+    void* data = nullptr;
+    std::int64_t number = -1;
+  };
+
+  virtual ~BlockPool() = default;
+  virtual Lease lease(std::int64_t bytes) = 0;
+  /// From any thread, also after the meter is gone.
+  virtual void release(const Lease& lease) = 0;
+};
+
 /// Counts what has been allocated on a device since the meter was made, less what of that is freed.
 /// On the CPU it counts this thread and its kernels' workers; on a device, every thread.
 class MemoryMeter {
  public:
   /// On the CPU, memory that the C library holds free goes back to the system when it would take
   /// the process well past `resident_bytes`, or past the meter's peak if that is higher.
-  static std::unique_ptr<MemoryMeter> start(c10::Device device, std::int64_t resident_bytes);
+  static std::unique_ptr<MemoryMeter> start(c10::Device device, std::int64_t resident_bytes,
+                                            std::shared_ptr<BlockPool> pool = nullptr);
 
   virtual ~MemoryMeter() = default;
   [[nodiscard]] virtual std::int64_t live() const = 0;

@@ -116,6 +116,9 @@ std::optional<c10::OperatorHandle> overwriting_overload(const c10::OperatorHandl
                                                         std::span<const c10::IValue> arguments,
                                                         c10::IntArrayRef result_sizes,
                                                         c10::Device device) {
+  if (op.schema().name() == "refleet::fused") {
+    return c10::Dispatcher::singleton().findSchema({op.schema().name(), "out"});
+  }
   // This kernel marks a structured op: one whose overloads all share one loop.
   const bool is_structured =
       op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutogradNonFunctional);

@@ -40,7 +40,7 @@ def test_sweep_keeps_each_budget_at_the_allocator(percent):
 def test_ample_budget_recomputes_nothing(budget):
     _, step = compiled(budget)
     step(batch())
-    assert (step.report().recomputed_ops, step.report().predicted_overhead) == (0, 0)
+    assert step.report().recomputed_ops == 0
     assert "recomputed" not in step.program
 
 

@@ -14,6 +14,7 @@ import workloads
 from harness import Twins, mlp, rows, squared
 from regions import assert_equals_plain, directly
 from test_architectures import ARCHITECTURES, loss
+from test_tiling import smallest_budget
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -180,6 +181,24 @@ def test_workloads_under_a_budget(name, autocast):
     last, report = next(batches), twins.step.report()
     assert device_bytes(lambda: twins.step(*last))[0] <= report.budget_bytes
     assert report.recomputed_ops > 0
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama-eager", "bert"])
+def test_tiled_steps_agree_with_plain_to_rounding(name):
+    make_model, make_batch = ARCHITECTURES[name]
+    model = make_model().cuda()
+    batches = [{key: t.repeat(8, 1).cuda() for key, t in make_batch().items()} for _ in range(3)]
+    budget = smallest_budget(lambda batch: loss(model, batch), model, batches[0])
+    step = fleet.compile(lambda batch: loss(model, batch), model, budget, exact=False)
+    for seed, batch in enumerate(batches):
+        torch.manual_seed(seed)
+        expected = torch.autograd.grad(loss(model, batch), list(model.parameters()))
+        torch.manual_seed(seed)
+        step(batch)
+        torch.testing.assert_close(tuple(p.grad for p in model.parameters()), expected)
+        model.zero_grad()
+    assert "tile=" in step.program
+    assert step.report().measured_peak_bytes <= budget
 
 
 def test_first_use_of_the_libraries_is_not_planned_for():

@@ -36,6 +36,13 @@ def strategy_with(**configs):
     return strategy
 
 
+def raw(strategy=None):
+    """Fusion would change the counts of ops."""
+    strategy = strategy or fleet.DistributedStrategy()
+    strategy.without_graph_optimization = True
+    return strategy
+
+
 def clones(step):
     """How many ops each segment repeats, in the order of the ids."""
     counts = collections.Counter(map(int, re.findall(r"bwd_recompute_id=(\d+)", step.program)))
@@ -93,12 +100,15 @@ def assert_rising(peaks):
 def test_llama_with_each_kind_of_mark(plain_losses):
     peaks = []
     for marked, count in CLONES.items():
-        step, losses, peak = train_llama(marked)
+        step, losses, peak = train_llama(marked, strategy=raw())
         assert_same(losses, plain_losses)
         assert segments(step) == (LAYERS if marked else 0)
         assert clones(step) == ([count] * LAYERS if marked else [])
         peaks.append(peak)
     assert_rising(peaks)
+    _, losses, fused_peak = train_llama("layer")
+    assert_same(losses, plain_losses)
+    assert fused_peak <= peaks[0]
 
 
 def test_llama_with_a_pattern(plain_losses):
@@ -106,7 +116,7 @@ def test_llama_with_a_pattern(plain_losses):
     for num in (0, 1, 2):
         pattern = {"pre_ops": ["multiply"], "main_ops": ["matmul"], "num": num}
         strategy = strategy_with(refined_ops_patterns=[pattern])
-        step, losses, peak = train_llama("layer", strategy=strategy)
+        step, losses, peak = train_llama("layer", strategy=raw(strategy))
         assert_same(losses, plain_losses)
         assert clones(step) == [LAYER_CLONES - num] * LAYERS
         peaks.append(peak)

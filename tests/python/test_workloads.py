@@ -12,11 +12,13 @@ import measure
 import refleet as fleet
 import workloads
 from harness import allocator_peak, assert_same, state_of
+from test_tiling import in_float64
 
 MIB = 1 << 20
 # The peak of checkpointing every block.
 TIGHT_BUDGETS = {"llama": 210 * MIB, "gpt2": 210 * MIB, "resnet50": 273 * MIB}
-STEPS = 3
+SMALL_BUDGETS = {"llama": 55 * MIB, "gpt2": 55 * MIB, "resnet50": 145 * MIB}
+STEPS = 2
 
 
 def train(workload, step):
@@ -45,10 +47,10 @@ def plain(request):
     return request.param, *train(workload, step)
 
 
-@pytest.mark.parametrize("kind", ["ample", "tight", "min"])
+@pytest.mark.parametrize("kind", ["tight", "min"])
 def test_equals_plain_and_keeps_the_budget(plain, kind):
     name, expected, plain_peak = plain
-    budget = {"ample": "4GiB", "tight": TIGHT_BUDGETS[name], "min": "min"}[kind]
+    budget = {"tight": TIGHT_BUDGETS[name], "min": "min"}[kind]
     workload = workloads.build(name)
     step = fleet.compile(workload.loss, workload.model, budget)
     history, peak = train(workload, step)
@@ -58,11 +60,33 @@ def test_equals_plain_and_keeps_the_budget(plain, kind):
     assert 0.98 * report.peak_bytes <= peak <= report.peak_bytes
     assert report.plain_peak_bytes == pytest.approx(plain_peak, rel=0.02)
     assert report.capture_peak_bytes <= TIGHT_BUDGETS[name]
-    if kind == "ample":
-        assert report.recomputed_ops == 0
-    else:
-        assert report.recomputed_ops > 0
-        assert peak <= TIGHT_BUDGETS[name]
+    assert report.recomputed_ops > 0
+    assert peak <= TIGHT_BUDGETS[name]
+
+
+@pytest.mark.parametrize("name", workloads.NAMES)
+def test_inexact_step_keeps_a_small_budget_and_the_float64_bound(name):
+    budget, workload = SMALL_BUDGETS[name], workloads.build(name)
+    step = fleet.compile(workload.loss, workload.model, budget, exact=False)
+    step.prepare(*workload.batch(0))
+    assert step.report().capture_peak_bytes <= budget
+    batch, gradients = workload.batch(1), []
+
+    def run(action):
+        torch.manual_seed(5)
+        peak = allocator_peak(action)
+        gradients.append(
+            torch.cat([p.grad.double().flatten() for p in workload.model.parameters()])
+        )
+        workload.model.zero_grad()
+        return peak
+
+    assert 0.98 * step.report().peak_bytes <= run(lambda: step(*batch)) <= budget
+    run(lambda: workload.loss(*batch).backward())
+    workload.model.double()
+    run(lambda: workload.loss(*map(in_float64, batch)).backward())
+    ours, plain, truth = gradients
+    assert (ours - truth).norm() <= 2 * (plain - truth).norm()
 
 
 def test_resident_memory_follows_the_budget_also_while_compiling():

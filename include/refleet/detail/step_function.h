@@ -48,6 +48,8 @@ class StepFunction {
   [[nodiscard]] virtual std::string location_of(const std::exception& /*error*/) const {
     return {};
   }
+  /// The name of the innermost module that is running. Empty if it is not known.
+  [[nodiscard]] virtual std::string module() const { return {}; }
 };
 
 /// One call of a step.

@@ -1,0 +1,127 @@
+#include "passes/clean_up.h"
+
+#include <algorithm>
+#include <format>
+#include <ranges>
+#include <string>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "program/comparison.h"
+#include "program/editing.h"
+#include "runtime/op_traits.h"
+
+namespace refleet::detail {
+namespace {
+
+constexpr std::int64_t kLargestFoldedBytes = 4 << 10;
+constexpr std::int64_t kMostFoldedBytes = 64 << 10;
+
+/// Its results can stand in for others, since nothing writes them or takes them out of the step.
+bool makes_shareable_values(const Op& op, const Uses& uses) {
+  return is_pure(op) && op.writes.empty() && !OpTraits(*op.handle).only_allocates &&
+         std::ranges::none_of(op.made, [&](ValueId value) {
+           return uses.lasts[value] || uses.is_overwritten[value];
+         });
+}
+
+/// Some kernels take another path when two of their operands are the same memory.
+bool share_a_reader(const Op& left, const Op& right, const Uses& uses) {
+  return !std::ranges::equal(left.made, right.made, [&](ValueId one, ValueId other) {
+    return std::ranges::find_first_of(uses.readers[one], uses.readers[other]) ==
+           uses.readers[one].end();
+  });
+}
+
+void compute_now(Program& program, const Op& op) {
+  const KernelScope kernels;
+  torch::jit::Stack stack = copy_arguments(op.arguments, op.operands);
+  for (const Operand& operand : op.operands) {
+    const auto& [value, geometry] = operand.ref;
+    set_operand(stack, operand,
+                value == kNone ? make_dataless_tensor(operand.device, geometry)
+                               : make_tensor(program.values[value].constant, geometry));
+  }
+  op.mode.call(*op.handle, stack);
+  Value& value = program.values[op.made[0]];
+  value.origin = Value::Origin::kConstant;
+  value.constant = stack[0].toTensor().storage();
+}
+
+}  // namespace
+
+void remove_dead_ops(Program& program) {
+  std::vector<bool> is_needed = Uses(program).lasts;
+  std::vector<Op> ops;
+  for (Op& op : std::views::reverse(program.ops)) {
+    if (is_pure(op) &&
+        std::ranges::none_of(op.made, [&](ValueId value) { return is_needed[value]; })) {
+      continue;
+    }
+    for (const Operand& operand : op.operands) {
+      if (operand.ref.value != kNone) {
+        is_needed[operand.ref.value] = true;
+      }
+    }
+    ops.push_back(std::move(op));
+  }
+  std::ranges::reverse(ops);
+  program.set_ops(std::move(ops));
+}
+
+void merge_repeated_ops(Program& program) {
+  Uses uses(program);
+  std::vector<ValueId> replacements(program.values.size(), kNone);
+  std::unordered_map<std::string, std::vector<const Op*>> earlier;
+  for (Op& op : program.ops) {
+    if (!makes_shareable_values(op, uses)) {
+      continue;
+    }
+    std::string key = std::format("{} {} {} {}", op.name, op.in_backward, op.recompute_id,
+                                  op.excluded_from_recompute);
+    for (Operand& operand : op.operands) {
+      ValueId& value = operand.ref.value;
+      value = value != kNone && replacements[value] != kNone ? replacements[value] : value;
+      key += std::format(" {}+{}", value, operand.ref.geometry.offset);
+    }
+    std::vector<const Op*>& alike = earlier[key];
+    const auto same = std::ranges::find_if(alike, [&](const Op* other) {
+      return same_call(*other, op) && !share_a_reader(*other, op, uses);
+    });
+    if (same == alike.end()) {
+      alike.push_back(&op);
+      continue;
+    }
+    for (std::size_t index = 0; index < op.made.size(); ++index) {
+      const ValueId kept = replacements[op.made[index]] = (*same)->made[index];
+      std::ranges::copy(uses.readers[op.made[index]], std::back_inserter(uses.readers[kept]));
+    }
+  }
+  replace_values(program, replacements);
+  remove_dead_ops(program);
+}
+
+void fold_constants(Program& program) {
+  const Uses uses(program);
+  const auto is_known = [&](const Operand& operand) {
+    return operand.ref.value == kNone ||
+           program.values[operand.ref.value].origin == Value::Origin::kConstant;
+  };
+  std::int64_t room = kMostFoldedBytes;
+  std::vector<Op> ops;
+  for (Op& op : program.ops) {
+    if (op.made.size() == 1 && op.results.size() == 1 &&
+        op.handle->schema().returns()[0].type()->kind() == c10::TypeKind::TensorType &&
+        program.values[op.made[0]].bytes <= std::min(room, kLargestFoldedBytes) &&
+        std::ranges::all_of(op.operands, is_known) && makes_shareable_values(op, uses)) {
+      room -= program.values[op.made[0]].bytes;
+      compute_now(program, op);
+    } else {
+      ops.push_back(std::move(op));
+    }
+  }
+  program.set_ops(std::move(ops));
+}
+
+}  // namespace refleet::detail

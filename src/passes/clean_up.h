@@ -1,0 +1,17 @@
+// Removes work that changes no result.
+#pragma once
+
+#include "program/program.h"
+
+namespace refleet::detail {
+
+/// Guards, draws and checks stay.
+void remove_dead_ops(Program& program);
+
+/// Only within forward or within backward: a repeat across them is the user's own recomputation.
+void merge_repeated_ops(Program& program);
+
+/// Computes small results that depend on no input now. Larger ones would hold memory between steps.
+void fold_constants(Program& program);
+
+}  // namespace refleet::detail

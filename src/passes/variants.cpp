@@ -1,0 +1,119 @@
+#include "passes/variants.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "passes/clean_up.h"
+#include "passes/defer_gradients.h"
+#include "passes/fuse_elementwise.h"
+#include "passes/mark_segments.h"
+#include "passes/pack_masks.h"
+#include "passes/split_ops.h"
+#include "passes/tile.h"
+#include "program/verifier.h"
+
+namespace refleet::detail {
+namespace {
+
+constexpr int kLastForm = 6;
+constexpr std::int64_t kWideValuesPerFloor = 12;
+constexpr std::int64_t kSmallestWideBytes = 16 << 10;
+
+std::int64_t bytes_to_measure(const Program& program, const Op& op) {
+  std::int64_t bytes = 0;
+  for (const Operand& operand : op.operands) {
+    const ValueId value = operand.ref.value;
+    if (value != kNone && program.values[value].origin == Value::Origin::kOp) {
+      bytes += program.values[value].bytes;
+    }
+  }
+  for (const ValueId value : op.made) {
+    bytes += op.writes.empty() ? program.values[value].bytes : 0;
+  }
+  return bytes;
+}
+
+}  // namespace
+
+Variants::Variants(Program captured, const PassOptions& passes, Prober& prober)
+    : passes_(passes), prober_(prober), plain_(std::move(captured)) {
+  mark_segments(plain_, passes.recompute);
+  defer_gradients(plain_);
+  // On the CPU, a captured call's time includes generating its kernel.
+  for (Op& op : plain_.ops) {
+    if (op.name.starts_with("aten::convolution") && plain_.device.is_cpu() && passes.retimes) {
+      op.seconds = std::min(op.seconds, prober.probe(op).seconds);
+    }
+  }
+  cleaned_ = plain_;
+  if (passes.optimizes) {
+    for (const auto pass :
+         {merge_repeated_ops, fold_constants, draw_packed_masks, drop_unread_operands}) {
+      pass(cleaned_);
+      verify(cleaned_);
+    }
+    if (!passes.exact) {
+      split_batch_norms(cleaned_, prober);
+    }
+  }
+}
+
+std::int64_t Variants::wide_bytes(int form) const {
+  std::int64_t widest = 0;
+  for (const Value& value : plain_.values) {
+    widest = std::max(widest, value.origin == Value::Origin::kOp ? value.bytes : 0);
+  }
+  return std::max({widest >> form, floor_bytes_ / kWideValuesPerFloor, kSmallestWideBytes});
+}
+
+int Variants::finest() const {
+  int form = kCompact + 1;
+  while (form < kLastForm && wide_bytes(form + 1) < wide_bytes(form)) {
+    ++form;
+  }
+  return form;
+}
+
+int Variants::suited_to(std::int64_t budget) const {
+  int form = kCompact + 1;
+  while (form < finest() && wide_bytes(form) > budget / kWideValuesPerBudget) {
+    ++form;
+  }
+  return form;
+}
+
+std::optional<Program> Variants::make(int form, std::int64_t most_bytes) {
+  if ((form > kFastest && !passes_.optimizes) || (form > kCompact && !may_tile())) {
+    return std::nullopt;
+  }
+  if (form > kFastest && !compact_) {
+    compact_ = cleaned_;
+    split_convolutions(*compact_, prober_);
+    drop_unread_operands(*compact_);
+    pack_saved_values(*compact_, prober_);
+    verify(*compact_);
+  }
+  Program program = form == kFastest ? cleaned_ : *compact_;
+  if (form > kCompact && !tile(program, prober_, wide_bytes(form))) {
+    return std::nullopt;
+  }
+  verify(program);
+  if (std::ranges::any_of(program.ops, [&](const Op& op) {
+        return op.is_estimated && bytes_to_measure(program, op) > most_bytes;
+      })) {
+    return std::nullopt;
+  }
+  if (passes_.optimizes) {
+    fuse_safe_softmax(program);
+    fuse_elementwise(program, prober_, passes_.exact);
+  }
+  for (Op& op : program.ops) {
+    if (op.is_estimated) {
+      prober_.measure(op);
+    }
+  }
+  verify(program);
+  return program;
+}
+
+}  // namespace refleet::detail

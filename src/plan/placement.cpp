@@ -1,0 +1,70 @@
+#include "plan/placement.h"
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <limits>
+#include <numeric>
+#include <optional>
+#include <utility>
+
+namespace refleet::detail::plan {
+namespace {
+
+struct Placed {
+  Bytes offset;
+  Block block;
+};
+
+/// Each block in turn takes the lowest gap that holds it for all its life.
+Placement first_fit(std::span<const Block> blocks, std::span<const Range> taken,
+                    double weight_of_lifetime) {
+  std::vector<double> priorities;
+  for (const Block& block : blocks) {
+    priorities.push_back(
+        static_cast<double>(block.bytes) *
+        std::pow(static_cast<double>(block.end - block.start), weight_of_lifetime));
+  }
+  std::vector<std::size_t> order(blocks.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](std::size_t at) { return priorities[at]; });
+
+  Placement placement{.offsets = std::vector<Bytes>(blocks.size())};
+  std::vector<Placed> placed;
+  const auto insert = [&](Bytes offset, const Block& block) {
+    placed.insert(std::ranges::upper_bound(placed, offset, {}, &Placed::offset), {offset, block});
+    placement.height = std::max(placement.height, offset + block.bytes);
+  };
+  for (const Range& range : taken) {
+    insert(range.offset, {.bytes = range.bytes, .end = std::numeric_limits<std::int64_t>::max()});
+  }
+  for (const std::size_t index : order) {
+    const Block& block = blocks[index];
+    Bytes offset = 0;
+    for (const Placed& other : placed) {
+      if (other.offset >= offset + block.bytes) {
+        break;
+      }
+      if (other.block.start < block.end && block.start < other.block.end) {
+        offset = std::max(offset, other.offset + other.block.bytes);
+      }
+    }
+    insert(placement.offsets[index] = offset, block);
+  }
+  return placement;
+}
+
+}  // namespace
+
+Placement place(std::span<const Block> blocks, std::span<const Range> taken) {
+  std::optional<Placement> best;
+  for (const double weight_of_lifetime : {0.0, 0.3, 1.0, 4.0}) {
+    Placement placement = first_fit(blocks, taken, weight_of_lifetime);
+    if (!best || placement.height < best->height) {
+      best = std::move(placement);
+    }
+  }
+  return *best;
+}
+
+}  // namespace refleet::detail::plan

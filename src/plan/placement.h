@@ -1,0 +1,36 @@
+// Gives blocks of known lifetimes their places in one buffer.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "plan/graph.h"
+
+namespace refleet::detail::plan {
+
+/// It lives from `start` until just before `end`.
+struct Block {
+  Bytes bytes = 0;
+  std::int64_t start = 0;
+  std::int64_t end = 0;
+  bool operator==(const Block&) const = default;
+};
+
+struct Range {
+  Bytes offset = 0;
+  Bytes bytes = 0;
+  bool operator==(const Range&) const = default;
+};
+
+struct Placement {
+  /// By block.
+  std::vector<Bytes> offsets;
+  Bytes height = 0;
+};
+
+/// Blocks that live at the same time do not overlap, and none overlaps a `taken` range. Offsets are
+/// sums of the sizes and offsets given, and so share their alignment. The time is quadratic.
+Placement place(std::span<const Block> blocks, std::span<const Range> taken);
+
+}  // namespace refleet::detail::plan

@@ -1,0 +1,140 @@
+#include "program/prober.h"
+
+#include <algorithm>
+#include <chrono>
+#include <limits>
+
+#include "program/comparison.h"
+#include "runtime/memory_meter.h"
+
+namespace refleet::detail {
+namespace {
+
+/// A first run loads the kernel and faults its memory in, which matters less to a long one.
+constexpr int kMostRuns = 3;
+constexpr double kEnoughSeconds = 5e-3;
+
+at::Tensor ones(c10::Device device, Geometry geometry) {
+  geometry.offset = 0;
+  const c10::Storage storage = allocate_storage(device, geometry.extent_bytes());
+  const auto numel = static_cast<std::int64_t>(storage.nbytes() / c10::elementSize(geometry.dtype));
+  make_tensor(storage, {.dtype = geometry.dtype, .sizes = {numel}, .strides = {1}}).fill_(1);
+  return make_tensor(storage, geometry);
+}
+
+bool writes_first(const Op& op) {
+  return op.handle->schema().is_mutable();
+}
+
+}  // namespace
+
+Prober::Prober(const Program& program, std::span<const at::Tensor> inputs,
+               std::int64_t resident_bytes, std::int64_t most_bytes)
+    : device_(program.device), resident_bytes_(resident_bytes), most_bytes_(most_bytes) {
+  for (std::size_t index = 0; index < inputs.size(); ++index) {
+    if (inputs[index].storage().data() != nullptr) {
+      inputs_[program.inputs[index].value] = inputs[index].storage();
+    }
+  }
+}
+
+Probe Prober::probe(const Op& op) {
+  Op call = op;
+  std::string key = op.name;
+  for (Operand& operand : call.operands) {
+    operand.ref.value = operand.ref.geometry.offset = 0;
+    key += operand.ref.geometry.type_name();
+  }
+  const auto [first, last] = known_.equal_range(key);
+  auto found = std::find_if(first, last,
+                            [&](const auto& entry) { return same_call(entry.second.first, call); });
+  if (found == last) {
+    found = known_.emplace(key, std::pair(std::move(call), run(op)));
+  }
+  return found->second.second;
+}
+
+Probe Prober::run(const Op& op) const {
+  const KernelScope kernels;
+  const auto meter = MemoryMeter::start(device_, resident_bytes_);
+  torch::jit::Stack arguments = copy_arguments(op.arguments, op.operands);
+  for (const Operand& operand : op.operands) {
+    const auto input = inputs_.find(operand.ref.value);
+    const bool is_written = writes_first(op) && operand.argument == 0;
+    set_operand(
+        arguments, operand,
+        operand.ref.value == kNone ? make_dataless_tensor(operand.device, operand.ref.geometry)
+        : input == inputs_.end() || is_written ? ones(operand.device, operand.ref.geometry)
+                                               : make_tensor(input->second, operand.ref.geometry));
+  }
+  Probe probe{.seconds = std::numeric_limits<double>::infinity()};
+  // A device's first run also leaves workspaces behind.
+  const int fewest_runs = device_.is_cpu() ? 1 : 2;
+  for (int run = 0; run < fewest_runs || (run < kMostRuns && run * probe.seconds < kEnoughSeconds);
+       ++run) {
+    torch::jit::Stack stack = arguments;
+    synchronize(device_);
+    meter->take_recent_peak();
+    const auto start = std::chrono::steady_clock::now();
+    op.mode.call(*op.handle, stack);
+    synchronize(device_);
+    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+    probe.seconds = std::min(probe.seconds, taken.count());
+    probe.temporary_bytes = meter->take_recent_peak() - meter->live();
+    probe.results.clear();
+    for_each_tensor(stack, [&](const at::Tensor& tensor, int /*position*/, int /*element*/) {
+      Probe::Result& result = probe.results.emplace_back();
+      if (tensor.defined()) {
+        result = {.bytes = static_cast<std::int64_t>(tensor.storage().nbytes()),
+                  .geometry = Geometry::of(tensor),
+                  .device = tensor.device()};
+      }
+    });
+  }
+  return probe;
+}
+
+void Prober::measure(Op& op) {
+  std::int64_t bytes = 0;
+  for (const Operand& operand : op.operands) {
+    bytes += operand.ref.geometry.extent_bytes();
+  }
+  for (const TensorRef& result : op.results) {
+    bytes += result.geometry.extent_bytes();
+  }
+  if (bytes > most_bytes_) {
+    return;
+  }
+  const Probe found = probe(op);
+  op.seconds = found.seconds;
+  op.temporary_bytes = found.temporary_bytes;
+  op.is_estimated = false;
+}
+
+TensorRef Prober::complete(Program& program, Op& op) {
+  op.results.clear();
+  op.made.clear();
+  op.writes.clear();
+  measure(op);
+  const auto add = [&](const Value& value, const Geometry& geometry) {
+    op.made.push_back(static_cast<ValueId>(program.values.size()));
+    op.results.push_back({.value = op.made.back(), .geometry = geometry});
+    program.values.push_back(value);
+  };
+  if (writes_first(op)) {
+    const TensorRef& written = op.operands[0].ref;
+    add(Value(program.values[written.value]), written.geometry);
+    op.writes.push_back({.before = written.value, .after = op.made[0]});
+    return op.results[0];
+  }
+  for (const auto& [bytes, geometry, device] : probe(op).results) {
+    if (bytes == 0) {
+      op.results.emplace_back();
+    } else {
+      add({.bytes = bytes, .device = device, .type_name = geometry.type_name()}, geometry);
+    }
+  }
+  return op.results[0];
+}
+
+}  // namespace refleet::detail
