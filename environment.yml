@@ -22,6 +22,8 @@ dependencies:
   - pytest=9.1
   - numpy=2.5
   - transformers=5.9
+  - matplotlib-base=3
+  - highspy=1
   # Linters
   - clang-format=22.1
   - clang-tools=22.1

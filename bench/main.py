@@ -1,14 +1,18 @@
-"""Measures refleet beside eager PyTorch and per-block checkpointing. See docs/benchmarks.md."""
+"""Measures refleet beside PyTorch. See docs/benchmarks.md."""
 
 import argparse
 import functools
 import statistics
+from pathlib import Path
 from typing import Any
 
+import curves
+import planner
 import strategies
 from tables import (
     DEFAULT_MALLOC,
     KEEPING_MALLOC,
+    MIB,
     RETURNING_MALLOC,
     header,
     measure,
@@ -16,10 +20,9 @@ from tables import (
     row,
 )
 
-MIB = 1 << 20
 WORKLOADS = ("llama", "gpt2", "resnet50")
 MODES = ("", "-reentrant")
-SPEED_HEADER = ("Peak, time", "Eager", "Checkpoint on every block", "refleet")
+SPEED_HEADER = ("Peak, time", "Eager", "Checkpoint on every block", "refleet", "exact=False")
 
 
 @functools.cache
@@ -31,34 +34,21 @@ def resident_peak(name: str, way: str) -> int:
     return int(peaks(name, way)["resident"])
 
 
-def speed_row(name: str, bytes_by_way: dict[str, int], seconds: dict[str, list[float]]) -> None:
-    """Eager comes first in `bytes_by_way`."""
-    cells = []
-    for way, peak in bytes_by_way.items():
+def compare_speed_on_device(name: str, device: str, budget_mib: int | None, rounds: int) -> None:
+    budget = [budget_mib * MIB] if budget_mib else []
+    result = measure(DEFAULT_MALLOC, "on_device", name, device, rounds, *budget)
+    seconds, cells = result["seconds"], []
+    for way, peak in result["peaks"].items():
+        time = paired_ratio(seconds[way], seconds["eager"])
         if way == "eager":
-            median = statistics.median(seconds[way])
-            time = f"{median:.2f} s" if median >= 0.2 else f"{median * 1e3:.1f} ms"
-        else:
-            time = paired_ratio(seconds[way], seconds["eager"])
+            time = f"{statistics.median(seconds[way]) * 1e3:.1f} ms"
         cells.append(f"{peak / MIB:.0f} MiB, {time}")
     row(name, *cells)
 
 
-def compare_speed(name: str, budget: str, rounds: int) -> None:
-    bytes_by_way = {way: resident_peak(name, way) for way in ("eager", "checkpoint")}
-    bytes_by_way[budget] = peaks(name, budget)["allocator"]
-    speed_row(name, bytes_by_way, measure(KEEPING_MALLOC, "times", name, rounds, *bytes_by_way))
-
-
-def compare_speed_on_device(name: str, device: str, budget_mib: int | None, rounds: int) -> None:
-    budget = [budget_mib * MIB] if budget_mib else []
-    result = measure(DEFAULT_MALLOC, "on_device", name, device, rounds, *budget)
-    speed_row(name, result["peaks"], result["seconds"])
-
-
 def compare_by_hand(name: str, rounds: int) -> None:
     ways = [way + mode for mode in MODES for way in ("checkpoint", "recompute")]
-    seconds = measure(KEEPING_MALLOC, "times", name, rounds, *ways)
+    seconds = measure(KEEPING_MALLOC, "times", name, rounds, *ways)["seconds"]
     cells = []
     for mode in MODES:
         ours, theirs = (
@@ -97,19 +87,21 @@ def show_start_up(name: str, budget: str) -> None:
 
 
 def main() -> None:
-    tables = ("speed", "resident", "start-up", "by-hand", *strategies.TABLES)
+    tables = ("curves", "planner", "resident", "start-up", "by-hand", *strategies.TABLES)
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
-    parser.add_argument("--tables", nargs="+", choices=tables, default=tables)
+    parser.add_argument("--workloads", nargs="+", choices=curves.TARGETS, default=WORKLOADS)
+    parser.add_argument("--tables", nargs="+", choices=("budgets", *tables), default=tables)
     parser.add_argument("--rounds", type=int, default=21, help="timed steps of each way")
     parser.add_argument("--budget", type=int, metavar="MIB", help="default: checkpointing's peak")
-    parser.add_argument("--device", default="cpu", help="others than cpu have the speed table only")
+    parser.add_argument("--device", default="cpu", help="others than cpu have one table only")
+    parser.add_argument("--picture", type=Path, default="curves.png", help="where the curves go")
+    parser.add_argument("--graphs", type=Path, metavar="FOLDER", help="graph files for the planner")
     options = parser.parse_args()
     if options.rounds < 6:
         parser.error("a 95% interval needs at least 6 rounds")
     if options.device != "cpu":
-        if options.tables not in (tables, ["speed"]):
-            parser.error("only the speed table can be measured on a device")
+        if options.tables != tables:
+            parser.error("a device has one table only; leave --tables out")
         header(*SPEED_HEADER)
         for name in options.workloads:
             compare_speed_on_device(name, options.device, options.budget, options.rounds)
@@ -118,12 +110,16 @@ def main() -> None:
     budgets = {
         name: str(options.budget * MIB if options.budget else resident_peak(name, "checkpoint"))
         for name in options.workloads
-        if {"speed", "resident", "start-up"} & set(options.tables)
+        if {"resident", "start-up"} & set(options.tables)
     }
-    if "speed" in options.tables:
-        header(*SPEED_HEADER)
-        for name, budget in budgets.items():
-            compare_speed(name, budget, options.rounds)
+    if "curves" in options.tables:
+        curves.show_curves(options.workloads, options.rounds, options.picture)
+    elif "budgets" in options.tables:
+        curves.show_targets(options.workloads, options.rounds)
+    if "planner" in options.tables:
+        if options.graphs:
+            planner.show_gaps(options.graphs)
+        planner.show_scaling()
     if "resident" in options.tables:
         header("Resident MiB", "Budget", "Step", "Compiling", "Step, default malloc", "Compiling")
         for name, budget in budgets.items():

@@ -1,6 +1,5 @@
 """One measurement, in a process of its own. Prints its result as JSON."""
 
-import functools
 import json
 import re
 import statistics
@@ -11,26 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.utils.checkpoint
 
 import refleet
 import workloads
+from ways import BY_HAND, make_step
 
-WARM_STEPS = 2
-
-BY_HAND: dict[str, Callable[..., Any]] = {
-    "checkpoint": functools.partial(torch.utils.checkpoint.checkpoint, use_reentrant=False),
-    "checkpoint-reentrant": functools.partial(
-        torch.utils.checkpoint.checkpoint, use_reentrant=True
-    ),
-    "recompute": refleet.recompute,
-    "recompute-reentrant": functools.partial(refleet.recompute, use_reentrant=True),
-}
-
-
-def _by_position(way: Callable[..., Any], block: Any, *args: Any, **kwargs: Any) -> Any:
-    """torch's reentrant mode takes no keywords."""
-    return way(functools.partial(block, **kwargs), *args)
+# Two capture, and the third fills the arena.
+WARM_STEPS = 3
 
 
 def _status_bytes(field: str) -> int:
@@ -45,28 +31,21 @@ def _reset_high_water_mark() -> None:
 
 
 class Runner:
-    """A workload, trained in one way: "eager", one of BY_HAND, or compiled under a budget."""
+    """A workload, trained in one of make_step's ways."""
 
     def __init__(self, name: str, way: str, device: str = "cpu") -> None:
         self.workload = workloads.build(name, device)
         self._batches = [self.workload.batch(seed) for seed in range(2)]
         self._steps_taken = 0
-        self.compiled: refleet.Step[Any, Any] | None = None
-        if way in BY_HAND:
-            for block in self.workload.blocks:
-                block.forward = functools.partial(_by_position, BY_HAND[way], block.forward)
-        elif way != "eager":
-            self.compiled = refleet.compile(self.workload.loss, self.workload.model, way)
+        self._step = make_step(self.workload, way)
+        self.compiled = self._step if isinstance(self._step, refleet.Step) else None
 
     def step(self, batch: workloads.Batch | None = None) -> float:
         """Returns the seconds taken. It starts, and ends, with no gradients."""
         self._steps_taken += 1
         batch = batch or self._batches[self._steps_taken % 2]
         start = self._clock()
-        if self.compiled is None:
-            torch.autograd.backward(self.workload.loss(*batch))
-        else:
-            self.compiled(*batch)
+        self._step(*batch)
         seconds = self._clock() - start
         self.workload.model.zero_grad()
         return seconds
@@ -95,8 +74,22 @@ def peak(name: str, way: str) -> dict[str, int]:
     return result
 
 
-def times(name: str, rounds: str, *ways: str) -> dict[str, list[float]]:
-    return _interleave([(way, Runner(name, way)) for way in ways], int(rounds))
+def times(name: str, rounds: str, *ways: str) -> dict[str, object]:
+    runners = [(way, Runner(name, way)) for way in ways]
+    seconds = _interleave(runners, int(rounds))
+    reports = {way: runner.compiled.report() for way, runner in runners if runner.compiled}
+    return {
+        "seconds": seconds,
+        "reports": {
+            way: {
+                "peak": report.measured_peak_bytes,
+                "plain_peak": report.plain_peak_bytes,
+                "compiling": report.capture_peak_bytes,
+                "predicted": 1 + report.predicted_overhead,
+            }
+            for way, report in reports.items()
+        },
+    }
 
 
 def _interleave(runners: list[tuple[str, Runner]], rounds: int) -> dict[str, list[float]]:
@@ -127,8 +120,10 @@ def on_device(name: str, device: str, rounds: str, budget: str = "") -> dict[str
     """Peaks and times together, since the allocator's count needs no process of its own."""
     runners = {way: Runner(name, way, device) for way in ("eager", "checkpoint")}
     peaks = {way: _device_peak(runner) for way, runner in runners.items()}
-    runners["refleet"] = Runner(name, budget or str(peaks["checkpoint"]), device)
-    peaks["refleet"] = _device_peak(runners["refleet"])
+    for prefix in ("", "inexact="):
+        way = prefix + (budget or str(peaks["checkpoint"]))
+        runners[way] = Runner(name, way, device)
+        peaks[way] = _device_peak(runners[way])
     return {"peaks": peaks, "seconds": _interleave(list(runners.items()), int(rounds))}
 
 

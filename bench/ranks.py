@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.multiprocessing.spawn import start_processes
 
 import refleet
 import workloads
@@ -151,5 +152,5 @@ if __name__ == "__main__":
         os.execvp("unshare", ["unshare", "--map-root-user", "--net", sys.executable, *sys.argv])
     subprocess.check_call(["ip", "link", "set", "lo", "up"])
     with tempfile.TemporaryDirectory() as folder:
-        spawn: Any = torch.multiprocessing.start_processes
+        spawn: Any = start_processes
         spawn(_run_rank, (f"{folder}/store", *sys.argv[1:]), RANKS, start_method="fork")

@@ -71,7 +71,7 @@ def _final_loss(strategy: str, seed: int) -> float:
             f"--memory-budget none --steps {TRAINING_STEPS} --seed {seed} --strategy"
         )
         output = subprocess.check_output(
-            [*command.split(), file], env=os.environ | local | KEEPING_MALLOC, text=True
+            [*command.split(), file], env={**os.environ, **local, **KEEPING_MALLOC}, text=True
         )
     return float(re.findall(r"Loss over the text: (\S+)", output)[0])
 

@@ -9,6 +9,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+MIB = 1 << 20
+
 # Every block goes straight back to the system, so resident memory is live memory.
 RETURNING_MALLOC = {"MALLOC_MMAP_THRESHOLD_": "32768", "MALLOC_TRIM_THRESHOLD_": "0"}
 # No block does, so nobody pays for page faults.

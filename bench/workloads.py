@@ -51,6 +51,7 @@ def _gpt2(library: Any) -> Workload:
 
 def _llama(library: Any) -> Workload:
     config = library.LlamaConfig(
+        max_position_embeddings=4096,
         num_hidden_layers=6,
         hidden_size=256,
         intermediate_size=704,
@@ -60,6 +61,22 @@ def _llama(library: Any) -> Workload:
     )
     model = library.LlamaForCausalLM(config)
     return _language_model(model, model.model.layers)
+
+
+def _long_llama(library: Any) -> Workload:
+    return dataclasses.replace(_llama(library), samples=1, length=4096)
+
+
+def _bert(library: Any) -> Workload:
+    config = library.BertConfig(
+        num_hidden_layers=6,
+        hidden_size=256,
+        intermediate_size=1024,
+        num_attention_heads=4,
+        vocab_size=VOCABULARY,
+    )
+    model = library.BertForMaskedLM(config)
+    return _language_model(model, model.bert.encoder.layer)
 
 
 def _resnet50(library: Any) -> Workload:
@@ -78,6 +95,8 @@ def _resnet50(library: Any) -> Workload:
 
 _BUILDERS = {"llama": _llama, "gpt2": _gpt2, "resnet50": _resnet50}
 NAMES = tuple(_BUILDERS)
+# Nothing was tuned on these.
+_BUILDERS |= {"llama-4096": _long_llama, "bert": _bert}
 
 
 def build(name: str, device: str = "cpu") -> Workload:

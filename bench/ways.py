@@ -1,0 +1,67 @@
+"""The ways to run a workload's step: PyTorch's own, and refleet's."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils import checkpoint
+
+import refleet
+from workloads import Workload
+
+MICRO_BATCHES = 4
+KEPT_BY_SELECTIVE = [
+    torch.ops.aten.mm.default,
+    torch.ops.aten.addmm.default,
+    torch.ops.aten.convolution.default,
+    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default,
+]
+
+BY_HAND: dict[str, Callable[..., Any]] = {
+    "checkpoint": functools.partial(checkpoint.checkpoint, use_reentrant=False),
+    "checkpoint-reentrant": functools.partial(checkpoint.checkpoint, use_reentrant=True),
+    "recompute": refleet.recompute,
+    "recompute-reentrant": functools.partial(refleet.recompute, use_reentrant=True),
+}
+
+
+def _by_position(way: Callable[..., Any], block: Any, *args: Any, **kwargs: Any) -> Any:
+    """torch's reentrant mode takes no keywords."""
+    return way(functools.partial(block, **kwargs), *args)
+
+
+def _wrap(blocks: list[torch.nn.Module], way: Callable[..., Any]) -> None:
+    for block in blocks:
+        block.forward = functools.partial(_by_position, way, block.forward)
+
+
+def _in_micro_batches(workload: Workload, *batch: torch.Tensor) -> None:
+    for part in zip(*(tensor.chunk(MICRO_BATCHES) for tensor in batch), strict=True):
+        torch.autograd.backward(workload.loss(*part) / MICRO_BATCHES)
+
+
+def make_step(workload: Workload, way: str) -> Callable[..., object]:
+    """`way` is "eager", one of BY_HAND, "half", "selective", "micro-batches", "inductor=SHARE",
+    "inexact=BUDGET", or a budget."""
+    kind, _, setting = way.partition("=")
+    loss = workload.loss
+    if kind in BY_HAND:
+        _wrap(workload.blocks, BY_HAND[kind])
+    elif kind == "half":
+        _wrap(workload.blocks[: len(workload.blocks) // 2], BY_HAND["checkpoint"])
+    elif kind == "selective":
+        contexts = functools.partial(
+            checkpoint.create_selective_checkpoint_contexts, KEPT_BY_SELECTIVE
+        )
+        _wrap(workload.blocks, functools.partial(BY_HAND["checkpoint"], context_fn=contexts))
+    elif kind == "micro-batches":
+        return functools.partial(_in_micro_batches, workload)
+    elif kind == "inductor":
+        loss = torch.compile(loss)
+        from torch._functorch import config
+
+        config.activation_memory_budget = float(setting)
+    elif kind != "eager":
+        return refleet.compile(loss, workload.model, setting or way, exact=kind != "inexact")
+    return lambda *batch: torch.autograd.backward(loss(*batch))
