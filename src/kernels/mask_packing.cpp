@@ -12,6 +12,7 @@
 #include <functional>
 #include <numeric>
 
+#include "kernels/bulk_draws.h"
 #include "kernels/cloned.h"
 
 namespace refleet::detail {
@@ -153,11 +154,26 @@ at::Tensor pack_positive(const at::Tensor& tensor) {
 
 /// ATen draws the same bits for every dtype, and integers without a second buffer.
 at::Tensor draw_mask(std::int64_t numel, double keep, double divisor,
-                     std::optional<at::Generator> generator) {
-  const at::Tensor drawn = at::detail::empty_cpu({numel}, at::kInt);
-  drawn.bernoulli_(keep, std::move(generator));
-  return with_value(pack<std::uint32_t>(drawn, at::kFloat, &pack_drawn),
-                    1 / static_cast<float>(divisor));
+                     const std::optional<at::Generator>& generator) {
+  TORCH_CHECK(numel >= 0 && keep >= 0 && keep <= 1, "cannot keep a share of ", keep);
+  const float value = 1 / static_cast<float>(divisor);
+  if (!BulkDraws::equal_atens()) {
+    const at::Tensor drawn = at::detail::empty_cpu({numel}, at::kInt);
+    drawn.bernoulli_(keep, generator);
+    return with_value(pack<std::uint32_t>(drawn, at::kFloat, &pack_drawn), value);
+  }
+  const at::Tensor packed =
+      at::detail::empty_cpu({packed_mask_numel(numel, at::kFloat)}, at::kFloat);
+  auto* words = static_cast<std::uint32_t*>(packed.mutable_data_ptr());
+  BulkDraws draws(generator, keep);
+  std::array<std::uint32_t, kBlockElements<std::uint32_t>> block{};
+  static_assert(block.size() <= BulkDraws::kMostAtOnce);
+  for (; numel > 0; numel -= std::ssize(block), words += kLanes) {
+    const auto outcomes = std::span(block).first(std::min(std::ssize(block), numel));
+    draws.fill(outcomes);
+    pack_drawn(outcomes, words);
+  }
+  return with_value(packed, value);
 }
 
 at::Tensor unpack_mask(const at::Tensor& packed, std::int64_t first, std::int64_t numel) {

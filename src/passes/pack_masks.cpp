@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "kernels/bulk_draws.h"
 #include "kernels/mask_packing.h"
 #include "passes/clean_up.h"
 #include "program/editing.h"
@@ -14,6 +15,7 @@ namespace refleet::detail {
 namespace {
 
 constexpr std::int64_t kSmallestPackedBytes = 16 << 10;
+constexpr double kBulkShareOfTime = 0.2;
 
 bool is_worth_packing(const Program& program, const TensorRef& ref) {
   return is_whole_intermediate(program, ref) &&
@@ -134,6 +136,7 @@ void append_packed_indices(Program& program, const Op& pool, Op& reader, Prober&
 }  // namespace
 
 void draw_packed_masks(Program& program) {
+  const KernelScope kernels;
   const Uses uses(program);
   for (Op& scale : program.ops) {
     const Op* draw = draw_behind(program, scale);
@@ -150,7 +153,11 @@ void draw_packed_masks(Program& program) {
                          {numel, draw->arguments[1], scale.arguments[1], draw->arguments[2]});
     packing.draw = draw->draw;
     packing.draw->argument = static_cast<int>(packing.arguments.size()) - 1;
-    foresee(packing, draw->seconds, mask.geometry.extent_bytes());
+    if (BulkDraws::equal_atens()) {
+      foresee(packing, kBulkShareOfTime * draw->seconds);
+    } else {
+      foresee(packing, draw->seconds, mask.geometry.extent_bytes());
+    }
     scale = make_unpack(program, scale, add_packed_result(program, packing, mask.geometry), numel);
     take_over(scale, mask);
     program.ops[draw - program.ops.data()] = std::move(packing);

@@ -8,6 +8,7 @@
 #include "passes/fuse_elementwise.h"
 #include "passes/mark_segments.h"
 #include "passes/pack_masks.h"
+#include "passes/split_attention.h"
 #include "passes/split_ops.h"
 #include "passes/tile.h"
 #include "program/verifier.h"
@@ -54,6 +55,8 @@ Variants::Variants(Program captured, const PassOptions& passes, Prober& prober)
     }
     if (!passes.exact) {
       split_batch_norms(cleaned_, prober);
+      split_causal_attention(cleaned_, prober);
+      merge_repeated_ops(cleaned_);
     }
   }
 }

@@ -32,7 +32,8 @@ Placement first_fit(std::span<const Block> blocks, std::span<const Range> taken,
   Placement placement{.offsets = std::vector<Bytes>(blocks.size())};
   std::vector<Placed> placed;
   const auto insert = [&](Bytes offset, const Block& block) {
-    placed.insert(std::ranges::upper_bound(placed, offset, {}, &Placed::offset), {offset, block});
+    placed.insert(std::ranges::upper_bound(placed, offset, {}, &Placed::offset),
+                  {.offset = offset, .block = block});
     placement.height = std::max(placement.height, offset + block.bytes);
   };
   for (const Range& range : taken) {

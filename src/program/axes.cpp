@@ -6,6 +6,8 @@
 #include <string_view>
 #include <unordered_map>
 
+#include "program/literals.h"
+
 namespace refleet::detail {
 namespace {
 
@@ -13,10 +15,6 @@ using Rule = std::optional<Axes> (*)(const Op&);
 
 const c10::DimVector& sizes_of(const Op& op, std::size_t operand) {
   return op.operands[operand].ref.geometry.sizes;
-}
-
-const c10::IValue& argument_named(const Op& op, std::string_view name) {
-  return op.arguments[op.handle->schema().argumentIndexWithName(name).value()];
 }
 
 AxisMap identity(std::size_t rank) {

@@ -122,3 +122,12 @@ def test_attention_rows_with_every_key_masked():
 
     twins = Twins(lambda: weighted(8), loss_fn).train(batch)
     assert "refleet::safe_softmax" in twins.step.program
+
+
+@pytest.mark.parametrize("rate", [1e-9, 0.1, 0.5, 0.999])
+def test_dropout_draws_from_any_place_in_the_generator(rate):
+    twins = Twins(lambda: weighted(4992), lambda model, x: F.dropout(x * model[0], rate).sum())
+    for words in (0, 1, 622, 1, 623, 624):
+        torch.rand(words)
+        twins.check_step(torch.ones(4992))
+    assert "refleet::draw_mask" in twins.step.program

@@ -239,3 +239,14 @@ def test_split_batch_norm_keeps_its_statistics():
         step(x), squared(plain, x).backward()
     assert "aten::native_batch_norm(" not in step.program
     torch.testing.assert_close(state_of(model), state_of(plain))
+
+
+@pytest.mark.parametrize("length", [256, 301])
+def test_causal_attention_in_blocks(length):
+    def loss_fn(model, x):
+        q, k, v = model(x).unflatten(-1, (8, 8)).transpose(1, 2).split([4, 2, 2], 1)
+        y = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.7, enable_gqa=True)
+        return y.sin().mean()
+
+    step = train(nn.Linear(8, 64), loss_fn, lambda: torch.randn(2, length, 8), None)
+    assert step.program.count("attention_for_cpu_backward(") == -(-length // 128)
