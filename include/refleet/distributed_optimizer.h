@@ -51,6 +51,7 @@ class DistributedOptimizer final : public torch::optim::Optimizer {
   void synchronize();
 
   /// Its parameters get rank 0's values at the next backward.
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): LibTorch's is not virtual
   void add_param_group(const torch::optim::OptimizerParamGroup& group);
 
   /// The switches in force, outermost first.

@@ -54,6 +54,7 @@ class LayerwiseOptimizer : public torch::optim::Optimizer {
 
   /// A group's options stand as they are: none is inherited from the defaults. Call this on the
   /// Lars or Lamb itself, since the base class's version can drop options that are not LibTorch's.
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): LibTorch's is not virtual
   void add_param_group(const torch::optim::OptimizerParamGroup& group);
 
   at::Tensor step(LossClosure closure = nullptr) override;

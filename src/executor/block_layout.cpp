@@ -91,8 +91,9 @@ BlockLayout::Case& BlockLayout::case_for(std::vector<plan::Range> taken) {
   if (const auto known = std::ranges::find(cases_, taken, &Case::taken); known != cases_.end()) {
     std::rotate(cases_.begin(), known, known + 1);
   } else {
-    cases_.push_front({.taken = std::move(taken),
-                       .blocks = cases_.empty() ? std::vector<plan::Block>() : cases_[0].blocks});
+    cases_.insert(cases_.begin(),
+                  {.taken = std::move(taken),
+                   .blocks = cases_.empty() ? std::vector<plan::Block>() : cases_[0].blocks});
     cases_.resize(std::min(cases_.size(), kMostCases));
   }
   Case& found = cases_.front();

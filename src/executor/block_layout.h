@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
 #include <memory>
 #include <vector>
 
@@ -17,8 +16,8 @@ namespace refleet::detail {
 class BlockLayout {
  public:
   BlockLayout() = default;
-  BlockLayout(BlockLayout&&) = default;
-  BlockLayout& operator=(BlockLayout&&) = default;
+  BlockLayout(BlockLayout&&) noexcept = default;
+  BlockLayout& operator=(BlockLayout&&) noexcept = default;
   /// Gives the arena's free pages back.
   ~BlockLayout();
 
@@ -39,7 +38,7 @@ class BlockLayout {
   Case& case_for(std::vector<plan::Range> taken);
 
   /// The latest first.
-  std::deque<Case> cases_;
+  std::vector<Case> cases_;
   std::shared_ptr<Arena> arena_;
   std::shared_ptr<Run> run_;
 };

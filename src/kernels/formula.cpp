@@ -9,6 +9,7 @@
 #include <array>
 #include <cmath>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "kernels/cloned.h"
@@ -140,7 +141,8 @@ struct Formula {
       const std::size_t limit = index % kIntegersPerTerm == 0
                                     ? static_cast<std::size_t>(Term::kMultiplyAdd) + 1
                                     : first_term() + (index / kIntegersPerTerm);
-      TORCH_CHECK(static_cast<std::size_t>(terms[index]) < limit, "a term is out of range");
+      TORCH_CHECK(terms[index] >= 0 && std::cmp_less(terms[index], limit),
+                  "a term is out of range");
     }
   }
 

@@ -105,7 +105,7 @@ Exchange::Meeting Exchange::start_meeting(Purpose purpose, const Numbers& number
 
 Exchange::Numbers Exchange::sum_headers() const {
   const at::Tensor all = headers_.cpu();
-  const double* first = all.const_data_ptr<double>();
+  const auto* first = all.const_data_ptr<double>();
   Numbers sums{};
   for (int rank = 0; rank < size(); ++rank) {
     const double* header = first + (rank * header_.numel());

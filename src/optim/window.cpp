@@ -175,6 +175,7 @@ std::vector<std::uint8_t> Window::settle(bool failed) {
     wait();
   }
   std::vector<std::uint8_t> flags;
+  flags.reserve(states_.size() + 1);
   for (std::size_t index = 0; index < states_.size(); ++index) {
     flags.push_back(late_[index].defined() ? kUsed | kLate
                                            : (states_[index] == State::kEmpty ? 0 : kUsed));

@@ -62,12 +62,10 @@ class CountingAllocator final : public c10::Allocator {
   c10::DataPtr allocate(std::size_t size) override {
     const auto bytes = static_cast<std::int64_t>(size);
     std::shared_ptr<Account> account = thread_account();
-    // Within a kernel's loop, the order of blocks would depend on the threads' timing.
-    const BlockPool::Lease lease = account && account->pool && !at::in_parallel_region()
-                                       ? account->pool->lease(bytes)
-                                       : BlockPool::Lease();
+    const BlockPool::Lease lease =
+        may_lease(account) ? account->pool->lease(bytes) : BlockPool::Lease();
     c10::DataPtr inner =
-        lease.data != nullptr ? c10::DataPtr(lease.data, c10::kCPU) : inner_.load()->allocate(size);
+        lease.data != nullptr ? profiled(lease.data, size) : inner_.load()->allocate(size);
     void* data = inner.get();
     if (data == nullptr) {
       return inner;
@@ -108,6 +106,20 @@ class CountingAllocator final : public c10::Allocator {
     std::shared_ptr<Account> account;
   };
 
+  /// Within a kernel's loop, the order of blocks would depend on the threads' timing. A user's own
+  /// allocator must see every block.
+  [[nodiscard]] bool may_lease(const std::shared_ptr<Account>& account) const {
+    return account && account->pool && !at::in_parallel_region() &&
+           inner_ == c10::GetDefaultCPUAllocator();
+  }
+
+  /// torch's profiler learns of a block from its allocator.
+  static c10::DataPtr profiled(void* data, std::size_t size) {
+    c10::profiledCPUMemoryReporter().New(data, size);
+    return {data, data, [](void* block) { c10::profiledCPUMemoryReporter().Delete(block); },
+            c10::kCPU};
+  }
+
   static void release(void* data) {
     CountingAllocator& self = instance();
     std::unique_lock lock(self.mutex_);
@@ -121,10 +133,10 @@ class CountingAllocator final : public c10::Allocator {
     if (block.account) {
       block.account->live -= block.bytes;
     }
+    block.deleter(block.context);
     if (block.lease.number >= 0) {
       block.account->pool->release(block.lease);
     }
-    block.deleter(block.context);
   }
 
   /// At the lowest priority that takes effect, so that others can still install theirs.

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 import refleet as fleet
-from harness import Twins, assert_same, mlp, rows, squared
+from harness import Twins, allocator_peak, assert_same, mlp, rows, squared
 
 MIB = 1 << 20
 
@@ -27,6 +27,7 @@ def test_a_steady_step_takes_no_page_faults_and_reset_returns_its_memory():
         step()
         model.zero_grad()
     assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before < 100
+    assert allocator_peak(step) == step.report().measured_peak_bytes
     gc.collect()
     held = resident_bytes()
     step.reset()
