@@ -50,7 +50,7 @@ class DistributedOptimizer final : public torch::optim::Optimizer {
   /// Makes the ranks' weights and buffers equal. Every rank must call it.
   void synchronize();
 
-  /// Its parameters get rank 0's values at the next backward.
+  /// Its parameters get rank 0's values, so every rank must call it.
   // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): LibTorch's is not virtual
   void add_param_group(const torch::optim::OptimizerParamGroup& group);
 

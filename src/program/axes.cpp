@@ -44,8 +44,10 @@ std::optional<Axes> pointwise(const Op& op) {
     if (sizes.size() > axes.sizes.size()) {
       axes.sizes.insert(axes.sizes.begin(), sizes.size() - axes.sizes.size(), 1);
     }
-    std::transform(sizes.rbegin(), sizes.rend(), axes.sizes.rbegin(), axes.sizes.rbegin(),
-                   [](std::int64_t own, std::int64_t size) { return std::max(own, size); });
+    for (auto* size = axes.sizes.end() - sizes.size(); const std::int64_t own : sizes) {
+      *size = std::max(*size, own);
+      ++size;
+    }
   }
   const AxisMap all = identity(axes.sizes.size());
   for (const Operand& operand : op.operands) {
@@ -59,7 +61,7 @@ std::optional<Axes> pointwise(const Op& op) {
 std::optional<Axes> product(const Op& op) {
   const std::size_t count = op.operands.size();
   const bool adds = op.arguments.size() > 2;
-  if (count != (adds ? 3 : 2)) {
+  if (count != (adds ? 3U : 2U)) {
     return std::nullopt;
   }
   const c10::DimVector& left = sizes_of(op, count - 2);

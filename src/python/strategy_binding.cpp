@@ -67,7 +67,7 @@ py::object to_python(const SettingKey& key, const Setting& setting, bool is_list
   if (key.type != Type::kGroup) {
     return py::cast(setting.value);
   }
-  const py::dict group;
+  py::dict group;
   for (const Setting& part : setting.parts) {
     const SettingKey& part_key = *detail::find_named(key.keys, part.name);
     group[part.name.c_str()] = to_python(part_key, part, part_key.is_list);

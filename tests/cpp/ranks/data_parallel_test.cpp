@@ -13,7 +13,8 @@ constexpr std::int64_t kWidth = 128;
 
 nn::Sequential make_net(int seed) {
   torch::manual_seed(seed);
-  return nn::Sequential(nn::Linear(kWidth, kWidth), nn::Tanh(), nn::Linear(kWidth, kWidth));
+  nn::Sequential net(nn::Linear(kWidth, kWidth), nn::Tanh(), nn::Linear(kWidth, kWidth));
+  return net;
 }
 
 at::Tensor loss_of(nn::Sequential& net, const at::Tensor& x) {
