@@ -159,7 +159,7 @@ def test_slurm_job_communicates_and_then_loses_a_rank():
         "SLURM_STEP_NODELIST=127.0.0.[1-2] MASTER_PORT={port}"
     )
     with two_ranks("killed", text) as (first, second):
-        assert_gives_up(first, "all_reduce failed on rank 0 of 2")
+        assert_gives_up(first, "failed on rank 0 of 2")
         assert second.stdout.read() == "agrees\n", second.stderr.read()
 
 

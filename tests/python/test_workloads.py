@@ -18,7 +18,7 @@ MIB = 1 << 20
 # The peak of checkpointing every block.
 TIGHT_BUDGETS = {"llama": 210 * MIB, "gpt2": 210 * MIB, "resnet50": 273 * MIB}
 SMALL_BUDGETS = {"llama": 55 * MIB, "gpt2": 55 * MIB, "resnet50": 145 * MIB}
-STEPS = 2
+STEPS = 3
 
 
 def train(workload, step):
