@@ -103,7 +103,8 @@ def _draw(points: dict[str, list[Point]], picture: Path) -> None:
         panel.set(title=name, xlabel="Peak (MiB)", xlim=(0, None))
         panel.grid(alpha=0.3)
     panels[0].set_ylabel("Step time, eager = 1")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    entries = panels[0].get_legend_handles_labels()
+    figure.legend(*entries, loc="outside lower center", ncols=len(points) + 1)
     figure.savefig(picture, dpi=130)
 
 
