@@ -22,8 +22,7 @@ PEERS = {
     "checkpoint": "Checkpointing",
     "selective": "Selective checkpointing",
     "micro-batches": "4 micro-batches",
-}
-INDUCTOR_SHARES = (1.0, 0.4, 0.1)
+} | {f"inductor={share}": "torch.compile" for share in (1.0, 0.4, 0.1)}
 STYLES = {
     "Eager": ("black", "*"),
     "Checkpointing": ("tab:gray", "s"),
@@ -108,13 +107,12 @@ def _draw(points: dict[str, list[Point]], picture: Path) -> None:
     figure.savefig(picture, dpi=130)
 
 
-def show_curves(workloads: Sequence[str], rounds: int, picture: Path) -> None:
+def show_curves(workloads: Sequence[str], peers: Sequence[str], rounds: int, picture: Path) -> None:
     points = show_targets(workloads, rounds)
-    peers = PEERS | {f"inductor={share}": "torch.compile" for share in INDUCTOR_SHARES}
     header("At each peer's peak", "Peak", "Peer", "refleet, exact=False")
     for name in workloads:
-        for peer, family in peers.items():
+        for peer in peers:
             # One sequence cannot be split, and batch norm would compute something else.
             if peer != "micro-batches" or name not in ("llama-4096", "resnet50"):
-                points[name] += _against(name, peer, family, max(rounds // 3, 6))
+                points[name] += _against(name, peer, PEERS[peer], max(rounds // 3, 6))
     _draw(points, picture)

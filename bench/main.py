@@ -91,6 +91,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=curves.TARGETS, default=WORKLOADS)
     parser.add_argument("--tables", nargs="+", choices=("budgets", *tables), default=tables)
+    parser.add_argument("--peers", nargs="+", choices=curves.PEERS, default=list(curves.PEERS))
     parser.add_argument("--rounds", type=int, default=21, help="timed steps of each way")
     parser.add_argument("--budget", type=int, metavar="MIB", help="default: checkpointing's peak")
     parser.add_argument("--device", default="cpu", help="others than cpu have one table only")
@@ -113,7 +114,7 @@ def main() -> None:
         if {"resident", "start-up"} & set(options.tables)
     }
     if "curves" in options.tables:
-        curves.show_curves(options.workloads, options.rounds, options.picture)
+        curves.show_curves(options.workloads, options.peers, options.rounds, options.picture)
     elif "budgets" in options.tables:
         curves.show_targets(options.workloads, options.rounds)
     if "planner" in options.tables:

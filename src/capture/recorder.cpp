@@ -95,7 +95,7 @@ Recorder::Recorder(Program& program, const StepFunction& function, MemoryMeter& 
       buffers_(program),
       draws_(program),
       rehearsal_(earlier),
-      sketcher_(program, wide_bytes),
+      sketcher_(program, wide_bytes, /*is_timed=*/earlier == nullptr),
       stand_ins_(program, buffers_, keep_real, rehearsal_, sketcher_),
       leaves_(function, [this](const at::Tensor& leaf, const at::Tensor& gradient) {
         noting_refusal([&] { record_gradient(leaf, gradient); });

@@ -80,10 +80,10 @@ c10::DimVector slab_sizes(const Op& op, const Axes& axes, std::int64_t most_byte
 
 }  // namespace
 
-Sketcher::Sketcher(const Program& program, std::int64_t wide_bytes)
+Sketcher::Sketcher(const Program& program, std::int64_t wide_bytes, bool is_timed)
     : program_(program),
       wide_bytes_(wide_bytes),
-      prober_(program, {}, kUnlimitedBytes, kUnlimitedBytes) {}
+      prober_(program, {}, kUnlimitedBytes, kUnlimitedBytes, is_timed) {}
 
 bool Sketcher::sketch(Op& op, torch::jit::Stack& stack) {
   const auto& returns = op.handle->schema().returns();

@@ -16,8 +16,8 @@ namespace refleet::detail {
 /// capture must start again, without sketching, if the step's code looks at any of it.
 class Sketcher {
  public:
-  /// Results of more than `wide_bytes` are wide.
-  Sketcher(const Program& program, std::int64_t wide_bytes);
+  /// Results of more than `wide_bytes` are wide. `is_timed` says that a plan will use the times.
+  Sketcher(const Program& program, std::int64_t wide_bytes, bool is_timed);
 
   /// If the op has a wide result or a hollow operand, and can be sketched, replaces its arguments
   /// on the stack with its results and returns true.

@@ -3,6 +3,7 @@
 #include <refleet/budget.h>
 #include <refleet/errors.h>
 
+#include <algorithm>
 #include <cmath>
 #include <format>
 #include <iostream>
@@ -22,8 +23,10 @@ namespace planner = detail::plan;
 using detail::BudgetRule;
 using nlohmann::ordered_json;
 
-/// Nobody waits on a training step here.
-constexpr double kEffort = 3;
+/// Nobody waits on a training step here, so a small graph gets a longer search.
+double effort_for(const planner::Graph& graph) {
+  return std::clamp(1000.0 / static_cast<double>(graph.nodes.size() + 1), 1.0, 3.0);
+}
 
 /// Nothing for "min".
 std::optional<planner::Bytes> budget_in_bytes(const BudgetRule& rule, planner::Bytes plain_peak) {
@@ -55,9 +58,9 @@ void plan(const PlanOptions& options) {
   const GraphFile file = read_graph_file(options.graph);
   const planner::Simulation plain = planner::validate(file.graph, planner::given_order(file.graph));
   const std::optional<planner::Bytes> budget = budget_in_bytes(rule, plain.peak);
-  planner::Plan found = budget
-                            ? planner::fit_budget(file.graph, *budget, {.effort = kEffort})
-                            : planner::minimize_peak(file.graph, plain.cost, {.effort = kEffort});
+  const planner::SearchOptions search{.effort = effort_for(file.graph)};
+  planner::Plan found = budget ? planner::fit_budget(file.graph, *budget, search)
+                               : planner::minimize_peak(file.graph, plain.cost, search);
   if (budget && found.peak > *budget) {
     throw BudgetError(std::format("no schedule fits the budget of {}. The smallest peak found is "
                                   "{}; raise the budget to that.",

@@ -330,11 +330,12 @@ class CompiledStep::Core {
     if (!cached.planned || !cached.planned->suits(*inputs)) {
       const std::optional<std::int64_t> budget = budget_for(cached.capture);
       const DistributedStrategy& strategy = options_.strategy;
+      const Timing worthwhile = cache_.plans().empty() ? Timing::kCareful : Timing::kQuick;
       const PassOptions passes{
           .recompute = strategy.recompute ? strategy.recompute_configs : RecomputeConfigs(),
           .optimizes = !strategy.without_graph_optimization,
           .exact = options_.exact,
-          .retimes = budget != kUnlimitedBytes,
+          .timing = budget == kUnlimitedBytes ? Timing::kAsCaptured : worthwhile,
           .weight_of_input = training_.weights_of(*inputs)};
       // Passes run the ops that they make, to measure them.
       const auto meter = MemoryMeter::start(program.device, capture_allowance());

@@ -68,7 +68,8 @@ class Chooser {
         budget_(budget),
         options_{.weight_of_input = passes.weight_of_input, .reuses_buffers = passes.optimizes},
         earlier_(earlier),
-        prober_(captured, inputs, budget.value_or(0), most_probed_bytes),
+        prober_(captured, inputs, budget.value_or(0), most_probed_bytes,
+                passes.timing == Timing::kCareful),
         variants_(captured, passes, prober_) {
     const plan::Graph plain = PlanProblem(variants_.plain(), inputs, options_).graph();
     plain_seconds_ = plan::validated(plain, plan::given_order(plain)).cost;
@@ -121,8 +122,7 @@ class Chooser {
     if (!program) {
       return std::nullopt;
     }
-    PlannedProgram planned{
-        .program = std::move(*program), .form = form, .plain_seconds = plain_seconds_};
+    PlannedProgram planned{.program = std::move(*program), .plain_seconds = plain_seconds_};
     planned.graph = PlanProblem(planned.program, inputs_, options_).graph();
     planned.plan = plan::validated(planned.graph, plan::given_order(planned.graph));
     return planned;

@@ -30,8 +30,6 @@ struct PlannedProgram {
   Source source;
   /// The captured program after every pass.
   Program program;
-  /// One of Variants'.
-  int form = Variants::kFastest;
   Schedule schedule;
   /// The planner's view, from which a like program's search can start.
   plan::Graph graph;

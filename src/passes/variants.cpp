@@ -8,6 +8,7 @@
 #include "passes/fuse_elementwise.h"
 #include "passes/mark_segments.h"
 #include "passes/pack_masks.h"
+#include "passes/retime.h"
 #include "passes/split_attention.h"
 #include "passes/split_ops.h"
 #include "passes/tile.h"
@@ -40,11 +41,13 @@ Variants::Variants(Program captured, const PassOptions& passes, Prober& prober)
     : passes_(passes), prober_(prober), plain_(std::move(captured)) {
   mark_segments(plain_, passes.recompute);
   defer_gradients(plain_);
-  // On the CPU, a captured call's time includes generating its kernel.
-  for (Op& op : plain_.ops) {
-    if (op.name.starts_with("aten::convolution") && plain_.device.is_cpu() && passes.retimes) {
-      op.seconds = std::min(op.seconds, prober.probe(op).seconds);
-    }
+  if (passes.timing == Timing::kCareful) {
+    retime(plain_, prober);
+  } else if (passes.timing == Timing::kQuick) {
+    retime_convolutions(plain_, prober);
+  }
+  for (const Value& value : plain_.values) {
+    widest_bytes_ = std::max(widest_bytes_, value.origin == Value::Origin::kOp ? value.bytes : 0);
   }
   cleaned_ = plain_;
   if (passes.optimizes) {
@@ -62,11 +65,7 @@ Variants::Variants(Program captured, const PassOptions& passes, Prober& prober)
 }
 
 std::int64_t Variants::wide_bytes(int form) const {
-  std::int64_t widest = 0;
-  for (const Value& value : plain_.values) {
-    widest = std::max(widest, value.origin == Value::Origin::kOp ? value.bytes : 0);
-  }
-  return std::max({widest >> form, floor_bytes_ / kWideValuesPerFloor, kSmallestWideBytes});
+  return std::max({widest_bytes_ >> form, floor_bytes_ / kWideValuesPerFloor, kSmallestWideBytes});
 }
 
 int Variants::finest() const {

@@ -17,13 +17,15 @@ namespace refleet::detail {
 /// A budget should hold about this many of the values that tiling leaves whole.
 inline constexpr std::int64_t kWideValuesPerBudget = 16;
 
+/// What ops' times are worth. A step's first plan can afford more than that for each new shape.
+enum class Timing : std::uint8_t { kAsCaptured, kQuick, kCareful };
+
 struct PassOptions {
   RecomputeConfigs recompute;
   /// False leaves out every rewrite that neither the marks nor the budget ask for.
   bool optimizes = true;
   bool exact = true;
-  /// Whether times are worth a second measurement.
-  bool retimes = true;
+  Timing timing = Timing::kCareful;
   /// As in ProblemOptions.
   std::vector<int> weight_of_input;
 };
@@ -57,6 +59,7 @@ class Variants {
   const PassOptions& passes_;
   Prober& prober_;
   std::int64_t floor_bytes_ = 0;
+  std::int64_t widest_bytes_ = 0;
   Program plain_;
   Program cleaned_;
   std::optional<Program> compact_;

@@ -18,10 +18,9 @@ constexpr double kLastResortCostRatio = 6;
 
 std::int64_t move_count(const Graph& graph, double effort) {
   constexpr double kMovesPerNode = 400;
-  constexpr double kMostMoves = 4e6;
-  const double moves =
-      std::min(kMovesPerNode * static_cast<double>(graph.nodes.size()), kMostMoves);
-  return static_cast<std::int64_t>(moves * effort);
+  constexpr double kMostMoves = 2e6;
+  return static_cast<std::int64_t>(
+      std::min(effort * kMovesPerNode * static_cast<double>(graph.nodes.size()), kMostMoves));
 }
 
 Plan search(const Graph& graph, const Schedule& start, const Annealing& settings) {

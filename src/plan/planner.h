@@ -8,7 +8,8 @@
 namespace refleet::detail::plan {
 
 struct SearchOptions {
-  /// Scales the number of moves. The search counts moves, not seconds, so that it repeats exactly.
+  /// Scales the number of moves, up to a limit. The search counts moves, not seconds, so that it
+  /// repeats exactly.
   double effort = 1;
   /// A schedule of a graph with the same structure, to refine instead of starting afresh.
   Schedule start{};

@@ -1,6 +1,7 @@
 #include "program/prober.h"
 
 #include <algorithm>
+#include <bit>
 #include <chrono>
 #include <limits>
 
@@ -13,6 +14,7 @@ namespace {
 /// A first run loads the kernel and faults its memory in, which matters less to a long one.
 constexpr int kMostRuns = 3;
 constexpr double kEnoughSeconds = 5e-3;
+constexpr unsigned kAsksBeforeRetiming = 4;
 
 at::Tensor ones(c10::Device device, Geometry geometry) {
   geometry.offset = 0;
@@ -29,8 +31,11 @@ bool writes_first(const Op& op) {
 }  // namespace
 
 Prober::Prober(const Program& program, std::span<const at::Tensor> inputs,
-               std::int64_t resident_bytes, std::int64_t most_bytes)
-    : device_(program.device), resident_bytes_(resident_bytes), most_bytes_(most_bytes) {
+               std::int64_t resident_bytes, std::int64_t most_bytes, bool is_careful)
+    : device_(program.device),
+      resident_bytes_(resident_bytes),
+      most_bytes_(most_bytes),
+      is_careful_(is_careful) {
   for (std::size_t index = 0; index < inputs.size(); ++index) {
     if (inputs[index].storage().data() != nullptr) {
       inputs_[program.inputs[index].value] = inputs[index].storage();
@@ -47,14 +52,21 @@ Probe Prober::probe(const Op& op) {
   }
   const auto [first, last] = known_.equal_range(key);
   auto found = std::find_if(first, last,
-                            [&](const auto& entry) { return same_call(entry.second.first, call); });
+                            [&](const auto& entry) { return same_call(entry.second.call, call); });
   if (found == last) {
-    found = known_.emplace(key, std::pair(std::move(call), run(op)));
+    // A device's first run also leaves workspaces behind.
+    const Probe fresh = run(op, /*needs_warming=*/is_careful_ || !device_.is_cpu());
+    found = known_.emplace(key, Known{.call = std::move(call), .probe = fresh});
   }
-  return found->second.second;
+  Known& known = found->second;
+  // One unlucky timing would count once for each of the call's tiles and layers.
+  if (++known.asked >= kAsksBeforeRetiming && std::has_single_bit(known.asked) && is_careful_) {
+    known.probe.seconds = std::min(known.probe.seconds, run(op, /*needs_warming=*/false).seconds);
+  }
+  return known.probe;
 }
 
-Probe Prober::run(const Op& op) const {
+Probe Prober::run(const Op& op, bool needs_warming) {
   const KernelScope kernels;
   const auto meter = MemoryMeter::start(device_, resident_bytes_);
   torch::jit::Stack arguments = copy_arguments(op.arguments, op.operands);
@@ -68,8 +80,7 @@ Probe Prober::run(const Op& op) const {
                                                : make_tensor(input->second, operand.ref.geometry));
   }
   Probe probe{.seconds = std::numeric_limits<double>::infinity()};
-  // A device's first run also leaves workspaces behind.
-  const int fewest_runs = device_.is_cpu() ? 1 : 2;
+  const int fewest_runs = needs_warming ? 2 : 1;
   for (int run = 0; run < fewest_runs || (run < kMostRuns && run * probe.seconds < kEnoughSeconds);
        ++run) {
     torch::jit::Stack stack = arguments;
@@ -90,6 +101,10 @@ Probe Prober::run(const Op& op) const {
                   .device = tensor.device()};
       }
     });
+  }
+  if (is_careful_ && device_.is_cpu()) {
+    arguments.clear();
+    probe.seconds = gauge_.at_first_speed(probe.seconds);
   }
   return probe;
 }

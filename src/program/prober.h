@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "program/program.h"
+#include "program/speed_gauge.h"
 
 namespace refleet::detail {
 
@@ -26,14 +27,15 @@ struct Probe {
   std::int64_t temporary_bytes = 0;
 };
 
-/// Calls that look alike run once. The op draws nothing, and writes at most its first operand.
-/// Operands that are no inputs of the program hold ones.
+/// Calls that look alike share their runs. The op draws nothing, and writes at most its first
+/// operand. Operands that are no inputs of the program hold ones.
 class Prober {
  public:
   /// `resident_bytes` is as for a MemoryMeter. measure() leaves an op as it is if its tensors take
-  /// more than `most_bytes`.
+  /// more than `most_bytes`. A careful prober never trusts a kernel's first run, and its times do
+  /// not follow the processor's changes of speed.
   Prober(const Program& program, std::span<const at::Tensor> inputs, std::int64_t resident_bytes,
-         std::int64_t most_bytes);
+         std::int64_t most_bytes, bool is_careful = false);
 
   Probe probe(const Op& op);
   /// Gives the op new results and its measurements, and returns the first result.
@@ -42,13 +44,21 @@ class Prober {
   void measure(Op& op);
 
  private:
-  [[nodiscard]] Probe run(const Op& op) const;
+  struct Known {
+    Op call;
+    Probe probe;
+    unsigned asked = 0;
+  };
+
+  Probe run(const Op& op, bool needs_warming);
 
   c10::Device device_;
   std::int64_t resident_bytes_;
   std::int64_t most_bytes_;
+  bool is_careful_;
+  SpeedGauge gauge_;
   std::unordered_map<ValueId, c10::Storage> inputs_;
-  std::unordered_multimap<std::string, std::pair<Op, Probe>> known_;
+  std::unordered_multimap<std::string, Known> known_;
 };
 
 }  // namespace refleet::detail
