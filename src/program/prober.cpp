@@ -7,6 +7,7 @@
 
 #include "program/comparison.h"
 #include "runtime/memory_meter.h"
+#include "runtime/op_traits.h"
 
 namespace refleet::detail {
 namespace {
@@ -72,7 +73,7 @@ Probe Prober::run(const Op& op, bool needs_warming) {
   torch::jit::Stack arguments = copy_arguments(op.arguments, op.operands);
   for (const Operand& operand : op.operands) {
     const auto input = inputs_.find(operand.ref.value);
-    const bool is_written = writes_first(op) && operand.argument == 0;
+    const bool is_written = writes_argument(*op.handle, op.arguments, operand.argument);
     set_operand(
         arguments, operand,
         operand.ref.value == kNone ? make_dataless_tensor(operand.device, operand.ref.geometry)

@@ -27,8 +27,8 @@ struct Probe {
   std::int64_t temporary_bytes = 0;
 };
 
-/// Calls that look alike share their runs. The op draws nothing, and writes at most its first
-/// operand. Operands that are no inputs of the program hold ones.
+/// Calls that look alike share their runs. The op draws nothing. Operands that it writes, or that
+/// are no inputs of the program, hold ones.
 class Prober {
  public:
   /// `resident_bytes` is as for a MemoryMeter. measure() leaves an op as it is if its tensors take
@@ -38,7 +38,8 @@ class Prober {
          std::int64_t most_bytes, bool is_careful = false);
 
   Probe probe(const Op& op);
-  /// Gives the op new results and its measurements, and returns the first result.
+  /// Gives the op new results and its measurements, and returns the first result. It writes at
+  /// most its first operand.
   TensorRef complete(Program& program, Op& op);
   /// For an op that has its results.
   void measure(Op& op);
