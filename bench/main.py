@@ -46,6 +46,23 @@ def compare_speed_on_device(name: str, device: str, budget_mib: int | None, roun
     row(name, *cells)
 
 
+def compare_scopes(name: str, rounds: int) -> None:
+    """memory_budget() with room to spare, and at the peaks of two amounts of checkpointing."""
+    budgets = {peer: resident_peak(name, peer) for peer in ("half", "checkpoint")}
+    ours = {peer: f"scope={budget}" for peer, budget in budgets.items()}
+    ways = dict.fromkeys(["eager", "scope=1TiB", *budgets, *ours.values()])
+    found = measure(KEEPING_MALLOC, "times", name, rounds, *ways)
+    seconds = found["seconds"]
+    cells = [paired_ratio(seconds["scope=1TiB"], seconds["eager"])]
+    for peer, way in ours.items():
+        cells += [
+            f"{budgets[peer] / MIB:.0f} MiB, {paired_ratio(seconds[peer], seconds['eager'])}",
+            f"{found['reports'][way]['peak'] / MIB:.0f} MiB, "
+            + paired_ratio(seconds[way], seconds["eager"]),
+        ]
+    row(name, *cells)
+
+
 def compare_by_hand(name: str, rounds: int) -> None:
     ways = [way + mode for mode in MODES for way in ("checkpoint", "recompute")]
     seconds = measure(KEEPING_MALLOC, "times", name, rounds, *ways)["seconds"]
@@ -87,7 +104,7 @@ def show_start_up(name: str, budget: str) -> None:
 
 
 def main() -> None:
-    tables = ("curves", "planner", "resident", "start-up", "by-hand", *strategies.TABLES)
+    tables = ("curves", "scopes", "planner", "resident", "start-up", "by-hand", *strategies.TABLES)
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=curves.TARGETS, default=WORKLOADS)
     parser.add_argument("--tables", nargs="+", choices=("budgets", *tables), default=tables)
@@ -117,6 +134,10 @@ def main() -> None:
         curves.show_curves(options.workloads, options.peers, options.rounds, options.picture)
     elif "budgets" in options.tables:
         curves.show_targets(options.workloads, options.rounds)
+    if "scopes" in options.tables:
+        header("memory_budget", "Ample", "Half the blocks", "Ours", "Every block", "Ours")
+        for name in options.workloads:
+            compare_scopes(name, options.rounds)
     if "planner" in options.tables:
         if options.graphs:
             planner.show_gaps(options.graphs)

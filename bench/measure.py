@@ -13,7 +13,7 @@ import torch
 
 import refleet
 import workloads
-from ways import BY_HAND, make_step
+from ways import BY_HAND, InScope, make_step
 
 # Two capture, and the third fills the arena.
 WARM_STEPS = 3
@@ -39,6 +39,7 @@ class Runner:
         self._steps_taken = 0
         self._step = make_step(self.workload, way)
         self.compiled = self._step if isinstance(self._step, refleet.Step) else None
+        self.reporter = self._step.budget if isinstance(self._step, InScope) else self.compiled
 
     def step(self, batch: workloads.Batch | None = None) -> float:
         """Returns the seconds taken. It starts, and ends, with no gradients."""
@@ -77,7 +78,7 @@ def peak(name: str, way: str) -> dict[str, int]:
 def times(name: str, rounds: str, *ways: str) -> dict[str, object]:
     runners = [(way, Runner(name, way)) for way in ways]
     seconds = _interleave(runners, int(rounds))
-    reports = {way: runner.compiled.report() for way, runner in runners if runner.compiled}
+    reports = {way: runner.reporter.report() for way, runner in runners if runner.reporter}
     return {
         "seconds": seconds,
         "reports": {

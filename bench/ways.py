@@ -1,5 +1,6 @@
 """The ways to run a workload's step: PyTorch's own, and refleet's."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -41,9 +42,19 @@ def _in_micro_batches(workload: Workload, *batch: torch.Tensor) -> None:
         torch.autograd.backward(workload.loss(*part) / MICRO_BATCHES)
 
 
+@dataclasses.dataclass(frozen=True)
+class InScope:
+    loss: Callable[..., torch.Tensor]
+    budget: refleet.MemoryBudget
+
+    def __call__(self, *batch: torch.Tensor) -> None:
+        with self.budget:
+            torch.autograd.backward(self.loss(*batch))
+
+
 def make_step(workload: Workload, way: str) -> Callable[..., object]:
     """`way` is "eager", one of BY_HAND, "half", "selective", "micro-batches", "inductor=SHARE",
-    "inexact=BUDGET", or a budget."""
+    "scope=BUDGET", "inexact=BUDGET", or a budget."""
     kind, _, setting = way.partition("=")
     loss = workload.loss
     if kind in BY_HAND:
@@ -57,6 +68,8 @@ def make_step(workload: Workload, way: str) -> Callable[..., object]:
         _wrap(workload.blocks, functools.partial(BY_HAND["checkpoint"], context_fn=contexts))
     elif kind == "micro-batches":
         return functools.partial(_in_micro_batches, workload)
+    elif kind == "scope":
+        return InScope(loss, refleet.memory_budget(setting))
     elif kind == "inductor":
         loss = torch.compile(loss)
         from torch._functorch import config

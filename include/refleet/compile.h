@@ -90,7 +90,7 @@ class Step {
         core_(std::make_unique<detail::CompiledStep>(options)) {}
 
   /// As `loss_fn(arguments...)` and then backward(): gradients accumulate in grad(). Returns what
-  /// loss_fn returns, detached. Throws BudgetError or CaptureError with nothing changed.
+  /// loss_fn returns, detached. Throws BudgetError, or with no fallback CaptureError.
   template <typename... Arguments>
   auto operator()(const Arguments&... arguments) {
     return weighted(1, arguments...);
@@ -100,17 +100,22 @@ class Step {
   template <typename... Arguments>
   auto weighted(double weight, const Arguments&... arguments) {
     detail::BoundFunction<Function, std::decay_t<const Arguments>...> bound(loss_fn_, arguments...);
-    return bound.rebuild(core_->run(bound.describe(models_), bound, weight));
+    const detail::StepCall call = bound.describe(models_);
+    detail::Returned returned;
+    if (!as_program(bound, [&] { returned = core_->run(call, bound, weight); })) {
+      returned = core_->run_eagerly(call.arguments, bound, weight);
+    }
+    return bound.rebuild(returned);
   }
 
   /// Captures and plans for these arguments, and changes nothing.
   template <typename... Arguments>
   void prepare(const Arguments&... arguments) {
     detail::BoundFunction<Function, std::decay_t<const Arguments>...> bound(loss_fn_, arguments...);
-    core_->prepare(bound.describe(models_), bound);
+    as_program(bound, [&] { core_->prepare(bound.describe(models_), bound); });
   }
 
-  /// Forgets every program.
+  /// Forgets every program, and that it has fallen back.
   void reset() { core_->reset(); }
 
   /// For the latest call.
@@ -119,6 +124,23 @@ class Step {
   [[nodiscard]] std::string program() const { return core_->program(); }
 
  private:
+  /// False if the step has fallen back, now or before.
+  template <typename Action>
+  bool as_program(const detail::FrontEnd& front_end, const Action& action) {
+    if (core_->has_fallen_back()) {
+      return false;
+    }
+    try {
+      action();
+      return true;
+    } catch (const CaptureError& error) {
+      if (!core_->fall_back(error.what(), front_end)) {
+        throw;
+      }
+      return false;
+    }
+  }
+
   Function loss_fn_;
   detail::Models models_;
   std::unique_ptr<detail::CompiledStep> core_;

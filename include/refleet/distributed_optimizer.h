@@ -3,6 +3,7 @@
 #include <refleet/detail/models.h>
 #include <refleet/group.h>
 #include <refleet/options.h>
+#include <refleet/report.h>
 #include <refleet/stats.h>
 #include <refleet/strategy.h>
 #include <torch/optim/optimizer.h>
@@ -35,7 +36,7 @@ class DistributedOptimizer final : public torch::optim::Optimizer {
   DistributedOptimizer(DistributedOptimizer&& other) noexcept;
   ~DistributedOptimizer() override;
 
-  /// Run forward while the result lives: it applies `amp` and `enable_offload`.
+  /// Run forward while the result lives: it applies `amp`, `memory_budget` and `enable_offload`.
   [[nodiscard]] std::shared_ptr<void> autocast() const;
   /// One micro-batch. An update averages over its micro-batches on all ranks by `weight`, such as
   /// the number of tokens that each mean loss is over. After the last, grad() is final.
@@ -59,6 +60,8 @@ class DistributedOptimizer final : public torch::optim::Optimizer {
   /// The switches that are on but have nothing to do, each with the reason.
   [[nodiscard]] std::map<std::string, std::string> inactive() const;
   [[nodiscard]] OptimizerStats stats() const;
+  /// Of the latest eager step under the strategy's `memory_budget`.
+  [[nodiscard]] Report report() const;
 
   /// The wrapped optimizer's. They throw if the strategy has state of its own.
   void save(torch::serialize::OutputArchive& archive) const override;

@@ -6,7 +6,7 @@
 
 namespace refleet {
 
-/// No plan was found that fits the budget. Nothing has been changed.
+/// The step does not fit the budget. A program has changed nothing; eager code has run to its end.
 class BudgetError : public std::runtime_error {
  public:
   BudgetError(const std::string& message, std::int64_t smallest)

@@ -30,7 +30,7 @@ struct OptimizerHandle {
 
 struct CompileOptions {
   Budget memory_budget{};
-  /// False allows plans whose rounding differs from the plain step's. None does so yet.
+  /// False allows tiling, whose rounding differs from the plain step's.
   bool exact = true;
   /// Only for a step with no optimizer, which would bring its own.
   DistributedStrategy strategy{};
@@ -39,8 +39,8 @@ struct CompileOptions {
   /// A program's second step captures again and must find the same ops and constants. This repeats
   /// that check every so many steps.
   std::optional<std::int64_t> verify_every{};
-  /// False asks for a CaptureError when the step cannot be captured. True gives one as well, as
-  /// there is nothing to fall back to yet.
+  /// A step that cannot be captured runs under memory_budget() instead, with one warning. False
+  /// asks for a CaptureError.
   bool fallback = true;
 };
 

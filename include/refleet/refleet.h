@@ -6,6 +6,7 @@
 #include <refleet/distributed_optimizer.h>  // IWYU pragma: export
 #include <refleet/errors.h>                 // IWYU pragma: export
 #include <refleet/group.h>                  // IWYU pragma: export
+#include <refleet/memory_budget.h>          // IWYU pragma: export
 #include <refleet/optimizers.h>             // IWYU pragma: export
 #include <refleet/options.h>                // IWYU pragma: export
 #include <refleet/recompute.h>              // IWYU pragma: export

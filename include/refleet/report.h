@@ -9,15 +9,15 @@
 
 namespace refleet {
 namespace detail {
-struct PlannedProgram;
+class PlanSummary;
 }
 
-/// The plan of a compiled step, for the inputs that it saw last. Bytes count what the step holds
-/// above what exists between steps.
+/// The latest plan of a compiled step, or the latest step under a memory budget. Bytes count what
+/// the step holds above what exists between steps.
 struct Report {
   /// Empty with no budget, and with "min".
   std::optional<std::int64_t> budget_bytes;
-  /// Predicted, for the plan and for the plain step.
+  /// Predicted, for the plan and for the plain step. With no program, both come from the run.
   std::int64_t peak_bytes = 0;
   std::int64_t plain_peak_bytes = 0;
   /// Measured at the allocator, over the latest capture and the latest run (0 before the first).
@@ -30,7 +30,7 @@ struct Report {
   /// For people: what is recomputed, and what holds the peak.
   std::string details;
   /// Not a public interface.
-  std::shared_ptr<const detail::PlannedProgram> plan;
+  std::shared_ptr<const detail::PlanSummary> plan;
 
   /// One self-contained page. It plans other budgets for it, which takes some seconds.
   void save_html(const std::filesystem::path& path) const;

@@ -8,6 +8,7 @@ from refleet._distributed_optimizer import (
 )
 from refleet._errors import BudgetError, CaptureError
 from refleet._group import Group, init
+from refleet._memory_budget import MemoryBudget, memory_budget
 from refleet._native import Report, is_recomputing
 from refleet._optimizers import Lamb, Lars
 from refleet._recompute import (
@@ -27,6 +28,7 @@ __all__ = [
     "Group",
     "Lamb",
     "Lars",
+    "MemoryBudget",
     "OptimizerStats",
     "Report",
     "Step",
@@ -36,6 +38,7 @@ __all__ = [
     "get_rng_state_tracker",
     "init",
     "is_recomputing",
+    "memory_budget",
     "recompute",
     "recompute_hybrid",
     "recompute_sequential",

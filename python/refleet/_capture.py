@@ -1,8 +1,6 @@
-"""Runs the user's loss function when the core asks for a capture."""
+"""Runs the user's loss function when the core asks for a capture, or for an eager step."""
 
 import dataclasses
-import functools
-import sys
 import traceback
 import types
 from collections.abc import Callable
@@ -13,9 +11,8 @@ import torch
 
 from refleet import _changes, _foreign_random, _trees, _user_code
 from refleet._errors import refusal
+from refleet._front_end import FrontEnd
 from refleet._survey import Survey
-
-_MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +23,7 @@ class Layout:
     assignments: list[_changes.Assignment]
 
 
-class Capture:
+class Capture(FrontEnd):
     """The Python half of the core's StepFunction, for one call of a step."""
 
     def __init__(
@@ -37,9 +34,9 @@ class Capture:
         survey: Survey,
         marking: Callable[[], AbstractContextManager[None]],
     ) -> None:
+        super().__init__(models)
         self._marking = marking
         self._loss_fn = loss_fn
-        self._models = models
         self._arguments = arguments
         self._survey = survey
         self._result: Any = None
@@ -55,13 +52,7 @@ class Capture:
         )
         with self._marking():
             result = self._result = self._loss_fn(*args, **kwargs)
-        loss = result[0] if isinstance(result, tuple | list) and result else result
-        if not isinstance(loss, torch.Tensor):
-            raise TypeError(
-                "the loss function must return the loss as a tensor, or a tuple that starts with "
-                f"it, but the loss is of type {type(loss).__name__}"
-            )
-        return loss
+        return _loss_in(result)
 
     def backward(self, loss: torch.Tensor) -> None:
         torch.autograd.backward(loss)
@@ -91,25 +82,6 @@ class Capture:
     def warn(self, message: str) -> None:
         self.warnings.append(message)
 
-    def location(self) -> str:
-        return _user_code.innermost_line(traceback.walk_stack(sys._getframe(1)))
-
-    def module(self) -> str:
-        for frame, _ in traceback.walk_stack(sys._getframe(1)):
-            if frame.f_code is _MODULE_CALL and (
-                name := self._module_names.get(id(frame.f_locals["self"]))
-            ):
-                return name
-        return ""
-
-    @functools.cached_property
-    def _module_names(self) -> dict[int, str]:
-        return {
-            id(module): name or type(module).__name__
-            for model in self._models
-            for name, module in model.named_modules()
-        }
-
     def location_of(self, trace: types.TracebackType) -> str:
         return _user_code.innermost_line(reversed(list(traceback.walk_tb(trace))))
 
@@ -121,6 +93,43 @@ class Capture:
         changes = snapshot.undo()
         self.unrepeated += [change for change in changes if not change.is_repeated]
         return changes, states.restore()
+
+
+class EagerCall(FrontEnd):
+    """The same for a step that has fallen back: the user's code runs, and nothing is undone."""
+
+    def __init__(
+        self, loss_fn: Callable[..., Any], models: list[torch.nn.Module], arguments: Any
+    ) -> None:
+        super().__init__(models)
+        self._loss_fn = loss_fn
+        self._arguments = arguments
+        self._result: Any = None
+
+    def forward(self, tensors: list[torch.Tensor]) -> torch.Tensor:
+        args, kwargs = self._arguments
+        self._result = self._loss_fn(*args, **kwargs)
+        return _loss_in(self._result)
+
+    def backward(self, loss: torch.Tensor) -> None:
+        torch.autograd.backward(loss)
+
+    def finish(self) -> tuple[list[torch.Tensor], Any, str]:
+        outputs: list[torch.Tensor] = []
+        return outputs, _trees.take_tensors(self._result, outputs), ""
+
+    def abandon(self) -> None:
+        self._result = None
+
+
+def _loss_in(result: Any) -> torch.Tensor:
+    loss = result[0] if isinstance(result, tuple | list) and result else result
+    if not isinstance(loss, torch.Tensor):
+        raise TypeError(
+            "the loss function must return the loss as a tensor, or a tuple that starts with "
+            f"it, but the loss is of type {type(loss).__name__}"
+        )
+    return loss
 
 
 def _refuse_result(value: object) -> None:

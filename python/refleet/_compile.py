@@ -10,9 +10,9 @@ from typing import Any, Generic, ParamSpec, SupportsFloat, TypeVar, cast
 import torch
 
 from refleet import _changes, _checkpoints, _native, _trees
-from refleet._capture import Capture, Layout
+from refleet._capture import Capture, EagerCall, Layout
 from refleet._distributed_optimizer import DistributedOptimizer, note_step
-from refleet._errors import refusal
+from refleet._errors import CaptureError, refusal
 from refleet._models import as_list
 from refleet._strategy import DistributedStrategy, budget_text, to_native
 from refleet._survey import CALLED_BY_TORCH, Survey
@@ -62,7 +62,7 @@ class Step(Generic[P, R]):
 
         Raises:
             BudgetError: No plan fits.
-            CaptureError: The step cannot run as a program.
+            CaptureError: The step cannot run as a program, and may not fall back.
         """
         return cast(R, self._enter((args, kwargs), weight=1))
 
@@ -75,7 +75,7 @@ class Step(Generic[P, R]):
         self._enter((args, kwargs), weight=None)
 
     def reset(self) -> None:
-        """Forgets every program."""
+        """Forgets every program, and that it has fallen back."""
         with self._lock:
             self._core.reset()
             self._keys.clear()
@@ -92,6 +92,21 @@ class Step(Generic[P, R]):
 
     def _enter(self, arguments: Any, weight: float | None) -> Any:
         """With no weight, only prepares."""
+        eager = EagerCall(self._loss_fn, self._models, arguments)
+        if not self._core.has_fallen_back():
+            try:
+                return self._run_program(arguments, weight)
+            except CaptureError as error:
+                if not self._core.fall_back(str(error), eager):
+                    raise
+        if weight is None:
+            return None
+        outputs, template = self._core.run_eagerly(eager, weight)
+        if self._optimizer is not None:
+            note_step(self._optimizer)
+        return _trees.fill(template, outputs)
+
+    def _run_program(self, arguments: Any, weight: float | None) -> Any:
         tensors: list[torch.Tensor] = []
         shape: list[object] = []
         others: list[Any] = []
@@ -113,7 +128,7 @@ class Step(Generic[P, R]):
             if self._warn_of_unrepeated(capture) and not self._changed_attribute:
                 self._keys.setdefault((*shape, *self._survey(others).tokens), key)
         for message in capture.warnings:
-            warnings.warn(message, RuntimeWarning, stacklevel=3)
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
         return result
 
     def _survey(self, arguments: list[Any]) -> Survey:
@@ -207,8 +222,8 @@ def compile(
         optimizer: From `distributed_optimizer`. Each call of the step then ends in its `step`.
         verify_every: A program's second step captures again and must find the same ops and
             constants. This repeats that check every so many steps.
-        fallback: False asks for a CaptureError when the step cannot be captured. True gives one as
-            well, as there is nothing to fall back to yet.
+        fallback: A step that cannot be captured runs under `memory_budget` instead, with one
+            warning. False asks for a CaptureError.
     """
     if not callable(loss_fn):
         raise TypeError(f"loss_fn must be callable, not {type(loss_fn).__name__}")

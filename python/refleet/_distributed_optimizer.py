@@ -68,7 +68,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     @contextlib.contextmanager
     def autocast(self) -> Iterator[None]:
-        """Run forward inside it: it applies `amp` and `enable_offload`."""
+        """Run forward inside it: it applies `amp`, `memory_budget` and `enable_offload`."""
         with contextlib.closing(self._core.enter_forward()):
             yield
 
@@ -134,6 +134,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def stats(self) -> OptimizerStats:
         """The counters as they are now."""
         return OptimizerStats(*self._core.stats())
+
+    def report(self) -> _native.Report:
+        """Of the latest eager step under the strategy's `memory_budget`."""
+        return self._core.report()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Its parameters get rank 0's values, so every rank must call it."""

@@ -2,7 +2,9 @@
 
 
 class BudgetError(RuntimeError):
-    """No plan was found that fits the budget. Nothing has been changed.
+    """The step does not fit the budget.
+
+    A program has changed nothing; eager code has run to its end.
 
     Attributes:
         smallest_bytes: A budget that does fit.

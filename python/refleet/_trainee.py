@@ -1,12 +1,12 @@
 """The user's optimizer and model, as the core wants them."""
 
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from refleet import _native
+from refleet._front_end import FrontEnd
 
 _KINDS = {
     torch.optim.SGD: _native.OptimizerKind.SGD,
@@ -18,10 +18,11 @@ _UNUSUAL_SETTINGS = ("dampening", "amsgrad", "maximize", "differentiable")
 _OwnTensors = Callable[[torch.nn.Module], Iterable[tuple[str, torch.Tensor]]]
 
 
-class Trainee:
+class Trainee(FrontEnd):
     """The Python half of the core's Trainee."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, models: list[torch.nn.Module]) -> None:
+        super().__init__(models)
         self.optimizer = optimizer
         self.name = type(optimizer).__name__
         # A subclass has an update of its own, which a strategy must not replace unasked.
@@ -56,9 +57,6 @@ class Trainee:
 
     def buffers(self) -> list[_native.NamedTensor]:
         return self._named(lambda module: module.named_buffers(recurse=False))
-
-    def warn(self, message: str) -> None:
-        warnings.warn(message, RuntimeWarning, stacklevel=4)
 
     def _describe(self, group: dict[str, Any]) -> _native.ParameterGroup:
         settings: dict[str, Any] = {}

@@ -26,22 +26,6 @@ namespace {
 constexpr int kMostAttemptsWithStandIns = 3;
 constexpr int kMostAttempts = 8;
 
-void require_trainable(const at::Tensor& loss) {
-  if (!loss.defined() || loss.numel() != 1) {
-    throw std::invalid_argument(std::format(
-        "the loss must be a scalar, but the step returned {}; reduce it with mean() or sum()",
-        loss.defined() ? Geometry::of(loss).type_name() : "an undefined tensor"));
-  }
-  if (!loss.requires_grad()) {
-    throw std::invalid_argument(
-        c10::GradMode::is_enabled()
-            ? "the loss does not require a gradient: it is detached, or every weight that it "
-              "depends on is frozen"
-            : "the loss does not require a gradient, because gradients are off; call the step "
-              "outside no_grad, or call the loss function itself to evaluate");
-  }
-}
-
 bool mentions(const std::exception& error, std::string_view text) {
   return std::string_view(error.what()).find(text) != std::string_view::npos;
 }
@@ -146,7 +130,7 @@ class Capturer {
     autograd.set_multithreading_enabled(false);
     const std::shared_ptr<void> packing =
         drop_saved_ ? function_.pack_saved_tensors(recorder.stand_ins().packer()) : nullptr;
-    const OpTap tap(recorder);
+    const OpTap tap(recorder, OpTap::Purpose::kCapture);
     const at::Tensor loss = function_.forward(arguments);
     require_trainable(loss);
     recorder.before_backward(loss);
@@ -188,6 +172,22 @@ class Capturer {
 };
 
 }  // namespace
+
+void require_trainable(const at::Tensor& loss) {
+  if (!loss.defined() || loss.numel() != 1) {
+    throw std::invalid_argument(std::format(
+        "the loss must be a scalar, but the step returned {}; reduce it with mean() or sum()",
+        loss.defined() ? Geometry::of(loss).type_name() : "an undefined tensor"));
+  }
+  if (!loss.requires_grad()) {
+    throw std::invalid_argument(
+        c10::GradMode::is_enabled()
+            ? "the loss does not require a gradient: it is detached, or every weight that it "
+              "depends on is frozen"
+            : "the loss does not require a gradient, because gradients are off; call the step "
+              "outside no_grad, or call the loss function itself to evaluate");
+  }
+}
 
 Capture capture(StepFunction& function, const CallInputs& inputs, const CaptureOptions& options) {
   // There is one tap, and one set of default generators to put back.

@@ -34,6 +34,9 @@ struct CaptureOptions {
   const Program* earlier = nullptr;
 };
 
+/// Throws std::invalid_argument for a loss that backward cannot start from.
+void require_trainable(const at::Tensor& loss);
+
 /// Runs forward and backward, and leaves tensors, gradients and generators as they were, also when
 /// it throws.
 Capture capture(StepFunction& function, const CallInputs& inputs, const CaptureOptions& options);

@@ -5,6 +5,8 @@
 
 #include <utility>
 
+#include "runtime/scope_names.h"
+
 namespace refleet::detail {
 namespace {
 
@@ -27,23 +29,14 @@ Marks::Current::~Current() {
   current_marks() = nullptr;
 }
 
-void Marks::enter_scope(const std::string& name) {
-  scopes_.push_back(scopes_.empty() ? name : scopes_.back() + "." + name);
-}
-
-void Marks::leave_scope() {
-  reach(std::move(scopes_.back()));
-  scopes_.pop_back();
-}
-
 void Marks::reach(std::string name) {
   program_.scope_ends.push_back(
       {.name = std::move(name), .ops_before = static_cast<OpId>(program_.ops.size())});
 }
 
 void Marks::stamp(Op& op) {
-  if (op.module.empty() && !scopes_.empty()) {
-    op.module = scopes_.back();
+  if (op.module.empty() && !scope_names().empty()) {
+    op.module = scope_names().back();
   }
   if (!op.in_backward) {
     modules_.try_emplace(at::sequence_number::peek(), op.module);

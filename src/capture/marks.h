@@ -31,8 +31,6 @@ class Marks {
   void leave_region() { region_ = --region_depth_ == 0 ? kNone : region_; }
   void enter_exclusion() { ++exclusion_depth_; }
   void leave_exclusion() { --exclusion_depth_; }
-  void enter_scope(const std::string& name);
-  void leave_scope();
   /// Notes that a scope or a module of this whole name has just ended.
   void reach(std::string name);
 
@@ -45,7 +43,6 @@ class Marks {
   int next_region_ = 0;
   int region_depth_ = 0;
   int exclusion_depth_ = 0;
-  std::vector<std::string> scopes_;
   /// By the sequence number that autograd was to give next.
   std::map<std::uint64_t, std::string> modules_;
 };

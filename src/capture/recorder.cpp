@@ -1,6 +1,5 @@
 #include "capture/recorder.h"
 
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/function.h>
 
@@ -11,6 +10,7 @@
 #include <utility>
 
 #include "capture/refusal.h"
+#include "program/op_call.h"
 #include "runtime/generators.h"
 #include "runtime/hollow.h"
 
@@ -19,12 +19,6 @@ namespace {
 
 /// Larger frozen tensors stay unsealed, as other threads may be reading a data set or a teacher.
 constexpr std::size_t kLargestSealedFrozenBytes = 64 << 10;
-
-/// Such a tensor has no memory worth following, and stays in the op as it is.
-bool is_literal(const at::Tensor& tensor) {
-  return !tensor.defined() || tensor.unsafeGetTensorImpl()->is_wrapped_number() ||
-         tensor._is_zerotensor();
-}
 
 void require_plain(const at::Tensor& tensor, const std::string& role) {
   if (const char* kind = unusual_kind(tensor)) {
@@ -42,30 +36,15 @@ void require_replayable(const Op& op, const OpTraits& traits,
     throw Refusal(op.name + " is a collective, which a capture would send once too often",
                   "Communicate outside the step");
   }
-  if (op.name == "aten::_cudnn_rnn" || op.name == "aten::_cudnn_init_dropout_state") {
+  if (traits.hides_state) {
     throw Refusal("cuDNN's recurrent layers keep a random state that a program cannot follow",
                   "Call the step under torch.backends.cudnn.flags(enabled=False)");
   }
-  for (const c10::IValue& argument : arguments) {
-    if (argument.isObject() || argument.isPyObject() || argument.isCapsule() ||
-        argument.isStorage() || argument.isGenericDict() || argument.isTuple()) {
-      throw Refusal(std::format("{} takes an argument ({}) whose contents cannot be followed",
-                                op.name, argument.tagKind()),
-                    "Pass the op tensors and plain values only");
-    }
+  if (const c10::IValue* argument = find_opaque_argument(arguments)) {
+    throw Refusal(std::format("{} takes an argument ({}) whose contents cannot be followed",
+                              op.name, argument->tagKind()),
+                  "Pass the op tensors and plain values only");
   }
-}
-
-c10::Device device_of_call(std::span<const c10::IValue> arguments) {
-  c10::Device device = c10::kCPU;
-  for_each_tensor(arguments, [&](const at::Tensor& tensor, int /*position*/, int /*element*/) {
-    device = tensor.defined() && device.is_cpu() ? tensor.device() : device;
-  });
-  for (const c10::IValue& argument : arguments) {
-    device = argument.isDevice() && device.is_cpu() ? argument.toDevice() : device;
-  }
-  const bool needs_index = !device.is_cpu() && !device.is_meta() && !device.has_index();
-  return needs_index ? c10::impl::VirtualGuardImpl(device.type()).getDevice() : device;
 }
 
 bool holds_only_tensors(const c10::IValue& result) {
@@ -210,16 +189,9 @@ std::vector<Recorder::Met> Recorder::read_operands(Op& op, const OpTraits& trait
                      .buffer = &buffer,
                      .written = writes_argument(*op.handle, arguments, position)});
     }
-    op.operands.push_back({.argument = position,
-                           .element = element,
-                           .ref = {.value = value, .geometry = Geometry::of(tensor)},
-                           .device = tensor.device(),
-                           .requires_grad = tensor.requires_grad()});
+    add_operand(op, tensor, position, element, value);
   });
-  op.arguments = copy_arguments(arguments, op.operands);
-  for (const Operand& operand : op.operands) {
-    set_operand(op.arguments, operand, {});
-  }
+  keep_literals(op, arguments);
   return met;
 }
 

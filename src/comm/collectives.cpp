@@ -22,7 +22,7 @@ constexpr std::array kSummable{c10::kHalf, c10::kBFloat16, c10::kFloat, c10::kDo
 
 /// A backend's calls bypass the dispatcher, so a program would not make them.
 void require_no_capture() {
-  if (OpTap::is_open()) {
+  if (OpTap::is_capturing()) {
     throw CaptureError(
         "cannot capture the step: it calls a collective. Communicate outside the step, or run this "
         "step without compile.");

@@ -1,6 +1,5 @@
 #include "executor/executor.h"
 
-#include <c10/util/ScopeExit.h>
 #include <refleet/errors.h>
 #include <torch/csrc/autograd/utils/grad_layout_contract.h>
 
@@ -10,6 +9,7 @@
 #include <utility>
 
 #include "program/editing.h"
+#include "program/op_call.h"
 #include "runtime/generators.h"
 
 namespace refleet::detail {
@@ -126,7 +126,10 @@ class Run {
     }
     const c10::OperatorHandle& handle = *(reuses ? instruction.overload : op.handle);
     if (op.draw) {
-      call_drawing(op, *op.draw, handle, stack);
+      const Draw& draw = *op.draw;
+      states_[draw.state_after] = call_drawing(op.mode, handle, draw.argument,
+                                               program_.generators[draw.generator].generator,
+                                               states_[draw.state_before], stack);
     } else {
       op.mode.call(handle, stack);
     }
@@ -134,35 +137,9 @@ class Run {
   }
 
   [[nodiscard]] at::Tensor operand_tensor(const Op& op, const Operand& operand) const {
-    if (operand.ref.value == kNone) {
-      return make_dataless_tensor(operand.device, operand.ref.geometry);
-    }
     const auto write = std::ranges::find(op.writes, operand.ref.value, &Write::before);
     const ValueId value = write == op.writes.end() ? operand.ref.value : write->after;
-    at::Tensor result = make_tensor(storages_[value], operand.ref.geometry);
-    // Some kernels prepare for backward only if an argument needs a gradient.
-    if (operand.requires_grad) {
-      result.set_requires_grad(true);
-    }
-    return result;
-  }
-
-  /// Where it can, the op draws from a copy, so that other threads cannot come between.
-  void call_drawing(const Op& op, const Draw& draw, const c10::OperatorHandle& handle,
-                    torch::jit::Stack& stack) {
-    if (draw.argument != kNone) {
-      at::Generator generator = states_[draw.state_before].clone();
-      stack[draw.argument] = generator;
-      op.mode.call(handle, stack);
-      states_[draw.state_after] = std::move(generator);
-      return;
-    }
-    const at::Generator& real = program_.generators[draw.generator].generator;
-    const auto restore =
-        c10::make_scope_exit([&, was = copy_of(real)] { assign_state(real, was); });
-    assign_state(real, states_[draw.state_before]);
-    op.mode.call(handle, stack);
-    states_[draw.state_after] = copy_of(real);
+    return make_operand(operand, value == kNone ? c10::Storage() : storages_[value]);
   }
 
   void keep_results(const Op& op, const torch::jit::Stack& results) {

@@ -11,9 +11,12 @@
 #include <variant>
 
 #include "capture/refusal.h"
+#include "eager_budget/eager_budget.h"
 #include "executor/executor.h"
 #include "fleet/binding.h"
+#include "fleet/fallback.h"
 #include "fleet/program_cache.h"
+#include "fleet/program_summary.h"
 #include "fleet/program_training.h"
 #include "fleet/report_text.h"
 #include "fleet/sizes.h"
@@ -30,8 +33,6 @@ namespace {
 constexpr std::size_t kMostSurprises = 6;
 constexpr std::int64_t kSurpriseWindow = 32;
 constexpr int kCapturesInARowToWarnAt = 16;
-/// "auto" leaves the rest to the optimizer and to fragmentation.
-constexpr double kAutoPercent = 90;
 constexpr std::int64_t kSmallestSketchedBytes = 64 << 10;
 constexpr std::int64_t kSketchedBytesOfRelativeBudgets = 4 << 20;
 
@@ -96,6 +97,7 @@ class CompiledStep::Core {
 
   Returned run(const StepCall& described, StepFunction& function, double weight) {
     const std::unique_lock turn = take_turn();
+    has_added_gradients_ = false;
     return training_.run(described, function, weight, [this](const auto& call, auto& wrapped) {
       return run_program(begin(call, wrapped));
     });
@@ -114,11 +116,46 @@ class CompiledStep::Core {
   void reset() {
     const std::unique_lock turn = take_turn();
     cache_.clear();
+    fallback_.reset();
+  }
+
+  bool fall_back(const std::string& cause, const FrontEnd& front_end) {
+    if (!Fallback::can_serve(options_)) {
+      return false;
+    }
+    const std::unique_lock turn = take_turn();
+    if (std::exchange(has_added_gradients_, false)) {
+      return false;
+    }
+    if (!fallback_) {
+      cache_.clear();
+      fallback_.emplace(options_, cause);
+      front_end.warn("the step will run eagerly from now on, under its memory budget. " + cause);
+    }
+    return true;
+  }
+
+  bool has_fallen_back() const {
+    const std::unique_lock turn = take_turn();
+    return fallback_.has_value();
+  }
+
+  Returned run_eagerly(const std::vector<at::Tensor>& arguments, StepFunction& function,
+                       double weight) {
+    const std::unique_lock turn = take_turn();
+    if (!fallback_) {
+      throw std::runtime_error("another thread has reset the step meanwhile; call it again");
+    }
+    return fallback_->run(arguments, function, weight);
   }
 
   Report report() const {
     const std::unique_lock turn = take_turn();
+    if (fallback_) {
+      return fallback_->report();
+    }
     const auto [cached, planned] = latest();
+    const auto summary = std::make_shared<ProgramSummary>(cached.planned);
     return {.budget_bytes = cached.budget_bytes,
             .peak_bytes = planned.plan.peak,
             .plain_peak_bytes = cached.capture.plain_peak_bytes,
@@ -126,12 +163,15 @@ class CompiledStep::Core {
             .measured_peak_bytes = cached.measured_peak_bytes,
             .recomputed_ops = std::ssize(planned.schedule) - std::ssize(planned.program.ops),
             .predicted_overhead = planned.overhead(),
-            .details = describe_recomputation(planned) + describe_peak(planned),
-            .plan = cached.planned};
+            .details = describe_recomputation(*summary) + describe_peak(*summary),
+            .plan = summary};
   }
 
   std::string program() const {
     const std::unique_lock turn = take_turn();
+    if (fallback_) {
+      throw std::runtime_error("the step has no program, and runs eagerly: " + fallback_->cause());
+    }
     const PlannedProgram& planned = latest().second;
     return training_.frame(print_program(planned.program, planned.schedule));
   }
@@ -139,9 +179,13 @@ class CompiledStep::Core {
  private:
   /// Under a capture, waiting for the turn could mean waiting for ourselves.
   std::unique_lock<std::mutex> take_turn() const {
-    if (OpTap::is_open()) {
+    if (OpTap::is_capturing()) {
       throw Refusal("it uses a compiled step inside itself",
                     "Call the inner loss function directly")
+          .at({});
+    }
+    if (EagerBudget::is_entered()) {
+      throw Refusal("it is used inside a memory budget's scope", "Give the budget to compile")
           .at({});
     }
     return std::unique_lock(mutex_);
@@ -348,7 +392,7 @@ class CompiledStep::Core {
                         "batch.\n{}",
                         format_bytes(*budget), *budget, format_bytes(planned.plan.peak),
                         planned.plan.peak, format_bytes(cached.capture.plain_peak_bytes),
-                        describe_peak(planned)),
+                        describe_peak(ProgramSummary(std::make_shared<PlannedProgram>(planned)))),
             planned.plan.peak);
       }
       add_all_reduces(planned.schedule, training_.reduced_buckets());
@@ -367,7 +411,9 @@ class CompiledStep::Core {
         program.device,
         cached.budget_bytes.value_or(std::max(capture_allowance(), planned.plan.peak)),
         program.device.is_cpu() ? cached.layout.begin_run(planned.plan.peak) : nullptr);
+    has_added_gradients_ = options_.optimizer.core || has_gradients(call);
     auto outcome = execute(program, planned.schedule, inputs, training_.sink());
+    has_added_gradients_ = false;
     if (auto* miss = std::get_if<GuardMiss>(&outcome)) {
       return std::move(*miss);
     }
@@ -404,6 +450,9 @@ class CompiledStep::Core {
   ProgramTraining training_;
   mutable std::mutex mutex_;
   ProgramCache cache_;
+  std::optional<Fallback> fallback_;
+  /// A run has failed midway, so running the step again might count part of it twice.
+  bool has_added_gradients_ = false;
   int captures_in_a_row_ = 0;
   bool warned_of_overrun_ = false;
 };
@@ -423,6 +472,19 @@ void CompiledStep::prepare(const StepCall& call, StepFunction& function) {
 
 void CompiledStep::reset() {
   core_->reset();
+}
+
+bool CompiledStep::fall_back(const std::string& cause, const FrontEnd& front_end) {
+  return core_->fall_back(cause, front_end);
+}
+
+bool CompiledStep::has_fallen_back() const {
+  return core_->has_fallen_back();
+}
+
+Returned CompiledStep::run_eagerly(const std::vector<at::Tensor>& arguments, StepFunction& function,
+                                   double weight) {
+  return core_->run_eagerly(arguments, function, weight);
 }
 
 Report CompiledStep::report() const {

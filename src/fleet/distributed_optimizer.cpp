@@ -114,6 +114,10 @@ OptimizerStats DistributedOptimizer::stats() const {
   return core_->updater().stats();
 }
 
+Report DistributedOptimizer::report() const {
+  return core_->report();
+}
+
 void DistributedOptimizer::save(torch::serialize::OutputArchive& archive) const {
   core_->require_no_own_state();
   trainee_->optimizer().save(archive);

@@ -157,8 +157,4 @@ std::vector<NamedTensor> LibTorchTrainee::buffers() const {
   return tensors_of(models_, /*buffers=*/true);
 }
 
-void LibTorchTrainee::warn(const std::string& message) const {
-  TORCH_WARN(message);
-}
-
 }  // namespace refleet::detail

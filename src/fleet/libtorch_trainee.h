@@ -29,7 +29,6 @@ class LibTorchTrainee final : public Trainee {
   [[nodiscard]] std::vector<NamedTensor> parameters() const override;
   [[nodiscard]] std::vector<NamedTensor> buffers() const override;
   [[nodiscard]] bool has_eager_checkpoints() const override { return false; }
-  void warn(const std::string& message) const override;
 
  private:
   std::unique_ptr<torch::optim::Optimizer> optimizer_;

@@ -3,14 +3,15 @@
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 #include <c10/util/StringUtil.h>
-#include <refleet/errors.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <format>
 #include <stdexcept>
 #include <utility>
 
+#include "fleet/budget_core.h"
 #include "fleet/region_settings.h"
 #include "fleet/start_up.h"
 #include "runtime/op_tap.h"
@@ -57,9 +58,9 @@ WindowSettings window_settings(const DistributedStrategy& strategy) {
 }
 
 void require_no_capture() {
-  if (OpTap::is_open()) {
-    throw CaptureError(
-        "cannot capture the step: its loss function uses the optimizer. Only return the loss, and "
+  if (OpTap::is_capturing()) {
+    throw std::invalid_argument(
+        "cannot compile the step: its loss function uses the optimizer. Only return the loss, and "
         "give the optimizer to compile as `optimizer`.");
   }
 }
@@ -84,6 +85,10 @@ OptimizerCore::OptimizerCore(std::shared_ptr<Trainee> trainee, const Distributed
   if (active.amp) {
     cast_lists_ =
         make_cast_lists(active.amp_configs.custom_white_list, active.amp_configs.custom_black_list);
+  }
+  if (const Budget& budget = active.recompute_configs.memory_budget;
+      active.recompute && rule_of(budget).kind != BudgetRule::Kind::kNone) {
+    budget_ = std::make_shared<BudgetCore>(budget);
   }
   const std::vector<NamedTensor> newcomers = weights_.newcomers(groups, *trainee_);
   require_usable(newcomers);
@@ -172,16 +177,28 @@ void OptimizerCore::require_no_own_state() const {
   }
 }
 
-std::shared_ptr<void> OptimizerCore::enter_forward() const {
+std::shared_ptr<void> OptimizerCore::enter_forward(BudgetCore* budget) {
   const DistributedStrategy& strategy = composition_.strategy;
-  auto scopes = std::make_shared<std::pair<std::shared_ptr<void>, std::shared_ptr<void>>>();
+  auto scopes = std::make_shared<std::array<std::shared_ptr<void>, 3>>();
+  if (budget != nullptr && c10::GradMode::is_enabled() && !OpTap::is_capturing()) {
+    (*scopes)[0] = budget->enter_forward(*trainee_);
+    has_entered_forward_ = true;
+  }
   if (strategy.amp) {
-    scopes->first = enter_autocast(device_.type(), amp_dtype(strategy.amp_configs), cast_lists_);
+    (*scopes)[1] = enter_autocast(device_.type(), amp_dtype(strategy.amp_configs), cast_lists_);
   }
   if (strategy.recompute && strategy.recompute_configs.enable_offload) {
-    scopes->second = offload_regions();
+    (*scopes)[2] = offload_regions();
   }
   return scopes;
+}
+
+Report OptimizerCore::report() const {
+  if (!budget_) {
+    throw std::runtime_error(
+        "the strategy has no memory budget to report on; set recompute_configs.memory_budget");
+  }
+  return budget_->report();
 }
 
 void OptimizerCore::require_eager_recompute() {
@@ -189,12 +206,18 @@ void OptimizerCore::require_eager_recompute() {
   if (!composition_.strategy.recompute) {
     return;
   }
-  const bool has_budget = rule_of(configs.memory_budget).kind != BudgetRule::Kind::kNone;
-  if (has_budget || (!configs.checkpoints.empty() && !trainee_->has_eager_checkpoints())) {
+  if (!configs.checkpoints.empty() && !trainee_->has_eager_checkpoints()) {
     throw std::invalid_argument(
-        std::format("recompute_configs.{} needs a program; give this optimizer to compile, or mark "
-                    "regions with recompute() instead",
-                    has_budget ? "memory_budget" : "checkpoints, in C++,"));
+        "recompute_configs.checkpoints, in C++, needs a program; give this optimizer to compile, "
+        "or mark regions with recompute() instead");
+  }
+  if (budget_) {
+    if (!has_entered_forward_) {
+      throw std::invalid_argument(
+          "recompute_configs.memory_budget has not seen forward; compute the loss inside the "
+          "optimizer's autocast(), or give the optimizer to compile");
+    }
+    return;
   }
   if (std::exchange(regions_at_set_up_, std::nullopt) == regions_run()) {
     trainee_->warn(
@@ -325,12 +348,17 @@ void OptimizerCore::fail() {
 }
 
 void OptimizerCore::backward(const at::Tensor& loss, double weight, const Backward& run) {
+  require_eager_recompute();
+  backward(loss, weight, run, budget_.get());
+}
+
+void OptimizerCore::backward(const at::Tensor& loss, double weight, const Backward& run,
+                             BudgetCore* budget) {
   if (!loss.defined() || loss.numel() != 1 || !loss.requires_grad()) {
     throw std::invalid_argument(
         "the loss must be a scalar that requires a gradient; reduce it with mean() or sum(), and "
         "compute it outside no_grad");
   }
-  require_eager_recompute();
   begin(weight);
   const at::Tensor scaled = updater_->scaler() ? updater_->scaler()->scaled(loss) : loss;
   try {
@@ -338,7 +366,11 @@ void OptimizerCore::backward(const at::Tensor& loss, double weight, const Backwa
       window_->open();
       hooks_ = std::make_unique<GradientHooks>(weights_, *window_, scaled, met_nested_backward_);
     }
-    run(scaled);
+    if (budget != nullptr) {
+      budget->run(*trainee_, [&] { run(scaled); });
+    } else {
+      run(scaled);
+    }
   } catch (...) {
     zero_grad();
     fail();
@@ -363,10 +395,12 @@ void OptimizerCore::take_plain_backward() {
     return;
   }
   const DistributedStrategy& strategy = composition_.strategy;
-  if (has_gradients() && (scales_loss(strategy) || strategy.adaptive_localsgd)) {
+  if (has_gradients() && (scales_loss(strategy) || strategy.adaptive_localsgd || budget_)) {
     throw std::runtime_error(std::format(
         "{} needs the loss; call the optimizer's backward(loss) in place of loss.backward()",
-        strategy.adaptive_localsgd ? "adaptive_localsgd" : "amp's loss scaling"));
+        strategy.adaptive_localsgd ? "adaptive_localsgd"
+        : budget_                  ? "the memory budget"
+                                   : "amp's loss scaling"));
   }
   require_eager_recompute();
   begin(has_gradients() ? 1 : 0);

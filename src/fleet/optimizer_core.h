@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 #include <refleet/detail/trainee.h>
 #include <refleet/group.h>
+#include <refleet/report.h>
 #include <refleet/strategy.h>
 
 #include <cstdint>
@@ -23,6 +24,8 @@
 #include "runtime/autocast_scope.h"
 
 namespace refleet::detail {
+
+class BudgetCore;
 
 /// Counts micro-batches into windows, and hands each finished window to the updater.
 class OptimizerCore {
@@ -44,8 +47,14 @@ class OptimizerCore {
   void require_no_own_state() const;
 
   /// What forward runs under, until the result is dropped.
-  [[nodiscard]] std::shared_ptr<void> enter_forward() const;
+  [[nodiscard]] std::shared_ptr<void> enter_forward() { return enter_forward(budget_.get()); }
   void backward(const at::Tensor& loss, double weight, const Backward& run);
+  /// The same for a compiled step, with its eager budget, if any, in place of the strategy's.
+  [[nodiscard]] std::shared_ptr<void> enter_forward(BudgetCore* budget);
+  void backward(const at::Tensor& loss, double weight, const Backward& run, BudgetCore* budget);
+  [[nodiscard]] bool has_eager_checkpoints() const { return trainee_->has_eager_checkpoints(); }
+  /// Of the strategy's budget in eager mode. Throws std::runtime_error if there is none yet.
+  [[nodiscard]] Report report() const;
   /// Returns the closure's result.
   at::Tensor step(const Trainee::Closure& closure);
   void flush();
@@ -79,6 +88,8 @@ class OptimizerCore {
   Exchange exchange_;
   Composition composition_;
   std::shared_ptr<const CastLists> cast_lists_;
+  std::shared_ptr<BudgetCore> budget_;
+  bool has_entered_forward_ = false;
   Weights weights_;
   std::optional<Updater> updater_;
   std::unique_ptr<Window> window_;

@@ -15,11 +15,11 @@ namespace {
 
 class TrainedFunction final : public StepFunction {
  public:
-  TrainedFunction(StepFunction& function, const OptimizerCore& optimizer)
+  TrainedFunction(StepFunction& function, OptimizerCore& optimizer)
       : function_(function), optimizer_(optimizer) {}
 
   at::Tensor forward(const std::vector<at::Tensor>& arguments) override {
-    const std::shared_ptr<void> scope = optimizer_.enter_forward();
+    const std::shared_ptr<void> scope = optimizer_.enter_forward(nullptr);
     return function_.forward(arguments);
   }
   void backward(const at::Tensor& loss) override {
@@ -47,7 +47,7 @@ class TrainedFunction final : public StepFunction {
 
  private:
   StepFunction& function_;
-  const OptimizerCore& optimizer_;
+  OptimizerCore& optimizer_;
 };
 
 bool is_set(const Budget& budget) {
@@ -62,6 +62,12 @@ bool same(const Budget& left, const Budget& right) {
 }
 
 }  // namespace
+
+void require_unweighted(double weight) {
+  if (weight != 1) {
+    throw std::invalid_argument("a micro-batch's weight needs a step compiled with an optimizer");
+  }
+}
 
 CompileOptions settle_options(CompileOptions options) {
   if (const std::shared_ptr<OptimizerCore>& optimizer = options.optimizer.core) {
@@ -109,9 +115,7 @@ Returned ProgramTraining::wrapped(const StepCall& call, StepFunction& function,
 Returned ProgramTraining::run(const StepCall& call, StepFunction& function, double weight,
                               const Action& action) const {
   if (!optimizer_) {
-    if (weight != 1) {
-      throw std::invalid_argument("a micro-batch's weight needs a step compiled with an optimizer");
-    }
+    require_unweighted(weight);
     return action(call, function);
   }
   optimizer_->begin(weight);

@@ -16,6 +16,9 @@
 
 namespace refleet::detail {
 
+/// For a step with no optimizer. Throws std::invalid_argument unless the weight is 1.
+void require_unweighted(double weight);
+
 /// With the optimizer's strategy, and that strategy's budget and exactness. Throws
 /// std::invalid_argument where they contradict each other, or would have no effect.
 CompileOptions settle_options(CompileOptions options);

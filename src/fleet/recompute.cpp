@@ -17,6 +17,7 @@
 #include "recompute/reentrant.h"
 #include "recompute/region.h"
 #include "runtime/op_mode.h"
+#include "runtime/scope_names.h"
 
 namespace refleet {
 namespace detail {
@@ -208,15 +209,16 @@ ExcludedOps::~ExcludedOps() {
 }  // namespace detail
 
 NameScope::NameScope(const std::string& name) {
-  if (detail::Marks* marks = detail::Marks::current()) {
-    marks->enter_scope(name);
-  }
+  std::vector<std::string>& names = detail::scope_names();
+  names.push_back(names.empty() ? name : names.back() + "." + name);
 }
 
 NameScope::~NameScope() {
+  std::vector<std::string>& names = detail::scope_names();
   if (detail::Marks* marks = detail::Marks::current()) {
-    marks->leave_scope();
+    marks->reach(std::move(names.back()));
   }
+  names.pop_back();
 }
 
 bool is_recomputing() {

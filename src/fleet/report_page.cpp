@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "fleet/chart.h"
-#include "fleet/plan_summary.h"
 #include "fleet/sizes.h"
 #include "fleet/whole_file.h"
 
@@ -66,8 +65,8 @@ std::string figures(const Report& report) {
   return html + "</dl>\n";
 }
 
-std::string memory_chart(const Report& report, const PlannedProgram& planned) {
-  const auto steps = [](const MemoryOverTime& profile) {
+std::string memory_chart(const Report& report, const PlanSummary& summary) {
+  const auto steps = [](const PlanSummary::Memory& profile) {
     std::vector<Series::Point> points;
     double milliseconds = 0;
     for (const auto& [seconds, bytes] : profile) {
@@ -76,16 +75,19 @@ std::string memory_chart(const Report& report, const PlannedProgram& planned) {
     }
     return points;
   };
-  std::vector<Series> series{
-      {.name = "Plain", .css_class = "plain", .points = steps(planned.plain_memory)},
-      {.name = "Planned", .css_class = "ours", .points = steps(planned.memory)}};
+  std::vector<Series> series{{.name = "Plain",
+                              .css_class = "plain",
+                              .points = steps(summary.memory(/*of_plain_step=*/true))},
+                             {.name = "Planned",
+                              .css_class = "ours",
+                              .points = steps(summary.memory(/*of_plain_step=*/false))}};
   if (report.budget_bytes && *report.budget_bytes <= report.plain_peak_bytes) {
     const double y = mebibytes(*report.budget_bytes);
     series.push_back({.name = "Budget",
                       .css_class = "mark",
-                      .points = {{.x = 0, .y = y}, {.x = 1e3 * planned.plan.cost, .y = y}}});
+                      .points = {{.x = 0, .y = y}, {.x = series[1].points.back().x, .y = y}}});
   }
-  return draw_chart(series, "Predicted time into the step (ms)", "Live tensors (MiB)");
+  return draw_chart(series, "Time into the step (ms)", "Live tensors (MiB)");
 }
 
 std::string section(std::string_view title, std::string_view note, std::string_view counted,
@@ -105,25 +107,25 @@ std::string section(std::string_view title, std::string_view note, std::string_v
   return html + "</table>\n";
 }
 
-std::string other_budgets(const Report& report, const PlannedProgram& planned) {
+std::string other_budgets(const Report& report, const PlanSummary& summary) {
   Series curve{.name = "Other budgets", .css_class = "ours", .has_dots = true};
   std::string rows;
-  const auto add = [&](const plan::Plan& plan) {
-    const double ratio = plan.cost / planned.plain_seconds;
-    curve.points.push_back({.x = mebibytes(plan.peak), .y = ratio});
-    rows +=
-        std::format("<tr><td>{}<td>{}<td>{:.0f}%<td>{:.2f}\n", format_bytes(plan.peak), plan.peak,
-                    100 * mebibytes(plan.peak) / mebibytes(report.plain_peak_bytes), ratio);
+  const auto add = [&](const PlanSummary::Outlook& plan) {
+    const double ratio = plan.time_ratio;
+    curve.points.push_back({.x = mebibytes(plan.peak_bytes), .y = ratio});
+    rows += std::format(
+        "<tr><td>{}<td>{}<td>{:.0f}%<td>{:.2f}\n", format_bytes(plan.peak_bytes), plan.peak_bytes,
+        100 * mebibytes(plan.peak_bytes) / mebibytes(report.plain_peak_bytes), ratio);
   };
-  const plan::Plan smallest = foresee_plan(planned, std::nullopt);
+  const PlanSummary::Outlook smallest = summary.foresee(std::nullopt);
   add(smallest);
-  const double range = mebibytes(report.plain_peak_bytes) / mebibytes(smallest.peak);
+  const double range = mebibytes(report.plain_peak_bytes) / mebibytes(smallest.peak_bytes);
   for (int step = 1; step <= kOtherBudgets && range > 1; ++step) {
     const auto budget =
-        static_cast<std::int64_t>(static_cast<double>(smallest.peak) *
+        static_cast<std::int64_t>(static_cast<double>(smallest.peak_bytes) *
                                   std::pow(range, static_cast<double>(step) / kOtherBudgets));
-    if (const plan::Plan plan = foresee_plan(planned, budget);
-        plan.peak <= budget && mebibytes(plan.peak) > curve.points.back().x) {
+    if (const PlanSummary::Outlook plan = summary.foresee(budget);
+        plan.peak_bytes <= budget && mebibytes(plan.peak_bytes) > curve.points.back().x) {
       add(plan);
     }
   }
@@ -144,26 +146,27 @@ std::string other_budgets(const Report& report, const PlannedProgram& planned) {
 
 }  // namespace
 
-std::string report_page(const Report& report, const PlannedProgram& planned) {
+std::string report_page(const Report& report, const PlanSummary& summary) {
   return std::format(
       "{}{}<h2>Memory over the step</h2>\n{}{}{}{}{}{}</html>\n", kHead, figures(report),
-      memory_chart(report, planned),
-      section("What holds the peak", std::format("It comes {}.", describe_peak_place(planned)),
-              "Tensors", summarize_peak(planned, kMostRows, /*by_module=*/true), format_size),
+      memory_chart(report, summary),
+      section("What holds the peak", std::format("It comes {}.", summary.peak_place()), "Tensors",
+              summary.peak(/*by_module=*/true).largest(kMostRows), format_size),
       section("Recomputed", "Ops that run again, so that their results need not be kept.", "Ops",
-              summarize_recomputed(planned, kMostRows, /*by_module=*/true), format_duration),
+              summary.recomputed(/*by_module=*/true).largest(kMostRows), format_duration),
       section("Packed", "Values that are kept in fewer bits, with their sizes unpacked.", "Tensors",
-              summarize_packed(planned, kMostRows), format_size),
+              summary.packed().largest(kMostRows), format_size),
       section("Tiled", "Chains that run a few rows at a time, with their largest value's size.",
-              "Tiles", summarize_tiled(planned, kMostRows), format_size),
-      other_budgets(report, planned));
+              "Tiles", summary.tiled().largest(kMostRows), format_size),
+      other_budgets(report, summary));
 }
 
 }  // namespace detail
 
 void Report::save_html(const std::filesystem::path& path) const {
   if (!plan) {
-    throw std::invalid_argument("this report has no plan; get one from a compiled step");
+    throw std::invalid_argument(
+        "this report has no plan; get one from a compiled step or a budget");
   }
   detail::replace_whole_file(path, detail::report_page(*this, *plan));
 }

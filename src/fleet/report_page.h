@@ -5,11 +5,11 @@
 
 #include <string>
 
-#include "passes/budget_pass.h"
+#include "fleet/plan_summary.h"
 
 namespace refleet::detail {
 
 /// Plans the step for several other budgets, which takes some seconds.
-std::string report_page(const Report& report, const PlannedProgram& planned);
+std::string report_page(const Report& report, const PlanSummary& summary);
 
 }  // namespace refleet::detail

@@ -5,7 +5,6 @@
 #include <format>
 #include <ostream>
 
-#include "fleet/plan_summary.h"
 #include "fleet/sizes.h"
 
 namespace refleet {
@@ -25,15 +24,15 @@ std::string print(const std::string& title, const Summary& rows, std::string (*f
 
 }  // namespace
 
-std::string describe_recomputation(const PlannedProgram& planned) {
-  return print("Recomputed", summarize_recomputed(planned, kMostRows, /*by_module=*/false),
+std::string describe_recomputation(const PlanSummary& summary) {
+  return print("Recomputed", summary.recomputed(/*by_module=*/false).largest(kMostRows),
                format_duration) +
-         print("Tiled", summarize_tiled(planned, kMostRows), format_size);
+         print("Tiled", summary.tiled().largest(kMostRows), format_size);
 }
 
-std::string describe_peak(const PlannedProgram& planned) {
-  return print("Live at the peak, " + describe_peak_place(planned),
-               summarize_peak(planned, kMostRows, /*by_module=*/false), format_size);
+std::string describe_peak(const PlanSummary& summary) {
+  return print("Live at the peak, " + summary.peak_place(),
+               summary.peak(/*by_module=*/false).largest(kMostRows), format_size);
 }
 
 }  // namespace detail
@@ -51,7 +50,9 @@ std::ostream& operator<<(std::ostream& stream, const Report& report) {
     row("Measured peak", format_bytes(report.measured_peak_bytes));
   }
   row("Plain peak", format_bytes(report.plain_peak_bytes));
-  row("Capture peak", format_bytes(report.capture_peak_bytes));
+  if (report.capture_peak_bytes > 0) {
+    row("Capture peak", format_bytes(report.capture_peak_bytes));
+  }
   row("Recomputed ops", std::to_string(report.recomputed_ops));
   row("Predicted time", std::format("{:.2f} of the plain step's", 1 + report.predicted_overhead));
   return stream << report.details

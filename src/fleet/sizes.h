@@ -7,6 +7,9 @@
 
 namespace refleet::detail {
 
+/// "auto" leaves the rest of what is free to the optimizer and to fragmentation.
+inline constexpr double kAutoPercent = 90;
+
 /// As in "1.5 GiB".
 std::string format_bytes(std::int64_t bytes);
 

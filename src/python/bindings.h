@@ -7,6 +7,7 @@ namespace refleet::python {
 
 void bind_strategy(pybind11::module_& module);
 void bind_compile(pybind11::module_& module);
+void bind_budget(pybind11::module_& module);
 void bind_group(pybind11::module_& module);
 void bind_layerwise(pybind11::module_& module);
 void bind_optimizer(pybind11::module_& module);

@@ -27,8 +27,18 @@ void save_html(const Report& report, const std::filesystem::path& path) {
   });
 }
 
+template <typename Run>
+py::tuple run_with(py::handle object, const Run& run) {
+  PythonStep function(object);
+  const detail::Returned returned = [&] {
+    const py::gil_scoped_release released;
+    return run(function);
+  }();
+  return py::make_tuple(returned.tensors, layout_of(returned));
+}
+
 void bind_report(py::module_& module) {
-  py::class_<Report>(module, "Report", "The plan of a compiled step, for its latest call.")
+  py::class_<Report>(module, "Report", "What the latest step did to fit its budget.")
       .def_readonly("budget_bytes", &Report::budget_bytes, "None with no budget, and with 'min'.")
       .def_readonly("peak_bytes", &Report::peak_bytes, "The plan's predicted peak.")
       .def_readonly("plain_peak_bytes", &Report::plain_peak_bytes, "The plain step's peak.")
@@ -73,12 +83,8 @@ void bind_step(py::module_& module) {
       }))
       .def("run",
            [](CompiledStep& step, const StepCall& call, py::handle capture, double weight) {
-             PythonStep function(capture);
-             const detail::Returned returned = [&] {
-               const py::gil_scoped_release released;
-               return step.run(call, function, weight);
-             }();
-             return py::make_tuple(returned.tensors, layout_of(returned));
+             return run_with(capture,
+                             [&](PythonStep& code) { return step.run(call, code, weight); });
            })
       .def(
           "prepare",
@@ -87,6 +93,18 @@ void bind_step(py::module_& module) {
             step.prepare(call, function);
           },
           WithoutGil())
+      .def(
+          "fall_back",
+          [](CompiledStep& step, const std::string& cause, py::handle call) {
+            return step.fall_back(cause, PythonStep(call));
+          },
+          WithoutGil())
+      .def("has_fallen_back", &CompiledStep::has_fallen_back, WithoutGil())
+      .def("run_eagerly",
+           [](CompiledStep& step, py::handle call, double weight) {
+             return run_with(
+                 call, [&](PythonStep& eager) { return step.run_eagerly({}, eager, weight); });
+           })
       .def("reset", &CompiledStep::reset, WithoutGil())
       .def("report", &CompiledStep::report, WithoutGil())
       .def("program", &CompiledStep::program, WithoutGil());

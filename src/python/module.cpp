@@ -33,6 +33,7 @@ PYBIND11_MODULE(_native, module) {
   py::register_local_exception_translator(&translate_error);
   bind_strategy(module);
   bind_compile(module);
+  bind_budget(module);
   bind_group(module);
   bind_layerwise(module);
   bind_optimizer(module);

@@ -7,6 +7,7 @@
 #include "fleet/optimizer_core.h"
 #include "python/bindings.h"
 #include "python/held.h"
+#include "python/python_front_end.h"
 
 namespace py = pybind11;
 
@@ -21,7 +22,7 @@ using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 /// Forwards to a `refleet._trainee.Trainee`. Its methods take the GIL themselves. The Python
 /// optimizer owns that object, so that the collector can see every cycle through it.
-class PythonTrainee final : public Trainee {
+class PythonTrainee final : public PythonFrontEnd<Trainee> {
  public:
   explicit PythonTrainee(py::handle trainee)
       : trainee_(py::module_::import("weakref").attr("proxy")(trainee)),
@@ -51,14 +52,9 @@ class PythonTrainee final : public Trainee {
     return call<std::vector<NamedTensor>>("buffers");
   }
   [[nodiscard]] bool has_eager_checkpoints() const override { return true; }
-  void warn(const std::string& message) const override { call<void>("warn", message); }
 
  private:
-  template <typename Result, typename... Arguments>
-  Result call(const char* method, const Arguments&... arguments) const {
-    const py::gil_scoped_acquire gil;
-    return trainee_.get().attr(method)(arguments...).template cast<Result>();
-  }
+  [[nodiscard]] py::handle object() const override { return trainee_.get(); }
 
   Held trainee_;
   Kind kind_;
@@ -96,7 +92,7 @@ void bind_core(py::module_& module) {
         return std::make_shared<OptimizerCore>(own, strategy, group, max_grad_norm);
       }))
       .def("enter_forward",
-           [](const OptimizerCore& core) { return ForwardScope{.scope = core.enter_forward()}; })
+           [](OptimizerCore& core) { return ForwardScope{.scope = core.enter_forward()}; })
       .def(
           "backward",
           [](OptimizerCore& core, const at::Tensor& loss, double weight, py::handle run) {
@@ -120,6 +116,7 @@ void bind_core(py::module_& module) {
       .def("synchronize", &OptimizerCore::synchronize, WithoutGil())
       .def("note_new_group", &OptimizerCore::note_new_group, WithoutGil())
       .def("require_no_own_state", &OptimizerCore::require_no_own_state)
+      .def("report", &OptimizerCore::report)
       .def("applied", [](const OptimizerCore& core) { return core.composition().applied; })
       .def("inactive", [](const OptimizerCore& core) { return core.composition().inactive; })
       .def("has_updated", [](const OptimizerCore& core) { return core.updater().has_updated(); })

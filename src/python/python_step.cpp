@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "python/held.h"
-#include "python/saved_tensors.h"
 
 namespace py = pybind11;
 
@@ -37,10 +36,6 @@ void PythonStep::abandon() {
   capture_.attr("abandon")();
 }
 
-std::shared_ptr<void> PythonStep::pack_saved_tensors(Packer packer) {
-  return python::pack_saved_tensors(std::move(packer));
-}
-
 bool PythonStep::has_post_accumulate_hooks(const at::Tensor& leaf) const {
   if (!StepFunction::has_post_accumulate_hooks(leaf)) {
     return false;
@@ -51,25 +46,10 @@ bool PythonStep::has_post_accumulate_hooks(const at::Tensor& leaf) const {
   return hooks.is_none() || py::len(hooks) > 0;
 }
 
-void PythonStep::warn(const std::string& message) const {
-  const py::gil_scoped_acquire gil;
-  capture_.attr("warn")(message);
-}
-
 bool PythonStep::is_interruption(const std::exception& error) const {
   const auto* raised = dynamic_cast<const py::error_already_set*>(&error);
   const py::gil_scoped_acquire gil;
   return raised != nullptr && !raised->matches(PyExc_Exception);
-}
-
-std::string PythonStep::location() const {
-  const py::gil_scoped_acquire gil;
-  return capture_.attr("location")().cast<std::string>();
-}
-
-std::string PythonStep::module() const {
-  const py::gil_scoped_acquire gil;
-  return capture_.attr("module")().cast<std::string>();
 }
 
 std::string PythonStep::location_of(const std::exception& error) const {

@@ -8,10 +8,12 @@
 #include <string>
 #include <vector>
 
+#include "python/python_front_end.h"
+
 namespace refleet::python {
 
-/// Forwards to a `refleet._capture.Capture`. Its methods take the GIL themselves.
-class PythonStep final : public detail::StepFunction {
+/// Forwards to a `refleet._capture.Capture`, or to an EagerCall. Its methods take the GIL.
+class PythonStep final : public PythonFrontEnd<detail::StepFunction> {
  public:
   explicit PythonStep(pybind11::handle capture) : capture_(capture) {}
 
@@ -20,15 +22,13 @@ class PythonStep final : public detail::StepFunction {
   detail::Returned finish() override;
   void abandon() override;
 
-  [[nodiscard]] std::shared_ptr<void> pack_saved_tensors(Packer packer) override;
   [[nodiscard]] bool has_post_accumulate_hooks(const at::Tensor& leaf) const override;
-  void warn(const std::string& message) const override;
   [[nodiscard]] bool is_interruption(const std::exception& error) const override;
-  [[nodiscard]] std::string location() const override;
-  [[nodiscard]] std::string module() const override;
   [[nodiscard]] std::string location_of(const std::exception& error) const override;
 
  private:
+  [[nodiscard]] pybind11::handle object() const override { return capture_; }
+
   pybind11::handle capture_;
 };
 

@@ -25,6 +25,7 @@ struct Account {
   std::atomic<std::int64_t> recent_peak = 0;
   ResidentLimit resident;
   std::shared_ptr<BlockPool> pool;
+  std::weak_ptr<Reclaimer> reclaimer;
 };
 
 std::shared_ptr<Account>& thread_account() {
@@ -60,8 +61,23 @@ class CountingAllocator final : public c10::Allocator {
   }
 
   c10::DataPtr allocate(std::size_t size) override {
-    const auto bytes = static_cast<std::int64_t>(size);
     std::shared_ptr<Account> account = thread_account();
+    if (!account && at::in_parallel_region()) {
+      const std::scoped_lock lock(mutex_);
+      account = accounts_.empty() ? nullptr : accounts_.back();
+    }
+    const std::shared_ptr<Reclaimer> reclaimer = account ? account->reclaimer.lock() : nullptr;
+    if (!reclaimer) {
+      return allocate_for(std::move(account), size);
+    }
+    c10::DataPtr block;
+    reclaimer->with_room_for(static_cast<std::int64_t>(size),
+                             [&] { block = allocate_for(std::move(account), size); });
+    return block;
+  }
+
+  c10::DataPtr allocate_for(std::shared_ptr<Account> account, std::size_t size) {
+    const auto bytes = static_cast<std::int64_t>(size);
     const BlockPool::Lease lease =
         may_lease(account) ? account->pool->lease(bytes) : BlockPool::Lease();
     c10::DataPtr inner =
@@ -71,9 +87,6 @@ class CountingAllocator final : public c10::Allocator {
       return inner;
     }
     const std::scoped_lock lock(mutex_);
-    if (!account && !accounts_.empty() && at::in_parallel_region()) {
-      account = accounts_.back();
-    }
     if (account) {
       const std::int64_t live = account->live += bytes;
       account->peak = std::max<std::int64_t>(account->peak, live);
@@ -156,13 +169,28 @@ class CountingAllocator final : public c10::Allocator {
 class CpuMeter final : public MemoryMeter {
  public:
   CpuMeter(std::int64_t resident_bytes, std::shared_ptr<BlockPool> pool)
-      : account_(std::make_shared<Account>(resident_bytes, std::move(pool))),
-        outer_(std::exchange(thread_account(), account_)) {
-    CountingAllocator::instance().open(account_);
+      : account_(std::make_shared<Account>(resident_bytes, std::move(pool))) {
+    resume();
   }
   CpuMeter(const CpuMeter&) = delete;
   CpuMeter& operator=(const CpuMeter&) = delete;
-  ~CpuMeter() override {
+  ~CpuMeter() override { pause(); }
+
+  void announce_to(const std::shared_ptr<Reclaimer>& reclaimer) override {
+    account_->reclaimer = reclaimer;
+  }
+
+  void resume() override {
+    if (!std::exchange(is_counting_, true)) {
+      outer_ = std::exchange(thread_account(), account_);
+      CountingAllocator::instance().open(account_);
+    }
+  }
+
+  void pause() override {
+    if (!std::exchange(is_counting_, false)) {
+      return;
+    }
     CountingAllocator::instance().close(account_);
     if (outer_) {
       outer_->peak = std::max<std::int64_t>(outer_->peak, outer_->live + account_->peak);
@@ -177,6 +205,7 @@ class CpuMeter final : public MemoryMeter {
  private:
   std::shared_ptr<Account> account_;
   std::shared_ptr<Account> outer_;
+  bool is_counting_ = false;
 };
 
 }  // namespace

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <c10/core/Device.h>
+#include <c10/util/FunctionRef.h>
 
 #include <cstdint>
 #include <limits>
@@ -26,6 +27,14 @@ class BlockPool {
   virtual void release(const Lease& lease) = 0;
 };
 
+/// Gets a chance to free memory before each block that a meter will count.
+class Reclaimer {
+ public:
+  virtual ~Reclaimer() = default;
+  /// From any thread. It must call `allocate` once.
+  virtual void with_room_for(std::int64_t bytes, c10::function_ref<void()> allocate) = 0;
+};
+
 /// Counts what has been allocated on a device since the meter was made, less what of that is freed.
 /// On the CPU it counts this thread and its kernels' workers; on a device, every thread.
 class MemoryMeter {
@@ -40,6 +49,12 @@ class MemoryMeter {
   [[nodiscard]] virtual std::int64_t peak() const = 0;
   /// The peak since this was last called.
   virtual std::int64_t take_recent_peak() = 0;
+
+  /// These three do nothing on a device. Call the first before any allocation.
+  virtual void announce_to(const std::shared_ptr<Reclaimer>& /*reclaimer*/) {}
+  /// While paused it counts only what is freed. It may resume on another thread.
+  virtual void pause() {}
+  virtual void resume() {}
 };
 
 /// What the device, or this process's share of the machine, has free.

@@ -6,7 +6,7 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <cstddef>
-#include <vector>
+#include <cstdint>
 
 namespace refleet::detail {
 
@@ -18,22 +18,24 @@ class OpObserver {
                        torch::jit::Stack& stack) = 0;
 };
 
-/// The kernels behind a tap are registered for the whole process, so only one may exist at a time.
-/// Threads that inherit this one's ThreadLocalState are tapped too.
+/// A thread may have one at a time.
 class OpTap {
  public:
-  explicit OpTap(OpObserver& observer);
+  /// Only one capture may run at a time. It also sees threads that inherit its ThreadLocalState.
+  enum class Purpose : std::uint8_t { kCapture, kBudget };
+
+  OpTap(OpObserver& observer, Purpose purpose);
   OpTap(const OpTap&) = delete;
   OpTap& operator=(const OpTap&) = delete;
   ~OpTap();
 
-  /// Whether this thread runs under a tap, paused or not.
-  static bool is_open();
-  /// How many ops the dispatcher knows. A tap cannot show those that are defined after it opened.
+  /// Whether this thread runs under a capture's tap, paused or not.
+  static bool is_capturing();
+  /// How many ops the dispatcher knows. A tap may fail on those that are defined after it opened.
   static std::size_t known_ops();
 
  private:
-  std::vector<c10::RegistrationHandleRAII> kernels_;
+  Purpose purpose_;
   c10::impl::IncludeDispatchKeyGuard included_;
 };
 

@@ -59,6 +59,7 @@ OpTraits::OpTraits(const c10::OperatorHandle& op) {
   is_foreign = !name.starts_with("aten::");
   is_marker = name.starts_with("profiler::") || name == "aten::record_stream";
   is_collective = name.substr(0, name.find(':')).find("c10d") != std::string::npos;
+  hides_state = name == "aten::_cudnn_rnn" || name == "aten::_cudnn_init_dropout_state";
   lifts_constant = name == "aten::lift_fresh";
   only_allocates = !writes && is_one_of(name, {"aten::empty", "aten::empty_like",
                                                "aten::empty_strided", "aten::empty_permuted",

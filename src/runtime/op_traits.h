@@ -27,6 +27,8 @@ struct OpTraits {
   /// Makes a view, or changes its argument's geometry.
   bool only_views = false;
   bool may_draw = false;
+  /// It keeps a random state that no generator shows.
+  bool hides_state = false;
   /// The position of the Generator argument, or -1.
   int generator_argument = -1;
 };

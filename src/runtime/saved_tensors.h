@@ -29,6 +29,11 @@ class SavedVersion {
                 counter_.current_version(), "; expected version ", version_);
   }
 
+  /// For the tensor that stands for the saved one, and may be saved in turn.
+  void share_with(const at::Tensor& tensor) const {
+    tensor.unsafeGetTensorImpl()->set_version_counter(counter_);
+  }
+
  private:
   c10::VariableVersion counter_;
   std::uint32_t version_;

@@ -62,6 +62,7 @@ class Twins:
             self.models.append(make_model())
         self.model, self.plain = self.models
         self.loss_fn = loss_fn
+        options.setdefault("fallback", False)
         self.step = fleet.compile(self.bound(self.model), self.model, budget, **options)
 
     def bound(self, model):

@@ -238,7 +238,7 @@ def test_offloading_all_regions_frees_inputs_until_closed():
 
     with contextlib.closing(_native.OffloadedRegions()):
         offloaded = kept()
-        step = fleet.compile(lambda x: fleet.recompute(torch.sin, x).sum(), [])
+        step = fleet.compile(lambda x: fleet.recompute(torch.sin, x).sum(), [], fallback=False)
         with pytest.raises(fleet.CaptureError, match="offload"):
             step(x)
     assert offloaded < x.nbytes <= kept()

@@ -1,5 +1,6 @@
 """What a program cannot follow is refused, with its cause, and changes nothing."""
 
+import functools
 import itertools
 import random
 
@@ -12,6 +13,8 @@ from torch.utils._pytree import tree_map_only
 
 import refleet as fleet
 from harness import Twins, assert_same, mlp, rows, squared, state_of
+
+compile_strictly = functools.partial(fleet.compile, fallback=False)
 
 BYPASS = r"memory without an op.*test_refusals\.py:\d+"
 
@@ -114,7 +117,7 @@ def test_refused_at_once(name):
     model, x = mlp(), rows()
     before = state_of(model), random.getstate(), np.random.get_state()[1:3]
     with pytest.raises(fleet.CaptureError, match=message):
-        fleet.compile(lambda x: head(model(x), x), model, fallback=False)(x)
+        compile_strictly(lambda x: head(model(x), x), model)(x)
     assert_same(state_of(model), before[0])
     assert random.getstate() == before[1]
     assert np.random.get_state()[2] == before[2][1]
@@ -171,7 +174,7 @@ def test_change_that_a_program_would_not_repeat(loss, message):
     squared(model, x).backward()
     before = state_of(model)
     with pytest.raises(fleet.CaptureError, match=message):
-        fleet.compile(lambda x: loss(model, x), model)(x)
+        compile_strictly(lambda x: loss(model, x), model)(x)
     assert_same(state_of(model), before)
     assert all(p.requires_grad for p in model.parameters())
     assert not model.total.requires_grad
@@ -179,7 +182,7 @@ def test_change_that_a_program_would_not_repeat(loss, message):
 
 def test_clearing_gradients_is_refused_once_there_are_some():
     model = mlp()
-    step = fleet.compile(lambda x: clears_gradients(model, x), model)
+    step = compile_strictly(lambda x: clears_gradients(model, x), model)
     for _ in range(3):
         model.zero_grad()
         step(rows())
@@ -189,7 +192,7 @@ def test_clearing_gradients_is_refused_once_there_are_some():
 
 def test_saved_tensor_hooks_around_the_step():
     model = mlp()
-    step = fleet.compile(lambda x: squared(model, x), model)
+    step = compile_strictly(lambda x: squared(model, x), model)
     with torch.autograd.graph.save_on_cpu(), pytest.raises(fleet.CaptureError, match="hooks"):
         step(rows())
 
@@ -204,7 +207,7 @@ def test_assigning_data_of_an_inference_tensor():
         return squared(model, x)
 
     with pytest.raises(fleet.CaptureError, match=r"assigns to \.data"):
-        fleet.compile(loss, model)(rows())
+        compile_strictly(loss, model)(rows())
     assert not model.mean.any()
 
 
@@ -229,26 +232,26 @@ class Plain(torch.Tensor):
 def test_argument(make_argument, message):
     model = mlp()
     with pytest.raises(fleet.CaptureError, match=message):
-        fleet.compile(lambda x: squared(model, x), model)(make_argument())
+        compile_strictly(lambda x: squared(model, x), model)(make_argument())
 
 
 def test_subclassed_parameter():
     model = nn.Linear(32, 32)
     model.scale = Wrapper(torch.ones(32)).requires_grad_()
     with pytest.raises(fleet.CaptureError, match="subclassed tensor"):
-        fleet.compile(lambda x: (model(x) * model.scale).sum(), model)(rows())
+        compile_strictly(lambda x: (model(x) * model.scale).sum(), model)(rows())
 
 
 def test_closure_tensor_with_a_history():
     model = mlp()
     scale = model[0].bias.sum()
     with pytest.raises(fleet.CaptureError, match="history from outside the step"):
-        fleet.compile(lambda x: squared(model, x) * scale, model)(rows())
+        compile_strictly(lambda x: squared(model, x) * scale, model)(rows())
 
 
 def test_write_to_an_argument_that_overlaps_another():
     model, data = mlp(), rows(257)
-    step = fleet.compile(lambda x, y: F.mse_loss(model(x.mul_(2)), y), model)
+    step = compile_strictly(lambda x, y: F.mse_loss(model(x.mul_(2)), y), model)
     before = data.clone()
     with pytest.raises(fleet.CaptureError, match="shares memory"):
         step(data[:-1], data[1:])
@@ -271,7 +274,7 @@ def test_ddp_and_collectives():
     try:
         wrapped = nn.parallel.DistributedDataParallel(mlp())
         with pytest.raises(fleet.CaptureError, match="DDP"):
-            fleet.compile(lambda x: squared(wrapped, x), wrapped)(rows())
+            compile_strictly(lambda x: squared(wrapped, x), wrapped)(rows())
 
         def reduces(x):
             torch.distributed.all_reduce(x)
@@ -279,27 +282,27 @@ def test_ddp_and_collectives():
 
         model = mlp()
         with pytest.raises(fleet.CaptureError, match="collective"):
-            fleet.compile(reduces, model)(rows())
+            compile_strictly(reduces, model)(rows())
     finally:
         torch.distributed.destroy_process_group()
 
 
 def test_step_inside_a_step():
     model = mlp()
-    inner = fleet.compile(lambda x: squared(model, x), model)
+    inner = compile_strictly(lambda x: squared(model, x), model)
     with pytest.raises(fleet.CaptureError, match="inside itself"):
-        fleet.compile(lambda x: inner(x) + squared(model, x), model)(rows())
+        compile_strictly(lambda x: inner(x) + squared(model, x), model)(rows())
 
 
 def test_lazy_module():
     model = nn.LazyLinear(3)
     with pytest.raises(fleet.CaptureError, match="Run the model once"):
-        fleet.compile(lambda x: squared(model, x), model)(rows())
+        compile_strictly(lambda x: squared(model, x), model)(rows())
 
 
 def test_second_capture_finds_what_no_guard_can():
     model, counter = mlp(), itertools.count(1)
-    step = fleet.compile(lambda x: squared(model, x) * next(counter), model)
+    step = compile_strictly(lambda x: squared(model, x) * next(counter), model)
     step(rows())
     x = rows()
     before = state_of(model)
@@ -310,7 +313,7 @@ def test_second_capture_finds_what_no_guard_can():
 
 def test_verify_every_finds_a_later_change():
     model, scales = mlp(), iter([1, 1, 1, 2])
-    step = fleet.compile(lambda x: squared(model, x) * next(scales), model, verify_every=3)
+    step = compile_strictly(lambda x: squared(model, x) * next(scales), model, verify_every=3)
     for _ in range(7):
         step(rows())
     with pytest.raises(fleet.CaptureError, match="two captures"):
@@ -324,7 +327,7 @@ def test_generator_of_the_users_reseeded_inside():
         return squared(model, x + torch.randn(32, generator=generator.manual_seed(1)))
 
     with pytest.raises(fleet.CaptureError, match="seeded or set"):
-        fleet.compile(loss, model)(rows())
+        compile_strictly(loss, model)(rows())
 
 
 def logs_the_loss(model, x):
@@ -364,7 +367,7 @@ def test_bad_loss_function(loss, error, message):
     model, x = mlp(), rows()
     before = state_of(model)
     with pytest.raises(error, match=message):
-        fleet.compile(lambda x: loss(model, x), model)(x)
+        compile_strictly(lambda x: loss(model, x), model)(x)
     assert_same(state_of(model), before)
 
 

@@ -24,6 +24,13 @@ class CompiledStep {
   void prepare(const StepCall& call, StepFunction& function);
   void reset();
 
+  /// After a CaptureError from those. False if it must reach the user; else this has warned.
+  bool fall_back(const std::string& cause, const FrontEnd& front_end);
+  [[nodiscard]] bool has_fallen_back() const;
+  /// In the place of run(), from then on.
+  Returned run_eagerly(const std::vector<at::Tensor>& arguments, StepFunction& function,
+                       double weight);
+
   /// Both throw std::runtime_error while there is no program.
   [[nodiscard]] Report report() const;
   [[nodiscard]] std::string program() const;

@@ -3,9 +3,9 @@
 
 #include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
+#include <refleet/detail/front_end.h>
 
 #include <exception>
-#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -22,12 +22,8 @@ struct Returned {
 
 /// The user's code. A capture calls forward(), backward() and finish() in turn, or abandon() as
 /// soon as anything throws.
-class StepFunction {
+class StepFunction : public FrontEnd {
  public:
-  using Packer = std::function<std::function<at::Tensor()>(const at::Tensor&)>;
-
-  virtual ~StepFunction() = default;
-
   /// Returns the loss.
   virtual at::Tensor forward(const std::vector<at::Tensor>& arguments) = 0;
   virtual void backward(const at::Tensor& loss);
@@ -35,21 +31,15 @@ class StepFunction {
   virtual Returned finish() = 0;
   virtual void abandon() = 0;
 
-  /// Hands saved tensors to `packer` for as long as the result lives.
-  [[nodiscard]] virtual std::shared_ptr<void> pack_saved_tensors(Packer packer);
   [[nodiscard]] virtual bool has_post_accumulate_hooks(const at::Tensor& leaf) const;
-  virtual void warn(const std::string& message) const;
   /// Whether the user asked to stop, so that the step must not be tried again.
   [[nodiscard]] virtual bool is_interruption(const std::exception& /*error*/) const {
     return false;
   }
-  /// The user's source line that is running, or that threw. Empty if it is not known.
-  [[nodiscard]] virtual std::string location() const { return {}; }
+  /// The user's source line that threw. Empty if it is not known.
   [[nodiscard]] virtual std::string location_of(const std::exception& /*error*/) const {
     return {};
   }
-  /// The name of the innermost module that is running. Empty if it is not known.
-  [[nodiscard]] virtual std::string module() const { return {}; }
 };
 
 /// One call of a step.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <refleet/detail/front_end.h>
 
 #include <cstdint>
 #include <functional>
@@ -32,13 +33,11 @@ struct NamedTensor {
   bool in_norm = false;
 };
 
-class Trainee {
+class Trainee : public FrontEnd {
  public:
   enum class Kind : std::uint8_t { kSgd, kAdam, kLbfgs, kOther };
   /// Computes the loss and its gradients.
   using Closure = std::function<at::Tensor()>;
-
-  virtual ~Trainee() = default;
 
   [[nodiscard]] virtual Kind kind() const = 0;
   [[nodiscard]] virtual std::string optimizer_name() const = 0;
@@ -56,7 +55,6 @@ class Trainee {
 
   /// Whether eager forwards recompute the strategy's `checkpoints`.
   [[nodiscard]] virtual bool has_eager_checkpoints() const = 0;
-  virtual void warn(const std::string& message) const = 0;
 };
 
 }  // namespace refleet::detail

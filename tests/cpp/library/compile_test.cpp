@@ -1,10 +1,7 @@
-#include <c10/core/CPUAllocator.h>
-
 #include <map>
-#include <mutex>
 #include <sstream>
-#include <unordered_map>
 
+#include "counter.h"
 #include "twins.h"
 
 namespace refleet::tests {
@@ -23,49 +20,6 @@ struct Cube : torch::autograd::Function<Cube> {
                                                  const torch::autograd::variable_list& gradients) {
     return {3 * context->get_saved_variables()[0].square() * gradients[0]};
   }
-};
-
-/// Counts with no help from the library.
-class Counter final : public c10::Allocator {
- public:
-  template <typename Action>
-  static std::int64_t peak_of(const Action& action) {
-    Counter& counter = instance();
-    counter.sizes_.clear();
-    counter.live_ = counter.peak_ = 0;
-    c10::SetCPUAllocator(&counter);
-    action();
-    c10::SetCPUAllocator(c10::GetDefaultCPUAllocator());
-    return counter.peak_;
-  }
-
-  c10::DataPtr allocate(std::size_t size) override {
-    void* data = c10::GetDefaultCPUAllocator()->raw_allocate(size);
-    const std::scoped_lock lock(mutex_);
-    live_ += sizes_[data] = static_cast<std::int64_t>(size);
-    peak_ = std::max(peak_, live_);
-    return {data, data, &release, c10::kCPU};
-  }
-  [[nodiscard]] c10::DeleterFnPtr raw_deleter() const override { return &release; }
-  void copy_data(void* target, const void* source, std::size_t count) const override {
-    default_copy_data(target, source, count);
-  }
-
- private:
-  static Counter& instance() {
-    static Counter counter;
-    return counter;
-  }
-  static void release(void* data) {
-    const std::scoped_lock lock(instance().mutex_);
-    instance().live_ -= std::exchange(instance().sizes_[data], 0);
-    c10::GetDefaultCPUAllocator()->raw_deallocate(data);
-  }
-
-  std::mutex mutex_;
-  std::unordered_map<void*, std::int64_t> sizes_;
-  std::int64_t live_ = 0;
-  std::int64_t peak_ = 0;
 };
 
 class AtEachBudget : public testing::TestWithParam<const char*> {};
@@ -183,7 +137,7 @@ TEST(Compile, BudgetErrorNamesABudgetThatWorks) {
 
 template <typename Error>
 void expect_refused(const Loss& loss, const char* cause) {
-  Twins twins(loss);
+  Twins twins(loss, {.fallback = false});
   const at::Tensor x = rows();
   const auto before = state_of(*twins.model);
   EXPECT_THAT([&] { twins.step(x); }, ThrowsMessage<Error>(HasSubstr(cause)));
@@ -208,7 +162,8 @@ TEST(Compile, RefusesWithTheCauseAndChangesNothing) {
 TEST(Compile, SecondCaptureFindsChangingPlainValuesAndReboundTensors) {
   nn::Sequential model = make_mlp();
   double scale = 1;
-  auto counting = compile([&](const at::Tensor& x) { return squared(model, x) * scale++; }, model);
+  auto counting = compile([&](const at::Tensor& x) { return squared(model, x) * scale++; }, model,
+                          {.fallback = false});
   counting(rows());
   EXPECT_THAT([&] { counting(rows()); }, ThrowsMessage<CaptureError>(HasSubstr("two captures")));
 
@@ -218,7 +173,7 @@ TEST(Compile, SecondCaptureFindsChangingPlainValuesAndReboundTensors) {
         mean = mean + x.mean(0);
         return squared(model, x - mean);
       },
-      model);
+      model, {.fallback = false});
   rebinding(rows());
   EXPECT_THAT([&] { rebinding(rows()); }, ThrowsMessage<CaptureError>(HasSubstr("two captures")));
 }

@@ -1,0 +1,48 @@
+"""memory_budget(), and the budget that it returns."""
+
+from types import TracebackType
+from typing import Self
+
+from refleet import _native
+from refleet._front_end import FrontEnd
+from refleet._strategy import budget_text
+
+
+class MemoryBudget:
+    """A budget for code that runs as it is written, made by `memory_budget`.
+
+    Run forward and backward inside `with budget:`. Keep it between steps, since it learns from
+    them. One thread may be inside it at a time.
+    """
+
+    def __init__(self, core: _native.BudgetCore) -> None:
+        self._core = core
+
+    def __enter__(self) -> Self:
+        self._core.enter()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        """Raises BudgetError if the step, which has run to its end, could not keep the budget."""
+        self._core.leave(kind is not None)
+
+    def report(self) -> _native.Report:
+        """The latest step's. Print it to see what was recomputed and what held the peak."""
+        return self._core.report()
+
+
+def memory_budget(memory_budget: float | str | None) -> MemoryBudget:
+    """Limits any code's forward and backward, with the plain results and no compiling.
+
+    Saved tensors are dropped as the budget needs, and made again from the step's own recorded ops.
+
+    Args:
+        memory_budget: Limits the tensor bytes that are allocated inside a scope and still live. It
+            takes the same forms as in `compile`.
+    """
+    return MemoryBudget(_native.BudgetCore(budget_text(memory_budget), FrontEnd()))

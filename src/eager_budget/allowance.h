@@ -1,0 +1,42 @@
+// How many bytes a running step may hold at this moment.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+
+namespace refleet::detail {
+
+class Allowance {
+ public:
+  static Allowance of_bytes(std::int64_t bytes) { return {bytes, 0, true}; }
+  /// Of the plain step's peak. Keeping to that share of the peak so far is never too much.
+  static Allowance of_share(double share) { return {0, share, true}; }
+  /// It starts far too low, and rises for whatever the step needs or takes too long to remake.
+  static Allowance smallest() { return {0, 0.05, false}; }
+
+  [[nodiscard]] std::int64_t limit() const { return std::max(granted_, forced_); }
+  /// Nothing if any peak will do.
+  [[nodiscard]] std::optional<std::int64_t> budget() const {
+    return is_binding_ ? std::optional(granted_) : std::nullopt;
+  }
+  /// How often, on average, a step's calls may repeat before the limit counts as too low.
+  [[nodiscard]] double most_repeats() const { return is_binding_ ? 30 : 2; }
+
+  void note_plain_peak(std::int64_t bytes) {
+    granted_ = std::max(granted_, static_cast<std::int64_t>(share_ * static_cast<double>(bytes)));
+  }
+  /// The step goes on past its budget, to learn one that works.
+  void force(std::int64_t bytes) { forced_ = std::max(forced_, bytes); }
+
+ private:
+  Allowance(std::int64_t bytes, double share, bool is_binding)
+      : granted_(bytes), share_(share), is_binding_(is_binding) {}
+
+  std::int64_t granted_;
+  double share_;
+  bool is_binding_;
+  std::int64_t forced_ = 0;
+};
+
+}  // namespace refleet::detail

@@ -1,0 +1,36 @@
+#include "eager_budget/backward_reuse.h"
+
+#include <torch/csrc/autograd/function.h>
+
+#include <span>
+
+#include "runtime/op_traits.h"
+#include "runtime/storages.h"
+
+namespace refleet::detail {
+
+std::optional<c10::OperatorHandle> overload_over_gradient(const c10::OperatorHandle& op,
+                                                          const torch::jit::Stack& stack) {
+  if (!op.schema().name().ends_with("softmax_backward_data") || c10::GradMode::is_enabled()) {
+    return std::nullopt;
+  }
+  // These nodes make this one call. A hook that they have would be shown the gradient again.
+  const auto node = torch::autograd::get_current_node();
+  if (!node || (node->name() != "LogSoftmaxBackward0" && node->name() != "SoftmaxBackward0") ||
+      !node->post_hooks().empty()) {
+    return std::nullopt;
+  }
+  const auto arguments = std::span(stack).last(op.schema().arguments().size());
+  const at::Tensor& gradient = arguments[0].toTensor();
+  // The node's list of inputs, and this stack.
+  constexpr std::size_t kOwnReferences = 2;
+  if (unusual_kind(gradient) != nullptr || gradient.use_count() > kOwnReferences ||
+      gradient.storage().use_count() > 1 || !gradient.storage().resizable() ||
+      !gradient.is_contiguous() || gradient.nbytes() != gradient.storage().nbytes() ||
+      gradient.scalar_type() != arguments[3].toScalarType()) {
+    return std::nullopt;
+  }
+  return overwriting_overload(op, arguments, gradient.sizes(), gradient.device());
+}
+
+}  // namespace refleet::detail

@@ -1,0 +1,85 @@
+// One forward and backward under the eager budget.
+#pragma once
+
+#include <refleet/detail/front_end.h>
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <unordered_map>
+
+#include "eager_budget/growth_guess.h"
+#include "eager_budget/room.h"
+#include "runtime/op_traits.h"
+#include "runtime/saved_tensors.h"
+
+namespace refleet::detail {
+
+/// What a step uses until its end().
+struct StepSetting {
+  c10::Device device;
+  MemoryMeter& meter;
+  const Experience& experience;
+  GrowthGuess& guesses;
+  Allowance allowance;
+};
+
+/// Its saved tensors keep it alive, so a backward may come after its end. Nothing is dropped then.
+class EagerStep final : public std::enable_shared_from_this<EagerStep> {
+ public:
+  using Lock = std::unique_lock<std::recursive_mutex>;
+
+  EagerStep(const StepSetting& setting, FrontEnd& front_end);
+
+  void run_op(const c10::OperatorHandle& handle, const OpTraits& traits, c10::DispatchKeySet keys,
+              torch::jit::Stack& stack);
+  Unpacker save(const at::Tensor& tensor);
+  /// From any thread. Nobody else gets room until the lock is released.
+  [[nodiscard]] Lock make_room(std::int64_t bytes);
+  void before_raw_access(c10::StorageImpl& storage);
+
+  /// Between these two, ops go unseen.
+  void pause();
+  void resume(FrontEnd& front_end);
+  std::shared_ptr<const StepLog> end();
+
+  [[nodiscard]] std::shared_ptr<const StepLog> log_so_far();
+  [[nodiscard]] bool is_over_budget();
+  [[nodiscard]] bool awaits_backward();
+  /// Its backward has freed all that it saved; or it has grown long, and awaits none.
+  [[nodiscard]] bool is_done();
+
+ private:
+  class Saved;
+
+  /// Returns its seconds. The lock is free meanwhile, since the kernel's threads may need room.
+  template <typename Kernel>
+  double run_kernel(const c10::OperatorHandle& handle, std::span<const c10::IValue> arguments,
+                    Lock& lock, const Kernel& kernel);
+  void name_latest_call(Lock& lock);
+  c10::Storage unpack(Slot& slot);
+  c10::Storage remake(ValueId target, Lock& lock);
+  std::vector<c10::Storage> repeat(plan::NodeId call,
+                                   const std::function<c10::Storage(ValueId)>& take, Lock& lock);
+  void forget_released();
+
+  std::recursive_mutex mutex_;
+  /// Only while a scope is open.
+  FrontEnd* front_end_;
+  c10::Device device_;
+  std::shared_ptr<StepLog> log_ = std::make_shared<StepLog>();
+  Ledger ledger_;
+  /// Both are empty after the end.
+  std::optional<StepSetting> setting_;
+  std::optional<Room> room_;
+  plan::Walker walker_;
+  std::optional<KernelSettings> kernel_settings_;
+  bool is_paused_ = false;
+  bool has_met_backward_ = false;
+  bool has_warned_ = false;
+  /// Saved tensors that died while another thread had the lock. It may be waiting for the GIL.
+  std::mutex released_mutex_;
+  std::vector<Slot*> released_;
+};
+
+}  // namespace refleet::detail

@@ -1,0 +1,389 @@
+#include "eager_budget/ledger.h"
+
+#include <algorithm>
+#include <stdexcept>
+#include <utility>
+
+#include "runtime/tripwire.h"
+#include "runtime/unseen_ops.h"
+
+namespace refleet::detail {
+namespace {
+
+using State = Slot::State;
+using Kind = Ledger::Event::Kind;
+
+/// Code may hold thousands of tensors, and a sweep at every op would then be quadratic.
+constexpr std::size_t kSweptPerOp = 256;
+
+c10::Storage lock(const Slot& slot) {
+  return {slot.storage.lock()};
+}
+
+c10::Storage snapshot(const c10::Storage& storage) {
+  const UnseenOps unseen;
+  return clone_storage(storage);
+}
+
+std::uint32_t version_of(const Slot& slot) {
+  return slot.counter.enabled() ? slot.counter.current_version() : 0;
+}
+
+}  // namespace
+
+// NOLINTNEXTLINE(bugprone-exception-escape): an armed storage has its data
+Ledger::~Ledger() {
+  for (const Slot& slot : slots_) {
+    if (const c10::Storage storage = slot.is_armed ? lock(slot) : c10::Storage()) {
+      disarm_tripwire(*storage.unsafeGetStorageImpl());
+    }
+  }
+}
+
+Slot* Ledger::find(const c10::StorageImpl* storage) {
+  const auto entry = by_storage_.find(storage);
+  return entry == by_storage_.end() ? nullptr : entry->second;
+}
+
+std::int64_t Ledger::counted_bytes(const c10::StorageImpl& storage) const {
+  return storage.device() == device_ ? static_cast<std::int64_t>(storage.nbytes()) : 0;
+}
+
+ValueId Ledger::add_value(Slot* slot, std::int64_t bytes) {
+  versions_.push_back({.slot = slot});
+  trace_.values.push_back({.bytes = bytes});
+  return static_cast<ValueId>(versions_.size()) - 1;
+}
+
+Slot& Ledger::add(const at::Tensor& tensor) {
+  const c10::StorageImpl* storage = tensor.storage().unsafeGetStorageImpl();
+  slots_.push_back({.storage = tensor.storage().getWeakStorageImpl(),
+                    .counter = tensor.unsafeGetTensorImpl()->version_counter()});
+  Slot& slot = slots_.back();
+  slot.value = add_value(&slot, counted_bytes(*storage));
+  by_storage_[storage] = &slot;
+  return slot;
+}
+
+Slot& Ledger::add_found(const at::Tensor& tensor) {
+  Slot& slot = add(tensor);
+  slot.wants_tripwire = tripwires_are_announced() && !tensor.requires_grad();
+  return slot;
+}
+
+Slot& Ledger::add_made(const at::Tensor& tensor) {
+  Slot& slot = add(tensor);
+  move_to(slot, State::kInUse);
+  slot.is_exposed = !tensor.storage().resizable();
+  arm(slot);
+  return slot;
+}
+
+void Ledger::keep_copy(ValueId value, c10::Storage copy) {
+  own_bytes_ += counted_bytes(*copy.unsafeGetStorageImpl());
+  versions_[value].copy = std::move(copy);
+}
+
+ValueId Ledger::add_private(c10::Storage storage) {
+  const ValueId value = add_value(nullptr, 0);
+  keep_copy(value, std::move(storage));
+  return value;
+}
+
+ValueId Ledger::copy_of(const Slot& slot) {
+  return add_private(snapshot(lock(slot)));
+}
+
+void Ledger::add_recipe(plan::NodeId call, Recipe recipe) {
+  std::vector<ValueId>& inputs = trace_.calls[call].inputs;
+  for (const Operand& operand : recipe.op.operands) {
+    const ValueId value = operand.ref.value;
+    if (value == kNone || std::ranges::count(inputs, value) > 0) {
+      continue;
+    }
+    inputs.push_back(value);
+    Version& version = versions_[value];
+    ++version.readers;
+    if (!is_kept(value)) {
+      trace_.values[value].readers.push_back(call);
+    } else if (version.slot != nullptr) {
+      update_hold(*version.slot);
+    }
+  }
+  for (const ValueId value : recipe.op.made) {
+    trace_.values[value].maker = call;
+  }
+  recipes_.resize(call + 1);
+  recipes_[call].wanted_results = static_cast<int>(recipe.op.made.size());
+  recipes_[call].recipe = std::make_unique<Recipe>(std::move(recipe));
+}
+
+void Ledger::before_write(Slot& slot) {
+  if (is_kept(slot.value) && versions_[slot.value].readers > 0 && !versions_[slot.value].copy) {
+    keep_copy(slot.value, snapshot(lock(slot)));
+  }
+}
+
+ValueId Ledger::start_value(Slot& slot) {
+  const bool is_made = slot.state != State::kFound;
+  if (is_made) {
+    move_to(slot, State::kInUse);
+    on_event_(Kind::kFree, slot.value);
+  }
+  versions_[slot.value].slot = nullptr;
+  const ValueId old = std::exchange(
+      slot.value, add_value(&slot, counted_bytes(*slot.storage._unsafe_get_target())));
+  update_hold(slot);
+  return old;
+}
+
+/// With no recursion, as chains are as long as the step.
+void Ledger::release(ValueId value) {
+  for (std::vector<ValueId> pending{value}; !pending.empty();) {
+    value = pending.back();
+    pending.pop_back();
+    Version& version = versions_[value];
+    if (version.readers > 0 || version.is_released) {
+      continue;
+    }
+    if (version.slot != nullptr) {
+      // Nothing but a recipe may have held it.
+      update_hold(*version.slot);
+      if (version.slot->state == State::kKept) {
+        move_to(*version.slot, State::kInUse);
+      }
+      continue;
+    }
+    version.is_released = true;
+    if (version.copy) {
+      own_bytes_ -= counted_bytes(*std::exchange(version.copy, {}).unsafeGetStorageImpl());
+    }
+    const plan::NodeId call = trace_.values[value].maker;
+    if (call != plan::Trace::kKept && --recipes_[call].wanted_results == 0) {
+      recipes_[call].recipe.reset();
+      for (const ValueId input : trace_.calls[call].inputs) {
+        --versions_[input].readers;
+        pending.push_back(input);
+      }
+    }
+  }
+}
+
+void Ledger::expose(Slot& slot, bool is_late) {
+  const c10::Storage storage = lock(slot);
+  if (!storage || (slot.is_exposed && !is_late)) {
+    return;
+  }
+  if (std::exchange(slot.is_armed, false)) {
+    disarm_tripwire(*storage.unsafeGetStorageImpl());
+  }
+  slot.is_exposed = true;
+  if (!is_late) {
+    before_write(slot);
+  }
+  release(start_value(slot));
+}
+
+/// Another thread's budget may disarm a found storage, so only announced accesses count for those.
+void Ledger::notice_access(Slot& slot) {
+  if (slot.is_armed && slot.state != State::kFound && !slot.storage.expired() &&
+      !is_tripwire_armed(*slot.storage._unsafe_get_target())) {
+    expose(slot, /*is_late=*/true);
+  }
+}
+
+void Ledger::disarm(Slot& slot) {
+  notice_access(slot);
+  if (std::exchange(slot.is_armed, false)) {
+    disarm_tripwire(*slot.storage._unsafe_get_target());
+  }
+}
+
+void Ledger::arm(Slot& slot) {
+  if (slot.is_armed || slot.is_exposed || !slot.wants_tripwire || slot.storage.expired() ||
+      (is_paused_ && slot.state == State::kFound)) {
+    return;
+  }
+  slot.is_armed = arm_tripwire(*slot.storage._unsafe_get_target());
+  if (!slot.is_armed && slot.state != State::kFound) {
+    expose(slot, /*is_late=*/false);
+  }
+}
+
+void Ledger::move_to(Slot& slot, State state) {
+  const auto account = [&](int sign) -> std::vector<Slot*>* {
+    const std::int64_t bytes = sign * trace_.values[slot.value].bytes;
+    dropped_bytes_ += slot.state == State::kDropped ? bytes : 0;
+    own_bytes_ += slot.state == State::kKept ? bytes : 0;
+    const bool can_drop = slot.state == State::kIdle && bytes != 0 && !is_kept(slot.value);
+    return slot.state == State::kInUse ? &in_use_ : can_drop ? &idle_ : nullptr;
+  };
+  if (slot.state == state) {
+    return;
+  }
+  if (std::vector<Slot*>* list = account(-1)) {
+    list->back()->place = slot.place;
+    (*list)[slot.place] = list->back();
+    list->pop_back();
+  }
+  slot.state = state;
+  if (std::vector<Slot*>* list = account(1)) {
+    slot.place = list->size();
+    list->push_back(&slot);
+  }
+}
+
+void Ledger::update_hold(Slot& slot) {
+  const bool holds = slot.saves > 0 || (is_kept(slot.value) && versions_[slot.value].readers > 0);
+  if (holds != static_cast<bool>(slot.held)) {
+    slot.held = holds ? lock(slot) : c10::Storage();
+  }
+}
+
+/// For a made slot that nobody else holds.
+void Ledger::settle(Slot& slot) {
+  if (slot.held) {
+    move_to(slot, slot.saves > 0 ? State::kIdle : State::kKept);
+    on_event_(Kind::kIdle, slot.value);
+    return;
+  }
+  move_to(slot, State::kGone);
+  by_storage_.erase(slot.storage._unsafe_get_target());
+  slot.storage.reset();
+  slot.is_armed = false;
+  versions_[slot.value].slot = nullptr;
+  release(slot.value);
+  on_event_(Kind::kFree, slot.value);
+}
+
+void Ledger::sweep(bool in_full) {
+  sweep_credit_ += kSweptPerOp;
+  if (!in_full && sweep_credit_ < in_use_.size()) {
+    return;
+  }
+  sweep_credit_ = 0;
+  for (std::size_t place = 0; place < in_use_.size();) {
+    Slot& slot = *in_use_[place];
+    if (slot.storage.use_count() > (slot.held ? 1 : 0)) {
+      ++place;
+    } else {
+      settle(slot);
+    }
+  }
+}
+
+void Ledger::save(Slot& slot) {
+  ++saves_;
+  slot.last_saved_at = std::ssize(trace_.calls);
+  if (slot.saves++ == 0) {
+    slot.first_saved_at = slot.last_saved_at;
+  }
+  move_to(slot, State::kInUse);
+  update_hold(slot);
+}
+
+void Ledger::unsave(Slot& slot) {
+  --saves_;
+  if (--slot.saves == 0) {
+    update_hold(slot);
+    if (slot.state != State::kInUse) {
+      settle(slot);
+    }
+  }
+}
+
+c10::Storage Ledger::use(Slot& slot) {
+  move_to(slot, State::kInUse);
+  return slot.held;
+}
+
+bool Ledger::drop(Slot& slot) {
+  notice_access(slot);
+  if (slot.is_exposed) {
+    return false;
+  }
+  move_to(slot, State::kDropped);
+  by_storage_.erase(slot.storage._unsafe_get_target());
+  slot.storage.reset();
+  slot.held = {};
+  slot.is_armed = false;
+  return true;
+}
+
+void Ledger::restore(ValueId value, const c10::Storage& storage) {
+  Slot* slot = versions_[value].slot;
+  if (slot == nullptr || slot->state != State::kDropped) {
+    return;
+  }
+  slot->held = storage;
+  slot->storage = storage.getWeakStorageImpl();
+  slot->was_restored = true;
+  by_storage_[storage.unsafeGetStorageImpl()] = slot;
+  move_to(*slot, State::kIdle);
+  arm(*slot);
+}
+
+void Ledger::pause() {
+  sweep(/*in_full=*/true);
+  for (Slot& slot : slots_) {
+    if (const c10::Storage pinned = lock(slot); pinned && slot.state == State::kFound) {
+      disarm(slot);
+    }
+    slot.paused_version = version_of(slot);
+  }
+  is_paused_ = true;
+}
+
+void Ledger::notice_unseen_writes() {
+  for (Slot& slot : slots_) {
+    if (std::exchange(slot.paused_version, version_of(slot)) != version_of(slot)) {
+      expose(slot, /*is_late=*/true);
+    }
+  }
+}
+
+void Ledger::resume() {
+  notice_unseen_writes();
+  is_paused_ = false;
+  for (Slot& slot : slots_) {
+    arm(slot);
+  }
+}
+
+bool Ledger::is_absent(ValueId value) const {
+  const Slot* slot = versions_[value].slot;
+  return !versions_[value].copy && (slot == nullptr || slot->storage.expired());
+}
+
+bool Ledger::is_missed(ValueId value) const {
+  return !versions_[value].is_released && is_absent(value);
+}
+
+c10::Storage Ledger::contents(ValueId value) {
+  c10::Storage storage;
+  if (Slot* slot = versions_[value].slot; slot != nullptr && (storage = lock(*slot))) {
+    notice_access(*slot);
+    // Sharding libraries free a weight by resizing its storage.
+    const bool is_whole =
+        counted_bytes(*storage.unsafeGetStorageImpl()) >= trace_.values[value].bytes;
+    storage = versions_[value].slot != nullptr && is_whole ? storage : c10::Storage();
+  }
+  storage = versions_[value].copy ? versions_[value].copy : storage;
+  if (!storage && is_kept(value)) {
+    throw std::runtime_error(
+        "the memory budget has dropped a saved tensor, and one that it was computed from has since "
+        "been modified by an inplace operation or freed, outside the budget's scope or on another "
+        "thread. Change it after backward, or run forward and backward in one scope.");
+  }
+  return storage;
+}
+
+void Ledger::for_each_live(const std::function<void(const Slot&)>& visit) const {
+  for (const auto& [storage, slot] : by_storage_) {
+    if (slot->state != State::kFound && !slot->storage.expired()) {
+      visit(*slot);
+    }
+  }
+}
+
+}  // namespace refleet::detail

@@ -1,0 +1,165 @@
+// Follows a running step's storages: what each holds, who needs it, and how to make it again.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <unordered_map>
+#include <vector>
+
+#include "eager_budget/recipe.h"
+#include "plan/trace.h"
+
+namespace refleet::detail {
+
+/// A storage, or the place of one that was dropped.
+struct Slot {
+  enum class State : std::uint8_t {
+    /// No op of this step has made it.
+    kFound,
+    /// Someone beside the ledger holds it.
+    kInUse,
+    /// Only saved for backward.
+    kIdle,
+    /// Only an input, which cannot be made again, of ops that may have to be.
+    kKept,
+    kDropped,
+    kGone,
+  };
+
+  State state = State::kFound;
+  WeakStorage storage;
+  c10::Storage held{};
+  ValueId value = kNone;
+  plan::NodeId made_by = kNone;
+  /// Autograd's saved tensors on it, and how many calls had run at the first and the last.
+  int saves = 0;
+  std::int64_t first_saved_at = 0;
+  std::int64_t last_saved_at = 0;
+  bool was_restored = false;
+  /// Code outside the dispatcher has its pointer, and may write at any time.
+  bool is_exposed = false;
+  bool is_armed = false;
+  /// False where raw access would go unnoticed or is not our business, as for a trainable weight.
+  bool wants_tripwire = true;
+  /// Shows writes while no tap is open.
+  c10::VariableVersion counter;
+  std::uint32_t paused_version = 0;
+  /// In the list of slots in use, or of idle ones.
+  std::size_t place = 0;
+};
+
+/// A value is one version of one storage, as in a program. It is `kept` if no recipe makes it.
+class Ledger {
+ public:
+  using Event = plan::Trace::Event;
+  using OnEvent = std::function<void(Event::Kind, std::int32_t id)>;
+
+  /// Only bytes on `device` count.
+  Ledger(plan::Trace& trace, c10::Device device, OnEvent on_event)
+      : trace_(trace), device_(device), on_event_(std::move(on_event)) {}
+  Ledger(const Ledger&) = delete;
+  Ledger& operator=(const Ledger&) = delete;
+  ~Ledger();
+
+  [[nodiscard]] Slot* find(const c10::StorageImpl* storage);
+  Slot& add_found(const at::Tensor& tensor);
+  /// Its value is kept, until a recipe claims it.
+  Slot& add_made(const at::Tensor& tensor);
+  /// A kept value that nothing else can write. It must be given to a recipe.
+  ValueId add_private(c10::Storage storage);
+  /// A private copy of what the slot holds now.
+  ValueId copy_of(const Slot& slot);
+  /// Makes the recipe the maker of its results. `call` is its place in the trace.
+  void add_recipe(plan::NodeId call, Recipe recipe);
+
+  /// Saves the slot's value, if a recipe needs it and nothing can make it again.
+  void before_write(Slot& slot);
+  /// The old value goes, once `release(returned)` is called.
+  [[nodiscard]] ValueId start_value(Slot& slot);
+  void release(ValueId value);
+  /// `is_late` says that the contents may have changed already.
+  void expose(Slot& slot, bool is_late);
+  /// Around an op whose reads and writes are known.
+  void disarm(Slot& slot);
+  void arm(Slot& slot);
+
+  void save(Slot& slot);
+  void unsave(Slot& slot);
+  /// For backward. The slot must not be dropped.
+  c10::Storage use(Slot& slot);
+  /// Notices what others have let go of. With `in_full` false it may put that off.
+  void sweep(bool in_full);
+  /// Slots that can be dropped, unless someone has pinned them.
+  [[nodiscard]] const std::vector<Slot*>& idle() const { return idle_; }
+  /// False if it has turned out to be exposed.
+  bool drop(Slot& slot);
+  /// Does nothing unless the value was dropped.
+  void restore(ValueId value, const c10::Storage& storage);
+
+  /// Around a time in which ops go unseen.
+  void pause();
+  void notice_unseen_writes();
+  void resume();
+
+  /// Null if it is absent. Throws std::runtime_error for a kept value that was overwritten unseen.
+  [[nodiscard]] c10::Storage contents(ValueId value);
+  [[nodiscard]] bool is_absent(ValueId value) const;
+  /// Absent, and not yet done with.
+  [[nodiscard]] bool is_missed(ValueId value) const;
+  [[nodiscard]] bool is_kept(ValueId value) const {
+    return trace_.values[value].maker == plan::Trace::kKept;
+  }
+  [[nodiscard]] const Recipe& recipe(plan::NodeId call) const { return *recipes_[call].recipe; }
+  [[nodiscard]] std::int64_t saves() const { return saves_; }
+  [[nodiscard]] std::int64_t dropped_bytes() const { return dropped_bytes_; }
+  /// What only recipes need, and a plain step would not hold.
+  [[nodiscard]] std::int64_t own_bytes() const { return own_bytes_; }
+  /// The made slots that have their storage.
+  void for_each_live(const std::function<void(const Slot&)>& visit) const;
+
+ private:
+  struct Version {
+    /// While it is that slot's value.
+    Slot* slot = nullptr;
+    c10::Storage copy{};
+    /// Live recipes.
+    int readers = 0;
+    bool is_released = false;
+  };
+
+  struct Maker {
+    std::unique_ptr<Recipe> recipe;
+    int wanted_results = 0;
+  };
+
+  Slot& add(const at::Tensor& tensor);
+  ValueId add_value(Slot* slot, std::int64_t bytes);
+  [[nodiscard]] std::int64_t counted_bytes(const c10::StorageImpl& storage) const;
+  void keep_copy(ValueId value, c10::Storage copy);
+  void notice_access(Slot& slot);
+  void move_to(Slot& slot, Slot::State state);
+  void update_hold(Slot& slot);
+  void settle(Slot& slot);
+
+  plan::Trace& trace_;
+  c10::Device device_;
+  OnEvent on_event_;
+  std::deque<Slot> slots_;
+  std::unordered_map<const c10::StorageImpl*, Slot*> by_storage_;
+  std::vector<Version> versions_;
+  /// By call.
+  std::vector<Maker> recipes_;
+  std::vector<Slot*> in_use_;
+  std::vector<Slot*> idle_;
+  std::size_t sweep_credit_ = 0;
+  std::int64_t saves_ = 0;
+  std::int64_t dropped_bytes_ = 0;
+  std::int64_t own_bytes_ = 0;
+  bool is_paused_ = false;
+};
+
+}  // namespace refleet::detail

@@ -1,0 +1,116 @@
+// A step that ran in its code's own order, as plain data.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <limits>
+#include <vector>
+
+#include "plan/graph.h"
+
+namespace refleet::detail::plan {
+
+struct Trace {
+  static constexpr NodeId kKept = -1;
+
+  struct Value {
+    Bytes bytes = 0;
+    /// The call that can make it again. With kKept, it stays for as long as any call may need it.
+    NodeId maker = kKept;
+    std::vector<NodeId> readers{};
+  };
+
+  struct Call {
+    double cost = 0;
+    Bytes temporary = 0;
+    std::vector<ValueId> inputs{};
+    std::vector<ValueId> outputs{};
+  };
+
+  struct Event {
+    enum class Kind : std::uint8_t {
+      /// A call has run. For the others, `id` is a value.
+      kCall,
+      /// Backward will need it, and until then nobody else holds it.
+      kIdle,
+      kUse,
+      kFree,
+    };
+
+    Kind kind = Kind::kCall;
+    std::int32_t id = 0;
+    /// With nothing dropped: what is live just after the event, and the most until the next.
+    Bytes bytes = 0;
+    Bytes peak = 0;
+  };
+
+  std::vector<Value> values;
+  std::vector<Call> calls;
+  std::vector<Event> events;
+};
+
+/// Follows a trace's edges through values that are absent. A result lasts until the next search.
+class Walker {
+ public:
+  static constexpr std::size_t kAll = std::numeric_limits<std::size_t>::max();
+
+  /// The calls that make the value again, in running order, or at most about `most` of them.
+  template <typename IsAbsent>
+  const std::vector<NodeId>& calls_behind(const Trace& trace, ValueId value,
+                                          const IsAbsent& is_absent, std::size_t most = kAll) {
+    begin(trace);
+    visit(trace.values[value].maker);
+    for (std::size_t next = 0; next < calls_.size() && calls_.size() < most; ++next) {
+      for (const ValueId input : trace.calls[calls_[next]].inputs) {
+        if (trace.values[input].maker != Trace::kKept && is_absent(input)) {
+          visit(trace.values[input].maker);
+        }
+      }
+    }
+    std::ranges::sort(calls_);
+    return calls_;
+  }
+
+  /// The calls with absent results that need the value.
+  template <typename IsAbsent>
+  const std::vector<NodeId>& calls_ahead(const Trace& trace, ValueId value,
+                                         const IsAbsent& is_absent, std::size_t most) {
+    const auto visit_readers = [&](ValueId read) {
+      for (const NodeId reader : trace.values[read].readers) {
+        if (calls_.size() < most && std::ranges::any_of(trace.calls[reader].outputs, is_absent)) {
+          visit(reader);
+        }
+      }
+    };
+    begin(trace);
+    visit_readers(value);
+    for (std::size_t next = 0; next < calls_.size() && calls_.size() < most; ++next) {
+      for (const ValueId output : trace.calls[calls_[next]].outputs) {
+        if (is_absent(output)) {
+          visit_readers(output);
+        }
+      }
+    }
+    return calls_;
+  }
+
+ private:
+  void begin(const Trace& trace) {
+    visited_in_.resize(trace.calls.size());
+    calls_.clear();
+    ++search_;
+  }
+
+  void visit(NodeId call) {
+    if (visited_in_[call] != search_) {
+      visited_in_[call] = search_;
+      calls_.push_back(call);
+    }
+  }
+
+  std::vector<std::uint64_t> visited_in_;
+  std::uint64_t search_ = 0;
+  std::vector<NodeId> calls_;
+};
+
+}  // namespace refleet::detail::plan

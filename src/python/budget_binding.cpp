@@ -1,0 +1,46 @@
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <string>
+#include <utility>
+
+#include "fleet/budget_core.h"
+#include "python/bindings.h"
+#include "python/held.h"
+#include "python/python_front_end.h"
+
+namespace py = pybind11;
+
+namespace refleet::python {
+namespace {
+
+class PythonBudget final : public PythonFrontEnd<detail::FrontEnd> {
+ public:
+  PythonBudget(const std::string& budget, py::object front_end)
+      : front_end_(std::move(front_end)), core_(budget) {}
+
+  void enter() { core_.enter(*this); }
+  void leave(bool by_error) {
+    using Leaving = detail::BudgetCore::Leaving;
+    core_.leave(by_error ? Leaving::kByError : Leaving::kDone);
+  }
+  [[nodiscard]] Report report() const { return core_.report(); }
+
+ private:
+  [[nodiscard]] py::handle object() const override { return front_end_.get(); }
+
+  Held front_end_;
+  detail::BudgetCore core_;
+};
+
+}  // namespace
+
+void bind_budget(py::module_& module) {
+  py::class_<PythonBudget>(module, "BudgetCore")
+      .def(py::init<std::string, py::object>())
+      .def("enter", &PythonBudget::enter)
+      .def("leave", &PythonBudget::leave)
+      .def("report", &PythonBudget::report);
+}
+
+}  // namespace refleet::python

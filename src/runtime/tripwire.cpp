@@ -1,0 +1,83 @@
+#include "runtime/tripwire.h"
+
+#include <c10/core/impl/COW.h>
+
+#include <mutex>
+
+namespace refleet::detail {
+namespace {
+
+TripwireListener*& thread_listener() {
+  thread_local TripwireListener* listener = nullptr;
+  return listener;
+}
+
+bool is_lazy_clone(const c10::StorageImpl& storage) {
+  return c10::impl::cow::is_cow_data_ptr(storage.data_ptr());
+}
+
+}  // namespace
+
+void listen_to_tripwires(TripwireListener* listener) {
+  thread_listener() = listener;
+}
+
+#if __has_include(<c10/core/StorageMaterializer.h>)
+
+bool tripwires_are_announced() {
+  return true;
+}
+
+bool arm_tripwire(c10::StorageImpl& storage) {
+  // Threads may share a frozen model, and torch refuses a second hook.
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  if (!storage.has_materializer()) {
+    storage.set_materializer([](c10::StorageImpl* accessed) {
+      accessed->clear_materializer();
+      if (TripwireListener* listener = thread_listener()) {
+        listener->before_raw_access(*accessed);
+      }
+    });
+  }
+  return !is_lazy_clone(storage);
+}
+
+bool is_tripwire_armed(const c10::StorageImpl& storage) {
+  return storage.has_materializer() && !is_lazy_clone(storage);
+}
+
+bool disarm_tripwire(c10::StorageImpl& storage) {
+  const bool was_armed = is_tripwire_armed(storage);
+  if (was_armed) {
+    storage.clear_materializer();
+  }
+  return was_armed;
+}
+
+#else
+
+// With no hook to use, the storage becomes copy-on-write with no other owner. An access then ends
+// that state, and copies nothing.
+
+bool tripwires_are_announced() {
+  return false;
+}
+
+bool arm_tripwire(c10::StorageImpl& storage) {
+  return !is_lazy_clone(storage) && c10::impl::cow::lazy_clone_storage(storage);
+}
+
+bool is_tripwire_armed(const c10::StorageImpl& storage) {
+  return is_lazy_clone(storage);
+}
+
+bool disarm_tripwire(c10::StorageImpl& storage) {
+  const bool was_armed = is_lazy_clone(storage);
+  storage.mutable_data_ptr();
+  return was_armed;
+}
+
+#endif
+
+}  // namespace refleet::detail
