@@ -68,7 +68,8 @@ def _final_loss(strategy: str, seed: int) -> float:
         file.write_text(strategy)
         command = (
             "mpiexec -hosts 127.0.0.1 -iface lo -n 2 refleet train --optimizer sgd "
-            f"--memory-budget none --steps {TRAINING_STEPS} --seed {seed} --strategy"
+            f"--memory-budget none --steps {TRAINING_STEPS} --decay-steps {TRAINING_STEPS} "
+            f"--seed {seed} --strategy"
         )
         output = subprocess.check_output(
             [*command.split(), file], env={**os.environ, **local, **KEEPING_MALLOC}, text=True

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PREFIX = Path(os.environ["CONDA_PREFIX"])
+PREFIX = Path(os.environ.get("CONDA_PREFIX") or sys.exit("lint needs micromamba, mamba or conda"))
 CPP_FOLDERS = ("include", "src", "tests", "examples")
 # clang-tidy takes long on torch's headers, so a file that passed is not checked again unchanged.
 PASSED = PREFIX / "var" / "clang-tidy-passed"

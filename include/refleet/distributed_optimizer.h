@@ -63,7 +63,7 @@ class DistributedOptimizer final : public torch::optim::Optimizer {
   /// Of the latest eager step under the strategy's `memory_budget`.
   [[nodiscard]] Report report() const;
 
-  /// The wrapped optimizer's. They throw if the strategy has state of its own.
+  /// The wrapped optimizer's state, and this rank's of the strategy.
   void save(torch::serialize::OutputArchive& archive) const override;
   void load(torch::serialize::InputArchive& archive) override;
 

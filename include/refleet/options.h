@@ -23,6 +23,8 @@ struct OptimizerHandle {
   OptimizerHandle(DistributedOptimizer* optimizer);
   // NOLINTEND(google-explicit-constructor)
 
+  static OptimizerCore& core_of(const DistributedOptimizer& optimizer);
+
   std::shared_ptr<OptimizerCore> core;
 };
 

@@ -12,4 +12,5 @@
 #include <refleet/recompute.h>              // IWYU pragma: export
 #include <refleet/report.h>                 // IWYU pragma: export
 #include <refleet/rng_tracker.h>            // IWYU pragma: export
+#include <refleet/save.h>                   // IWYU pragma: export
 #include <refleet/strategy.h>               // IWYU pragma: export

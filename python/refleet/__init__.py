@@ -1,5 +1,6 @@
 """Name a memory budget, and get the fastest training step that fits, with the same gradients."""
 
+from refleet import _loading as _loading
 from refleet._compile import Step, compile
 from refleet._distributed_optimizer import (
     DistributedOptimizer,
@@ -18,6 +19,7 @@ from refleet._recompute import (
     recompute_sequential,
 )
 from refleet._rng_tracker import get_rng_state_tracker
+from refleet._save import load, save
 from refleet._strategy import DistributedStrategy
 
 __all__ = [
@@ -38,8 +40,10 @@ __all__ = [
     "get_rng_state_tracker",
     "init",
     "is_recomputing",
+    "load",
     "memory_budget",
     "recompute",
     "recompute_hybrid",
     "recompute_sequential",
+    "save",
 ]

@@ -9,7 +9,7 @@ from typing import Any, Generic, ParamSpec, SupportsFloat, TypeVar, cast
 
 import torch
 
-from refleet import _changes, _checkpoints, _native, _trees
+from refleet import _changes, _checkpoints, _interrupts, _native, _trees
 from refleet._capture import Capture, EagerCall, Layout
 from refleet._distributed_optimizer import DistributedOptimizer, note_step
 from refleet._errors import CaptureError, refusal
@@ -90,6 +90,7 @@ class Step(Generic[P, R]):
         """The latest call's ops in running order, as text for people."""
         return self._core.program()
 
+    @_interrupts.whole_or_not_at_all()
     def _enter(self, arguments: Any, weight: float | None) -> Any:
         """With no weight, only prepares."""
         eager = EagerCall(self._loss_fn, self._models, arguments)
@@ -128,7 +129,7 @@ class Step(Generic[P, R]):
             if self._warn_of_unrepeated(capture) and not self._changed_attribute:
                 self._keys.setdefault((*shape, *self._survey(others).tokens), key)
         for message in capture.warnings:
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
         return result
 
     def _survey(self, arguments: list[Any]) -> Survey:

@@ -10,8 +10,8 @@ from typing import Any, SupportsFloat
 import torch
 import torch.distributed as dist
 
-from refleet import _checkpoints, _eager_checkpoints, _native
-from refleet._group import Group, init, native_group
+from refleet import _checkpoints, _eager_checkpoints, _interrupts, _native
+from refleet._group import Group, as_group, native_group
 from refleet._models import as_list
 from refleet._strategy import DistributedStrategy, to_native
 from refleet._trainee import Trainee
@@ -48,11 +48,16 @@ class DistributedOptimizer(torch.optim.Optimizer):
     _step_supports_amp_scaling = False
 
     def __init__(
-        self, trainee: Trainee, strategy: DistributedStrategy, core: _native.OptimizerCore
+        self,
+        trainee: Trainee,
+        strategy: DistributedStrategy,
+        group: Group,
+        core: _native.OptimizerCore,
     ) -> None:
         # Optimizer.__init__ would make groups and state of our own.
         self._trainee = trainee
         self._strategy = strategy
+        self._group = group
         self._core = core
 
     def __getattr__(self, name: str) -> Any:
@@ -88,6 +93,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         run = functools.partial(torch.autograd.backward, retain_graph=retain_graph)
         self._core.backward(loss, float(weight), run)
 
+    @_interrupts.whole_or_not_at_all()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates the weights if the window of micro-batches is full."""
         note_step(self)
@@ -102,6 +108,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """Clears `.grad`. Earlier micro-batches of the window are kept elsewhere."""
         self._trainee.optimizer.zero_grad(set_to_none)
 
+    @_interrupts.whole_or_not_at_all()
     def minimize(self, loss: torch.Tensor, weight: SupportsFloat = 1) -> bool:
         """`backward`, `step` and `zero_grad`. Returns whether the weights were updated."""
         self.backward(loss, weight)
@@ -111,6 +118,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             self.zero_grad()
         return self._core.has_updated()
 
+    @_interrupts.whole_or_not_at_all()
     def flush(self) -> bool:
         """Updates with the micro-batches so far, and returns whether there was an update.
 
@@ -149,14 +157,14 @@ class DistributedOptimizer(torch.optim.Optimizer):
             raise
 
     def state_dict(self) -> dict[str, Any]:
-        """The wrapped optimizer's. Raises RuntimeError if the strategy has state of its own."""
-        self._core.require_no_own_state()
-        return self._trainee.optimizer.state_dict()
+        """The wrapped optimizer's, with this rank's state of the strategy under "refleet"."""
+        return {"refleet": self._core.state(), **self._trainee.optimizer.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """The wrapped optimizer's. Raises RuntimeError if the strategy has state of its own."""
-        self._core.require_no_own_state()
-        self._trainee.optimizer.load_state_dict(state_dict)
+        """Raises ValueError, and changes nothing, if the state does not fit."""
+        wrapped = {key: value for key, value in state_dict.items() if key != "refleet"}
+        load_wrapped = functools.partial(self._trainee.optimizer.load_state_dict, wrapped)
+        self._core.load_state(state_dict.get("refleet"), load_wrapped)
 
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError("a distributed optimizer cannot be copied or pickled; use state_dict()")
@@ -231,7 +239,7 @@ def distributed_optimizer(
         _require_model(strategy, trainee)
     if strategy.recompute:
         _checkpoints.find(models, strategy.recompute_configs["checkpoints"])
-    group = init() if group is None else group if isinstance(group, Group) else Group(group)
+    group = as_group(group)
     if group.size > 1:
         _require_no_other_reducer(models)
 
@@ -244,4 +252,4 @@ def distributed_optimizer(
     )
     if strategy.recompute:
         _eager_checkpoints.install(models, strategy.recompute_configs)
-    return DistributedOptimizer(trainee, strategy, core)
+    return DistributedOptimizer(trainee, strategy, group, core)

@@ -81,6 +81,10 @@ class Group:
         return f"Group(rank={self.rank}, size={self.size})"
 
 
+def as_group(group: "Group | dist.ProcessGroup | None") -> Group:
+    return init() if group is None else group if isinstance(group, Group) else Group(group)
+
+
 def native_group(group: Group, device: torch.device) -> _native.Group:
     if group._process_group is None:
         return _native.Group()

@@ -15,3 +15,8 @@ def as_list(model: object) -> list[torch.nn.Module]:
                 f"model must be a torch.nn.Module or a list of them, not {type(item).__name__}"
             )
     return models
+
+
+def plain_name(name: str) -> str:
+    """As it would be without torch.compile's wrappers."""
+    return name.replace("_orig_mod.", "")

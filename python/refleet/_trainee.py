@@ -7,6 +7,7 @@ import torch
 
 from refleet import _native
 from refleet._front_end import FrontEnd
+from refleet._models import plain_name
 
 _KINDS = {
     torch.optim.SGD: _native.OptimizerKind.SGD,
@@ -83,6 +84,7 @@ class Trainee(FrontEnd):
                         raise ValueError(
                             f"the lazy module '{path}' has no shape yet; run one forward first"
                         )
-                    named = _native.NamedTensor(f"{path}.{name}".lstrip("."), tensor, in_norm)
+                    whole_name = plain_name(f"{path}.{name}".lstrip("."))
+                    named = _native.NamedTensor(whole_name, tensor, in_norm)
                     found.setdefault(id(tensor), named)
         return list(found.values())

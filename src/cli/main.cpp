@@ -32,8 +32,13 @@ int run(int argc, char** argv) {
       ->add_option("--learning-rate", train.learning_rate,
                    "The highest rate (default: one that suits the optimizer)")
       ->check(CLI::PositiveNumber);
-  command->add_option("--steps", train.steps, "How many optimizer steps to take")
+  command->add_option("--steps", train.steps, "The optimizer step to stop at")
       ->check(CLI::Range(std::int64_t{1}, kMostSteps));
+  command->add_option("--decay-steps", train.decay_steps, "The step at which the rate is a tenth")
+      ->check(CLI::Range(std::int64_t{1}, kMostSteps));
+  command->add_option("--save", train.save, "Save there at the end, and on Ctrl-C or SIGTERM")
+      ->type_name("DIR");
+  command->add_option("--resume", train.resume, "Go on from the state there")->type_name("DIR");
   command->add_option("--seed", train.seed, "Seeds the weights, the batches and dropout");
   command->callback([&] { refleet::cli::train(train); });
 

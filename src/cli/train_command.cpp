@@ -15,7 +15,9 @@
 #include "cli/printable.h"
 #include "cli/progress_bar.h"
 #include "cli/read_file.h"
+#include "cli/stop_request.h"
 #include "cli/train_optimizer.h"
+#include "fleet/draft_file.h"
 #include "fleet/sizes.h"
 
 namespace refleet::cli {
@@ -24,6 +26,7 @@ namespace {
 using detail::format_bytes;
 
 constexpr std::uint64_t kMostTextBytes = std::uint64_t{2} << 30U;
+constexpr const char* kStepsKey = "steps";
 constexpr std::int64_t kBatch = 16;
 constexpr double kMaxGradNorm = 1;
 constexpr std::int64_t kEvaluatedRows = 128;
@@ -113,6 +116,21 @@ std::string describe_counters(const OptimizerStats& stats) {
               : "");
 }
 
+std::int64_t resume(const std::string& folder, ByteGpt& model, DistributedOptimizer& optimizer) {
+  const c10::IValue steps = load(folder, model, optimizer)[kStepsKey];
+  if (!steps.isInt() || steps.toInt() < 0) {
+    throw std::invalid_argument(std::format("the state in '{}' is not from refleet train", folder));
+  }
+  return steps.toInt();
+}
+
+void require_writable(const std::filesystem::path& folder, const Group& world) {
+  if (world.rank() == 0) {
+    std::filesystem::create_directories(folder);
+    const detail::DraftFile trial(folder / "trial");
+  }
+}
+
 }  // namespace
 
 void train(const TrainOptions& options) {
@@ -139,6 +157,12 @@ void train(const TrainOptions& options) {
                       model, {.memory_budget = budget, .optimizer = optimizer});
 
   const auto [example_inputs, example_targets] = draw_batch(text, length);
+  std::int64_t done = options.resume ? resume(*options.resume, model, optimizer) : 0;
+  if (options.save) {
+    // Now, so that a folder that cannot be written does not cost the whole run.
+    require_writable(*options.save, world);
+    listen_for_stop();
+  }
   step.prepare(example_inputs, example_targets);
   if (reports) {
     std::cout << std::format("Training a GPT on {} of text, {} x {} bytes a step.\n{}\n",
@@ -147,11 +171,11 @@ void train(const TrainOptions& options) {
               << step.report() << '\n';
   }
 
-  const ProgressBar progress(options.steps, kBatch * length * micro_batches * world.size());
+  const ProgressBar progress(done, options.steps, kBatch * length * micro_batches * world.size());
   std::int64_t peak = 0;
-  for (std::int64_t number = 1; number <= options.steps; ++number) {
+  while (done < options.steps && !(options.save && should_stop(world))) {
     optimizer.param_groups()[0].options().set_lr(highest_rate *
-                                                 share_of_rate(number, options.steps));
+                                                 share_of_rate(++done, options.decay_steps));
     double loss = 0;
     for (int count = 0; count < micro_batches; ++count) {
       const auto [inputs, targets] = draw_batch(text, length);
@@ -159,8 +183,18 @@ void train(const TrainOptions& options) {
       peak = std::max(peak, step.report().measured_peak_bytes);
     }
     if (reports) {
-      progress.show(number, loss);
+      progress.show(done, loss);
     }
+  }
+  // Before the ranks are made equal, so that a longer run can go on from here.
+  if (options.save) {
+    save(*options.save, model, optimizer, {{kStepsKey, done}});
+    std::cout << (reports
+                      ? std::format("\nSaved step {} in '{}'.\n", done, printable(*options.save))
+                      : "");
+  }
+  if (done < options.steps) {
+    return;
   }
   optimizer.synchronize();
   if (!reports) {

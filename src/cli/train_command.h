@@ -12,7 +12,10 @@ struct TrainOptions {
   std::optional<std::string> strategy;
   std::optional<std::string> optimizer;
   std::optional<double> learning_rate;
+  std::optional<std::string> save;
+  std::optional<std::string> resume;
   std::int64_t steps = 200;
+  std::int64_t decay_steps = 200;
   std::uint64_t seed = 0;
 };
 

@@ -35,9 +35,10 @@ std::unique_ptr<torch::optim::Optimizer> make_optimizer(const std::vector<at::Te
       optim::AdamWOptions(rate).betas({0.9, 0.95}).weight_decay(strategy.lamb ? 0 : kWeightDecay));
 }
 
-double share_of_rate(std::int64_t step, std::int64_t steps) {
+double share_of_rate(std::int64_t step, std::int64_t decay_steps) {
   const auto now = static_cast<double>(step);
-  return std::min(now / kWarmUpSteps, 1 - (0.9 * now / static_cast<double>(steps)));
+  return std::min(now / kWarmUpSteps,
+                  1 - (0.9 * std::min(now / static_cast<double>(decay_steps), 1.0)));
 }
 
 }  // namespace refleet::cli

@@ -18,6 +18,6 @@ std::unique_ptr<torch::optim::Optimizer> make_optimizer(const std::vector<at::Te
                                                         const TrainOptions& options);
 
 /// Of the highest rate. It warms up, then falls in a line to a tenth.
-double share_of_rate(std::int64_t step, std::int64_t steps);
+double share_of_rate(std::int64_t step, std::int64_t decay_steps);
 
 }  // namespace refleet::cli

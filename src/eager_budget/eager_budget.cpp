@@ -2,6 +2,7 @@
 
 #include <c10/core/AutogradState.h>
 #include <c10/util/ScopeExit.h>
+#include <pthread.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <stdexcept>
@@ -15,6 +16,13 @@ namespace {
 bool& thread_is_inside() {
   thread_local bool is_inside = false;
   return is_inside;
+}
+
+/// A data loader's worker inherits the scope of the thread that forks it.
+int forks_so_far() {
+  static std::atomic<int> forks = 0;
+  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { ++forks; });
+  return forks;
 }
 
 }  // namespace
@@ -57,11 +65,15 @@ bool EagerBudget::is_entered() {
   return thread_is_inside();
 }
 
-void EagerBudget::start_meter() {
+void EagerBudget::start_over() {
+  if (step_) {
+    end_step(/*is_whole=*/false);
+  }
   allowance_ = allowance_on(device_);
   meter_.reset();
   meter_ = MemoryMeter::start(device_, allowance_ ? allowance_->limit() : kUnlimitedBytes);
   meter_->announce_to(reclaiming_);
+  begin_step();
 }
 
 void EagerBudget::begin_step() {
@@ -114,21 +126,22 @@ void EagerBudget::enter(FrontEnd& front_end) {
   thread_is_inside() = true;
   front_end_ = &front_end;
   has_logged_in_scope_ = false;
+  forks_at_entry_ = forks_so_far();
   if (step_ && (step_->awaits_backward() || !allowance_)) {
     meter_->resume();
     step_->resume(front_end);
   } else {
-    if (step_) {
-      end_step(/*is_whole=*/false);
-    }
-    start_meter();
-    begin_step();
+    start_over();
   }
   if (allowance_) {
     // Backward then runs on this thread, on any device.
     autograd.set_multithreading_enabled(false);
-    packing_ = front_end_->pack_saved_tensors(
-        [this](const at::Tensor& tensor) { return step_->save(tensor); });
+    packing_ = front_end_->pack_saved_tensors([this](const at::Tensor& tensor) {
+      if (step_->is_stale() && torch::autograd::get_current_graph_task_id() < 0) {
+        start_over();
+      }
+      return step_->save(tensor);
+    });
     // Ops from elsewhere can be unregistered, and their handles used again.
     std::erase_if(traits_, [](const auto& entry) { return entry.second.is_foreign; });
     tap_.emplace(static_cast<OpObserver&>(*this), OpTap::Purpose::kBudget);
@@ -185,10 +198,8 @@ void EagerBudget::move_on_if_due(std::span<const c10::IValue> arguments) {
   }
   if (const c10::Device device = device_.is_cpu() ? device_of_call(arguments) : device_;
       device != device_ && !device.is_meta()) {
-    end_step(/*is_whole=*/false);
     device_ = device;
-    start_meter();
-    begin_step();
+    start_over();
   } else if (step_->is_done()) {
     end_step(/*is_whole=*/true);
     begin_step();
@@ -199,7 +210,8 @@ void EagerBudget::move_on_if_due(std::span<const c10::IValue> arguments) {
 void EagerBudget::observe(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
                           torch::jit::Stack& stack) {
   const OpTraits& traits = traits_.try_emplace(handle, handle).first->second;
-  if (traits.is_marker || (traits.only_views && !traits.lifts_constant)) {
+  if (traits.is_marker || (traits.only_views && !traits.lifts_constant) ||
+      forks_so_far() != forks_at_entry_) {
     handle.redispatchBoxed(keys, &stack);
     return;
   }

@@ -53,7 +53,8 @@ class EagerBudget : OpObserver, TripwireListener {
   void observe(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
                torch::jit::Stack& stack) override;
   void before_raw_access(c10::StorageImpl& storage) override;
-  void start_meter();
+  /// With a new meter.
+  void start_over();
   void begin_step();
   void end_step(bool is_whole);
   void move_on_if_due(std::span<const c10::IValue> arguments);
@@ -76,6 +77,7 @@ class EagerBudget : OpObserver, TripwireListener {
   std::shared_ptr<void> packing_;
   bool was_multithreaded_ = true;
   bool has_logged_in_scope_ = false;
+  int forks_at_entry_ = 0;
 
   mutable std::mutex latest_mutex_;
   std::shared_ptr<const StepLog> latest_;

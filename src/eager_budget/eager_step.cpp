@@ -19,6 +19,9 @@ using Kind = Ledger::Event::Kind;
 
 /// Finding a source line is slow, so only results above this part of the plain peak get one.
 constexpr std::int64_t kNamedDivisor = 400;
+/// With nothing saved, recipes may hold this part of the budget in case something will be.
+constexpr std::int64_t kRecipesDivisor = 16;
+constexpr std::size_t kMostForwardOnlyScopes = 8;
 /// A scope may span a whole training loop, with evaluation, or with graphs that are never freed.
 constexpr std::size_t kMostEventsWithNoBackwardDue = 200'000;
 
@@ -118,6 +121,9 @@ void EagerStep::run_op(const c10::OperatorHandle& handle, const OpTraits& traits
   Lock lock(mutex_);
   forget_released();
   ledger_.sweep(/*in_full=*/false);
+  if (ledger_.saves() == 0 && ledger_.own_bytes() > room_->limit() / kRecipesDivisor) {
+    ledger_.forget_recipes();
+  }
   const c10::FunctionSchema& schema = handle.schema();
   if (traits.lifts_constant) {
     // It may be a view of an array that NumPy goes on writing.
@@ -131,7 +137,7 @@ void EagerStep::run_op(const c10::OperatorHandle& handle, const OpTraits& traits
     return;
   }
   const bool is_recorded = !in_backward() || c10::GradMode::is_enabled();
-  has_met_backward_ = has_met_backward_ || in_backward();
+  has_met_backward_ = has_met_backward_ || (in_backward() && !c10::GradMode::is_enabled());
   bool may_repeat = false;
   std::optional<c10::OperatorHandle> reusing;
   if (is_recorded) {
@@ -184,6 +190,7 @@ Unpacker EagerStep::save(const at::Tensor& tensor) {
   if (unusual_kind(tensor) == nullptr && !tensor._is_zerotensor()) {
     const Lock lock(mutex_);
     log_->has_saved = true;
+    has_met_backward_ = has_met_backward_ && in_backward();
     Slot* slot = ledger_.find(tensor.storage().unsafeGetStorageImpl());
     if (slot != nullptr && slot->state != Slot::State::kFound) {
       ledger_.save(*slot);
@@ -202,7 +209,7 @@ c10::Storage EagerStep::unpack(Slot& slot) {
   Lock lock(mutex_);
   forget_released();
   ledger_.sweep(/*in_full=*/false);
-  has_met_backward_ = has_met_backward_ || in_backward();
+  has_met_backward_ = has_met_backward_ || (in_backward() && !c10::GradMode::is_enabled());
   if (room_) {
     room_->reach(slot);
     room_->note_event(Kind::kUse, slot.value);
@@ -304,7 +311,7 @@ EagerStep::Lock EagerStep::make_room(std::int64_t bytes) {
 void EagerStep::before_raw_access(c10::StorageImpl& storage) {
   const Lock lock(mutex_);
   if (Slot* slot = ledger_.find(&storage); slot != nullptr && slot->is_armed) {
-    ledger_.expose(*slot, /*is_late=*/false);
+    ledger_.before_raw_access(*slot);
   }
 }
 
@@ -313,6 +320,7 @@ void EagerStep::pause() {
   forget_released();
   if (!std::exchange(is_paused_, true)) {
     ledger_.pause();
+    listen_to_all_tripwires(shared_from_this(), ledger_.saves() > 0);
   }
 }
 
@@ -321,6 +329,10 @@ void EagerStep::resume(FrontEnd& front_end) {
   front_end_ = &front_end;
   is_paused_ = false;
   ledger_.resume();
+  listen_to_all_tripwires(shared_from_this(), /*listens=*/false);
+  is_stale_ =
+      resumed_at_.size() >= kMostForwardOnlyScopes && ledger_.oldest_save() >= resumed_at_.back();
+  resumed_at_.push_back(std::ssize(log_->calls));
 }
 
 std::shared_ptr<const StepLog> EagerStep::end() {

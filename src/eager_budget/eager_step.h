@@ -12,6 +12,7 @@
 #include "eager_budget/room.h"
 #include "runtime/op_traits.h"
 #include "runtime/saved_tensors.h"
+#include "runtime/tripwire.h"
 
 namespace refleet::detail {
 
@@ -25,7 +26,7 @@ struct StepSetting {
 };
 
 /// Its saved tensors keep it alive, so a backward may come after its end. Nothing is dropped then.
-class EagerStep final : public std::enable_shared_from_this<EagerStep> {
+class EagerStep final : public TripwireListener, public std::enable_shared_from_this<EagerStep> {
  public:
   using Lock = std::unique_lock<std::recursive_mutex>;
 
@@ -36,7 +37,7 @@ class EagerStep final : public std::enable_shared_from_this<EagerStep> {
   Unpacker save(const at::Tensor& tensor);
   /// From any thread. Nobody else gets room until the lock is released.
   [[nodiscard]] Lock make_room(std::int64_t bytes);
-  void before_raw_access(c10::StorageImpl& storage);
+  void before_raw_access(c10::StorageImpl& storage) override;
 
   /// Between these two, ops go unseen.
   void pause();
@@ -48,6 +49,8 @@ class EagerStep final : public std::enable_shared_from_this<EagerStep> {
   [[nodiscard]] bool awaits_backward();
   /// Its backward has freed all that it saved; or it has grown long, and awaits none.
   [[nodiscard]] bool is_done();
+  /// Scope after scope has run a forward, and let go of it with no backward.
+  [[nodiscard]] bool is_stale() const { return is_stale_; }
 
  private:
   class Saved;
@@ -75,8 +78,12 @@ class EagerStep final : public std::enable_shared_from_this<EagerStep> {
   plan::Walker walker_;
   std::optional<KernelSettings> kernel_settings_;
   bool is_paused_ = false;
+  /// Since forward last saved a tensor. One that builds a graph does not count.
   bool has_met_backward_ = false;
   bool has_warned_ = false;
+  /// How many calls had run as each scope but the first began.
+  std::vector<std::int64_t> resumed_at_;
+  bool is_stale_ = false;
   /// Saved tensors that died while another thread had the lock. It may be waiting for the GIL.
   std::mutex released_mutex_;
   std::vector<Slot*> released_;

@@ -25,6 +25,13 @@ c10::Storage snapshot(const c10::Storage& storage) {
   return clone_storage(storage);
 }
 
+std::size_t fingerprint_of(const c10::Storage& storage) {
+  const UnseenOps unseen;
+  const at::Tensor bytes = as_bytes(storage).cpu();
+  return std::hash<std::string_view>()(
+      {static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()});
+}
+
 std::uint32_t version_of(const Slot& slot) {
   return slot.counter.enabled() ? slot.counter.current_version() : 0;
 }
@@ -67,7 +74,10 @@ Slot& Ledger::add(const at::Tensor& tensor) {
 
 Slot& Ledger::add_found(const at::Tensor& tensor) {
   Slot& slot = add(tensor);
-  slot.wants_tripwire = tripwires_are_announced() && !tensor.requires_grad();
+  slot.is_trainable = tensor.requires_grad();
+  // Memory that cannot be resized is shared, as with NumPy.
+  slot.is_exposed = !slot.is_trainable && !tensor.storage().resizable() &&
+                    tensor.storage().nbytes() <= kLargestCopiedBytes;
   return slot;
 }
 
@@ -107,7 +117,12 @@ void Ledger::add_recipe(plan::NodeId call, Recipe recipe) {
     if (!is_kept(value)) {
       trace_.values[value].readers.push_back(call);
     } else if (version.slot != nullptr) {
-      update_hold(*version.slot);
+      Slot& slot = *version.slot;
+      update_hold(slot);
+      if (!slot.fingerprint && !slot.is_trainable && !slot.held.resizable()) {
+        slot.fingerprint = fingerprint_of(slot.held);
+      }
+      slot.is_verified = false;
     }
   }
   for (const ValueId value : recipe.op.made) {
@@ -118,8 +133,52 @@ void Ledger::add_recipe(plan::NodeId call, Recipe recipe) {
   recipes_[call].recipe = std::make_unique<Recipe>(std::move(recipe));
 }
 
+void Ledger::verify(Slot& slot) {
+  if (!slot.fingerprint || slot.is_verified) {
+    return;
+  }
+  slot.is_verified = !is_paused_;
+  if (fingerprint_of(lock(slot)) != slot.fingerprint) {
+    expose(slot, /*is_late=*/true);
+  }
+}
+
+void Ledger::before_raw_access(Slot& slot) {
+  const c10::Storage storage = lock(slot);
+  if (is_paused_ && slot.state == State::kFound && storage.nbytes() > kLargestCopiedBytes) {
+    slot.is_armed = slot.is_verified = false;
+    if (!slot.fingerprint && versions_[slot.value].readers > 0) {
+      slot.fingerprint = fingerprint_of(storage);
+    }
+  } else {
+    expose(slot, /*is_late=*/false);
+  }
+}
+
+void Ledger::forget_recipes() {
+  std::vector<ValueId> pending;
+  for (const Slot* slot : in_use_) {
+    if (!is_kept(slot->value)) {
+      release_maker(std::exchange(trace_.values[slot->value].maker, plan::Trace::kKept), pending);
+    }
+  }
+  for (const ValueId value : pending) {
+    release(value);
+  }
+  sweep(/*in_full=*/true);
+}
+
 void Ledger::before_write(Slot& slot) {
-  if (is_kept(slot.value) && versions_[slot.value].readers > 0 && !versions_[slot.value].copy) {
+  const auto needs_copy = [&] {
+    return is_kept(slot.value) && versions_[slot.value].readers > 0 && !versions_[slot.value].copy;
+  };
+  if (needs_copy()) {
+    verify(slot);
+  }
+  if (needs_copy() && saves_ == 0 && lock(slot).nbytes() > kLargestCopiedBytes) {
+    forget_recipes();
+  }
+  if (needs_copy()) {
     keep_copy(slot.value, snapshot(lock(slot)));
   }
 }
@@ -131,6 +190,7 @@ ValueId Ledger::start_value(Slot& slot) {
     on_event_(Kind::kFree, slot.value);
   }
   versions_[slot.value].slot = nullptr;
+  slot.fingerprint.reset();
   const ValueId old = std::exchange(
       slot.value, add_value(&slot, counted_bytes(*slot.storage._unsafe_get_target())));
   update_hold(slot);
@@ -158,13 +218,18 @@ void Ledger::release(ValueId value) {
     if (version.copy) {
       own_bytes_ -= counted_bytes(*std::exchange(version.copy, {}).unsafeGetStorageImpl());
     }
-    const plan::NodeId call = trace_.values[value].maker;
-    if (call != plan::Trace::kKept && --recipes_[call].wanted_results == 0) {
-      recipes_[call].recipe.reset();
-      for (const ValueId input : trace_.calls[call].inputs) {
-        --versions_[input].readers;
-        pending.push_back(input);
-      }
+    if (!is_kept(value)) {
+      release_maker(trace_.values[value].maker, pending);
+    }
+  }
+}
+
+void Ledger::release_maker(plan::NodeId call, std::vector<ValueId>& pending) {
+  if (--recipes_[call].wanted_results == 0) {
+    recipes_[call].recipe.reset();
+    for (const ValueId input : trace_.calls[call].inputs) {
+      --versions_[input].readers;
+      pending.push_back(input);
     }
   }
 }
@@ -200,8 +265,9 @@ void Ledger::disarm(Slot& slot) {
 }
 
 void Ledger::arm(Slot& slot) {
-  if (slot.is_armed || slot.is_exposed || !slot.wants_tripwire || slot.storage.expired() ||
-      (is_paused_ && slot.state == State::kFound)) {
+  const bool wants_one = slot.state != State::kFound ||
+                         (tripwires_are_announced() && (is_paused_ || !slot.is_trainable));
+  if (slot.is_armed || slot.is_exposed || !wants_one || slot.storage.expired()) {
     return;
   }
   slot.is_armed = arm_tripwire(*slot.storage._unsafe_get_target());
@@ -325,13 +391,14 @@ void Ledger::restore(ValueId value, const c10::Storage& storage) {
 
 void Ledger::pause() {
   sweep(/*in_full=*/true);
-  for (Slot& slot : slots_) {
-    if (const c10::Storage pinned = lock(slot); pinned && slot.state == State::kFound) {
-      disarm(slot);
-    }
-    slot.paused_version = version_of(slot);
-  }
   is_paused_ = true;
+  for (Slot& slot : slots_) {
+    slot.paused_version = version_of(slot);
+    slot.is_verified = false;
+    if (slot.held) {
+      arm(slot);
+    }
+  }
 }
 
 void Ledger::notice_unseen_writes() {
@@ -346,7 +413,10 @@ void Ledger::resume() {
   notice_unseen_writes();
   is_paused_ = false;
   for (Slot& slot : slots_) {
-    arm(slot);
+    if (const c10::Storage pinned = lock(slot)) {
+      disarm(slot);
+      arm(slot);
+    }
   }
 }
 
@@ -363,6 +433,7 @@ c10::Storage Ledger::contents(ValueId value) {
   c10::Storage storage;
   if (Slot* slot = versions_[value].slot; slot != nullptr && (storage = lock(*slot))) {
     notice_access(*slot);
+    verify(*slot);
     // Sharding libraries free a weight by resizing its storage.
     const bool is_whole =
         counted_bytes(*storage.unsafeGetStorageImpl()) >= trace_.values[value].bytes;
@@ -372,10 +443,18 @@ c10::Storage Ledger::contents(ValueId value) {
   if (!storage && is_kept(value)) {
     throw std::runtime_error(
         "the memory budget has dropped a saved tensor, and one that it was computed from has since "
-        "been modified by an inplace operation or freed, outside the budget's scope or on another "
-        "thread. Change it after backward, or run forward and backward in one scope.");
+        "been modified or freed, outside the budget's scope or with no op. Change it after "
+        "backward, or use a clone of it.");
   }
   return storage;
+}
+
+std::int64_t Ledger::oldest_save() const {
+  std::int64_t oldest = std::ssize(trace_.calls);
+  for (const Slot& slot : slots_) {
+    oldest = slot.saves > 0 ? std::min(oldest, slot.first_saved_at) : oldest;
+  }
+  return oldest;
 }
 
 void Ledger::for_each_live(const std::function<void(const Slot&)>& visit) const {

@@ -7,6 +7,7 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <unordered_map>
 #include <vector>
 
@@ -14,6 +15,9 @@
 #include "plan/trace.h"
 
 namespace refleet::detail {
+
+/// An op gets a copy of an operand that may change, such as a running mean, up to this size.
+inline constexpr std::size_t kLargestCopiedBytes = 16 << 10;
 
 /// A storage, or the place of one that was dropped.
 struct Slot {
@@ -43,8 +47,12 @@ struct Slot {
   /// Code outside the dispatcher has its pointer, and may write at any time.
   bool is_exposed = false;
   bool is_armed = false;
-  /// False where raw access would go unnoticed or is not our business, as for a trainable weight.
-  bool wants_tripwire = true;
+  /// Trainable weights get no tripwire while ops are seen: hand-bound kernels read them all the
+  /// time.
+  bool is_trainable = false;
+  /// Of a large found value that may change unseen: a copy would cost too much, so it is checked.
+  std::optional<std::size_t> fingerprint{};
+  bool is_verified = false;
   /// Shows writes while no tap is open.
   c10::VariableVersion counter;
   std::uint32_t paused_version = 0;
@@ -83,6 +91,9 @@ class Ledger {
   void release(ValueId value);
   /// `is_late` says that the contents may have changed already.
   void expose(Slot& slot, bool is_late);
+  void before_raw_access(Slot& slot);
+  /// While nothing is saved: keeps every live value, which frees all that only recipes hold.
+  void forget_recipes();
   /// Around an op whose reads and writes are known.
   void disarm(Slot& slot);
   void arm(Slot& slot);
@@ -116,6 +127,8 @@ class Ledger {
   [[nodiscard]] const Recipe& recipe(plan::NodeId call) const { return *recipes_[call].recipe; }
   [[nodiscard]] std::int64_t saves() const { return saves_; }
   [[nodiscard]] std::int64_t dropped_bytes() const { return dropped_bytes_; }
+  /// How many calls had run when the oldest live tensor was saved.
+  [[nodiscard]] std::int64_t oldest_save() const;
   /// What only recipes need, and a plain step would not hold.
   [[nodiscard]] std::int64_t own_bytes() const { return own_bytes_; }
   /// The made slots that have their storage.
@@ -141,6 +154,8 @@ class Ledger {
   [[nodiscard]] std::int64_t counted_bytes(const c10::StorageImpl& storage) const;
   void keep_copy(ValueId value, c10::Storage copy);
   void notice_access(Slot& slot);
+  void verify(Slot& slot);
+  void release_maker(plan::NodeId call, std::vector<ValueId>& pending);
   void move_to(Slot& slot, Slot::State state);
   void update_hold(Slot& slot);
   void settle(Slot& slot);

@@ -12,8 +12,6 @@
 namespace refleet::detail {
 namespace {
 
-/// An op gets a copy of an operand that may change, such as a running mean, up to this size.
-constexpr std::size_t kLargestCopiedBytes = 16 << 10;
 /// Unpacking a mask takes about this share of the time of drawing it.
 constexpr double kUnpackingShare = 0.04;
 
@@ -130,6 +128,7 @@ void OpEntry::add_results(std::span<const c10::IValue> results, plan::NodeId cal
     if (is_followed(tensor) && ledger_.find(storage_of(tensor)) == nullptr) {
       Slot& slot = ledger_.add_made(tensor);
       slot.made_by = call;
+      shapes_ = c10::hash_combine(shapes_, tensor.storage().nbytes());
       made_.push_back(slot.value);
       if (recipe_ && !slot.is_exposed) {
         ref = {.value = slot.value, .geometry = Geometry::of(tensor)};

@@ -181,7 +181,9 @@ void Room::follow() {
   // A share of the plain peak need not wait for that peak, if this step is the last one over again.
   if (const auto& latest = experience_.latest();
       latest && began_with(*latest, log_.calls, /*in_size=*/true) && latest->is_repeat) {
-    allowance_.note_plain_peak(latest->plain_peak_bytes);
+    allowance_.borrow(latest->plain_peak_bytes);
+  } else {
+    allowance_.repay(log_.peak_bytes);
   }
 }
 
@@ -217,7 +219,10 @@ void Room::sum_up() {
   log_.is_repeat = latest && latest->calls.size() == log_.calls.size() &&
                    began_with(*latest, log_.calls, /*in_size=*/true);
   log_.seconds = seconds_since(start_);
-  log_.budget_bytes = allowance_.budget() == kUnlimitedBytes ? std::nullopt : allowance_.budget();
+  // An update or an evaluation saves nothing, and so cannot take less than it plainly does.
+  const bool is_free =
+      allowance_.budget() == kUnlimitedBytes || (allowance_.is_share() && !log_.has_saved);
+  log_.budget_bytes = is_free ? std::nullopt : allowance_.budget();
   log_.final_limit = allowance_.limit();
 }
 

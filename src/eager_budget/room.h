@@ -39,6 +39,7 @@ class Room {
   void end_remaking(std::int64_t calls);
   /// Whether it is likely that something will be dropped.
   [[nodiscard]] bool expects_pressure() const;
+  [[nodiscard]] std::int64_t limit() const { return allowance_.limit(); }
   /// Completes the log as of now.
   void sum_up();
 

@@ -8,6 +8,7 @@
 #include <optional>
 #include <utility>
 
+#include "plan/interruption.h"
 #include "program/editing.h"
 #include "program/op_call.h"
 #include "runtime/generators.h"
@@ -37,6 +38,11 @@ class Run {
 
   std::optional<GuardMiss> step(const Instruction& instruction) {
     const Op& op = program_.ops[instruction.op];
+    if (instruction.weight != kNone || !instruction.collectives.empty() ||
+        (!op.handle && inputs_[op.leaf].grad().defined())) {
+      plan::hold_interruptions(true);
+    }
+    plan::allow_interruption();
     if (op.handle) {
       const torch::jit::Stack results = call(op, instruction);
       if (op.guard) {
@@ -63,6 +69,7 @@ class Run {
   }
 
   std::vector<at::Tensor> commit() {
+    plan::hold_interruptions(true);
     std::vector<at::Tensor> outputs;
     outputs.reserve(program_.outputs.size());
     for (const TensorRef& output : program_.outputs) {

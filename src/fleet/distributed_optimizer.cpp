@@ -1,17 +1,23 @@
 #include <c10/util/ScopeExit.h>
 #include <refleet/distributed_optimizer.h>
+#include <torch/serialize/archive.h>
 
 #include <stdexcept>
 #include <typeinfo>
 #include <utility>
 
+#include "fleet/archive_tree.h"
 #include "fleet/libtorch_trainee.h"
 #include "fleet/optimizer_core.h"
+#include "fleet/state_tree.h"
 
 namespace refleet {
 namespace {
 
 using torch::optim::Optimizer;
+
+constexpr const char* kTreeKey = "refleet_tree";
+constexpr const char* kTensorsKey = "refleet_tensors";
 
 const Optimizer& present(const std::unique_ptr<Optimizer>& optimizer) {
   if (!optimizer) {
@@ -27,6 +33,10 @@ const Optimizer& present(const std::unique_ptr<Optimizer>& optimizer) {
 
 detail::OptimizerHandle::OptimizerHandle(DistributedOptimizer* optimizer)
     : core(optimizer != nullptr ? optimizer->core_ : nullptr) {}
+
+detail::OptimizerCore& detail::OptimizerHandle::core_of(const DistributedOptimizer& optimizer) {
+  return *optimizer.core_;
+}
 
 DistributedOptimizer::DistributedOptimizer(std::unique_ptr<Optimizer> optimizer,
                                            const DistributedStrategy& strategy,
@@ -119,14 +129,22 @@ Report DistributedOptimizer::report() const {
 }
 
 void DistributedOptimizer::save(torch::serialize::OutputArchive& archive) const {
-  core_->require_no_own_state();
+  std::vector<at::Tensor> tensors;
+  const std::string tree = detail::encode_tree(core_->state(), tensors);
   trainee_->optimizer().save(archive);
+  archive.write(kTreeKey, c10::IValue(detail::copy_bytes(tree)));
+  archive.write(kTensorsKey, c10::IValue(tensors));
 }
 
 void DistributedOptimizer::load(torch::serialize::InputArchive& archive) {
-  core_->require_no_own_state();
+  std::optional<detail::StateDict> saved;
+  if (c10::IValue tree, tensors; archive.try_read(kTreeKey, tree)) {
+    archive.read(kTensorsKey, tensors);
+    saved = detail::decode_tree(detail::bytes_of(tree.toTensor().cpu()), tensors.toTensorVector())
+                .toGenericDict();
+  }
   Optimizer& wrapped = trainee_->optimizer();
-  wrapped.load(archive);
+  core_->load_state(saved, [&] { detail::load_afresh(wrapped, archive); });
   for (std::size_t index = 0; index < param_groups_.size(); ++index) {
     param_groups_[index].set_options(wrapped.param_groups()[index].options().clone());
   }

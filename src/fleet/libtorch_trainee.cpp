@@ -59,6 +59,8 @@ void collect(const torch::nn::Module& module, const std::string& prefix, bool bu
   }
 }
 
+}  // namespace
+
 std::vector<NamedTensor> tensors_of(const Models& models, bool buffers) {
   std::vector<NamedTensor> found;
   for (int number = 0; const auto& module : models.modules()) {
@@ -70,8 +72,6 @@ std::vector<NamedTensor> tensors_of(const Models& models, bool buffers) {
   }
   return found;
 }
-
-}  // namespace
 
 LibTorchTrainee::LibTorchTrainee(std::unique_ptr<optim::Optimizer> optimizer, Models models)
     : optimizer_(std::move(optimizer)), models_(std::move(models)) {}

@@ -11,6 +11,9 @@
 
 namespace refleet::detail {
 
+/// The parameters, or the buffers, by their whole names.
+std::vector<NamedTensor> tensors_of(const Models& models, bool buffers);
+
 class LibTorchTrainee final : public Trainee {
  public:
   LibTorchTrainee(std::unique_ptr<torch::optim::Optimizer> optimizer, Models models);

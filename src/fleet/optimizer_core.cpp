@@ -2,7 +2,6 @@
 
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
-#include <c10/util/StringUtil.h>
 
 #include <algorithm>
 #include <array>
@@ -14,6 +13,7 @@
 #include "fleet/budget_core.h"
 #include "fleet/region_settings.h"
 #include "fleet/start_up.h"
+#include "plan/interruption.h"
 #include "runtime/op_tap.h"
 
 namespace refleet::detail {
@@ -157,23 +157,6 @@ void OptimizerCore::warn_of_idle_settings() const {
       trainee_->warn(
           std::format("exclude_from_weight_decay has '{}', which is in no parameter's name", part));
     }
-  }
-}
-
-void OptimizerCore::require_no_own_state() const {
-  std::vector<std::string> keepers = composition_.applied;
-  std::erase_if(keepers, [&](const std::string& name) {
-    const DistributedStrategy& strategy = composition_.strategy;
-    return name == "recompute" || name == "fp16_allreduce" ||
-           (name == "gradient_merge" && micro_batches_ == 0) ||
-           (name == "amp" && !scales_loss(strategy) && !weight_dtype(strategy));
-  });
-  if (!keepers.empty()) {
-    throw std::runtime_error(
-        std::format("the state of {} cannot be saved or loaded yet, and a run would not resume "
-                    "as it stopped. The wrapped optimizer can save its own part, and load it "
-                    "before it is wrapped",
-                    c10::Join(" and ", keepers)));
   }
 }
 
@@ -408,6 +391,7 @@ void OptimizerCore::take_plain_backward() {
 }
 
 void OptimizerCore::update() {
+  plan::hold_interruptions(true);
   const std::vector<ParameterGroup> groups = checked_groups();
   if (const auto newcomers = weights_.newcomers(groups, *trainee_); window_) {
     for (const NamedTensor& newcomer : newcomers) {

@@ -43,8 +43,16 @@ class OptimizerCore {
   /// Null where gradients simply accumulate in `.grad`.
   [[nodiscard]] Window* window() { return window_.get(); }
   [[nodiscard]] bool reduces_gradients() const { return updater_->sharing() == Sharing::kReduced; }
-  /// Throws std::runtime_error if the strategy keeps state beside the user's optimizer's.
-  void require_no_own_state() const;
+  [[nodiscard]] const Group& group() const { return exchange_.group(); }
+  [[nodiscard]] std::string optimizer_name() const { return trainee_->optimizer_name(); }
+
+  /// Before every rank saves or loads. Ranks that are out of step all throw here.
+  void meet_for_state();
+  /// This rank's, beside the wrapped optimizer's. Its tensors may be the live ones.
+  [[nodiscard]] StateDict state();
+  /// Throws std::invalid_argument with nothing changed. With no `saved`, the strategy must keep
+  /// none.
+  void load_state(const std::optional<StateDict>& saved, const std::function<void()>& load_wrapped);
 
   /// What forward runs under, until the result is dropped.
   [[nodiscard]] std::shared_ptr<void> enter_forward() { return enter_forward(budget_.get()); }
@@ -76,6 +84,8 @@ class OptimizerCore {
   std::vector<ParameterGroup> checked_groups();
   void warn_of_idle_settings() const;
   void require_eager_recompute();
+  [[nodiscard]] bool has_own_state() const;
+  void list_state(StateFields& fields);
   [[nodiscard]] bool has_gradients() const;
   void prepare(double weight, bool closes);
   void take_plain_backward();

@@ -41,4 +41,10 @@ void unify_buffers(const std::vector<NamedTensor>& buffers, Exchange& exchange) 
   }
 }
 
+void RunningStatistics::list_state(StateFields& fields) {
+  for (const auto& [name, tensor] : remembered_) {
+    fields.contents("amp.finite." + name, tensor);
+  }
+}
+
 }  // namespace refleet::detail

@@ -18,6 +18,7 @@ class RunningStatistics {
   void remember(const std::vector<NamedTensor>& buffers);
   /// Each entry that is not finite gets its remembered value back.
   void repair(const std::vector<NamedTensor>& buffers) const;
+  void list_state(StateFields& fields);
 
  private:
   std::map<std::string, at::Tensor> remembered_;

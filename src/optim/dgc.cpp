@@ -145,4 +145,15 @@ void Dgc::update(std::int64_t update, const std::vector<ParameterGroup>& groups,
   trainee.step({});
 }
 
+void Dgc::list_state(StateFields& fields, const Weights& weights) {
+  states_.resize(weights.all().size());
+  for (std::size_t index = 0; const Weight& weight : weights.all()) {
+    State& state = states_[index++];
+    const auto make = [&weight] { return flat_zeros(weight.updated()); };
+    const bool has_velocity = fields.tensor("dgc.velocity." + weight.name, state.velocity, make);
+    const bool has_residual = fields.tensor("dgc.residual." + weight.name, state.residual, make);
+    fields.require(has_velocity == has_residual, "a weight's state is not whole");
+  }
+}
+
 }  // namespace refleet::detail

@@ -28,6 +28,7 @@ class Dgc {
   /// and then SGD's own step.
   void update(std::int64_t update, const std::vector<ParameterGroup>& groups,
               const Weights& weights, Trainee& trainee, Exchange& exchange);
+  void list_state(StateFields& fields, const Weights& weights);
 
  private:
   /// Both flat, in the order of the weight's indices.

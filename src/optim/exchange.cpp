@@ -22,7 +22,7 @@ constexpr std::size_t kMessageBytes = std::size_t{32} << 20U;
 
 std::string describe_place(const double* header) {
   constexpr std::array kDoings{"setting up parameters", "reducing gradients", "in step()",
-                               "averaging weights", "in synchronize()"};
+                               "averaging weights",     "in synchronize()",   "saving or loading"};
   const bool known = header[0] >= 0 && header[0] < kDoings.size();
   return std::format("{} after {} updates",
                      known ? kDoings.at(static_cast<std::size_t>(header[0])) : "elsewhere",
@@ -97,6 +97,8 @@ Exchange::Meeting Exchange::start_meeting(Purpose purpose, const Numbers& number
   own.insert(own.end(), numbers.begin(), numbers.end());
   header_.copy_(at::from_blob(own.data(), header_.sizes(), at::kDouble));
   const auto start = [&] { return start_all_gather(group_, headers_, header_); };
+  // Saving leaves no trace in the counters.
+  bytes_sent_ -= purpose == Purpose::kState ? static_cast<std::int64_t>(header_.nbytes()) : 0;
   return [this, wait = watched(start, header_)] {
     wait();
     return sum_headers();
@@ -187,6 +189,11 @@ void Exchange::sum_joined(const std::vector<at::Tensor>& tensors, bool in_half) 
     tensor.copy_(flat.narrow(0, offset, tensor.numel()).view(tensor.sizes()));
     offset += tensor.numel();
   }
+}
+
+void Exchange::list_state(StateFields& fields) {
+  fields.count("windows", windows_);
+  fields.count("bytes_sent", bytes_sent_);
 }
 
 }  // namespace refleet::detail

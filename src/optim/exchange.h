@@ -13,18 +13,20 @@
 #include <vector>
 
 #include "comm/collectives.h"
+#include "optim/state_fields.h"
 
 namespace refleet::detail {
 
 /// Counts bytes, and once a collective has failed refuses to start another.
 class Exchange {
  public:
-  enum class Purpose : std::uint8_t { kSetUp, kGradients, kUpdate, kAverage, kSynchronize };
+  enum class Purpose : std::uint8_t { kSetUp, kGradients, kUpdate, kAverage, kSynchronize, kState };
   using Numbers = std::array<double, 4>;
   using Meeting = std::function<Numbers()>;
 
   Exchange(Group group, c10::Device device);
 
+  [[nodiscard]] const Group& group() const { return group_; }
   [[nodiscard]] int size() const { return group_.size(); }
   [[nodiscard]] std::int64_t bytes_sent() const { return bytes_sent_; }
   /// Ranks that have not ended equally many windows cannot meet.
@@ -48,6 +50,7 @@ class Exchange {
   at::Tensor gather(const at::Tensor& flat);
   /// From rank 0. Its bytes are not counted.
   void broadcast(const at::Tensor& tensor) const;
+  void list_state(StateFields& fields);
 
  private:
   Wait watched(const std::function<Wait()>& start, const at::Tensor& sent);

@@ -82,4 +82,18 @@ void LayerwiseRule::update_one(const ParameterGroup& group, const Weight& weight
   }
 }
 
+void LayerwiseRule::list_state(StateFields& fields, const Weights& weights) {
+  states_.resize(weights.all().size());
+  for (std::size_t index = 0; const Weight& weight : weights.all()) {
+    State& state = states_[index++];
+    const std::string prefix = is_lars_ ? "lars." : "lamb.";
+    const auto make = [&weight] { return make_update_state(weight.updated()); };
+    const bool has_stepped = fields.count(prefix + "steps." + weight.name, state.steps) > 0;
+    const bool has_mean = fields.tensor(prefix + "mean." + weight.name, state.mean, make);
+    const bool is_whole = is_lars_ || fields.tensor(prefix + "mean_square." + weight.name,
+                                                    state.mean_square, make) == has_mean;
+    fields.require(is_whole && has_mean == has_stepped, "a weight's state is not whole");
+  }
+}
+
 }  // namespace refleet::detail

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "optim/layerwise.h"
+#include "optim/state_fields.h"
 #include "optim/weights.h"
 
 namespace refleet::detail {
@@ -26,6 +27,7 @@ class LayerwiseRule {
       const std::vector<NamedTensor>& parameters) const;
 
   void update(const std::vector<ParameterGroup>& groups, const Weights& weights);
+  void list_state(StateFields& fields, const Weights& weights);
 
  private:
   struct State {

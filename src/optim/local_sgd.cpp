@@ -22,7 +22,7 @@ LocalSgd::LocalSgd(const DistributedStrategy& strategy)
 void LocalSgd::take_snapshots(const Weights& weights) {
   while (snapshots_.size() < weights.all().size()) {
     const Weight& weight = weights.all()[snapshots_.size()];
-    const at::Tensor& data = weight.master.defined() ? weight.master : weight.parameter;
+    const at::Tensor& data = weight.updated();
     snapshots_.push_back(data.detach().to(c10::promoteTypes(data.scalar_type(), at::kFloat),
                                           /*non_blocking=*/false, /*copy=*/true));
   }
@@ -30,15 +30,14 @@ void LocalSgd::take_snapshots(const Weights& weights) {
 
 void LocalSgd::after_update(const Weights& weights, Exchange& exchange, double loss, double lr) {
   ++updates_;
-  if (!start_ && std::isfinite(loss) && loss > 0 && lr > 0) {
+  if (std::isnan(start_.loss) && std::isfinite(loss) && loss > 0 && lr > 0) {
     start_ = {.loss = loss, .lr = lr};
   }
   if (updates_ > begin_ && updates_ - averaged_at_ < period_) {
     return;
   }
-  const Progress start = start_.value_or(Progress{.loss = NAN, .lr = NAN});
   const Exchange::Numbers sums =
-      exchange.meet(Exchange::Purpose::kAverage, {start.loss, start.lr, loss, lr});
+      exchange.meet(Exchange::Purpose::kAverage, {start_.loss, start_.lr, loss, lr});
   average(weights, exchange);
   if (adapts_ && updates_ > begin_) {
     adapt(sums);
@@ -72,6 +71,19 @@ void LocalSgd::average(const Weights& weights, Exchange& exchange) {
     snapshots_[index].copy_(parameter);
   }
   averaged_at_ = updates_;
+}
+
+void LocalSgd::list_state(StateFields& fields, const Weights& weights) {
+  fields.count("localsgd.updates", updates_);
+  fields.count("localsgd.averaged_at", averaged_at_);
+  if (adapts_) {
+    fields.count("localsgd.period", period_);
+    fields.real("localsgd.first_loss", start_.loss);
+    fields.real("localsgd.first_lr", start_.lr);
+  }
+  for (std::size_t index = 0; index < snapshots_.size(); ++index) {
+    fields.contents("localsgd.average." + weights.all()[index].name, snapshots_[index]);
+  }
 }
 
 }  // namespace refleet::detail

@@ -4,8 +4,8 @@
 #include <ATen/core/Tensor.h>
 #include <refleet/strategy.h>
 
+#include <cmath>
 #include <cstdint>
-#include <optional>
 #include <vector>
 
 #include "optim/exchange.h"
@@ -23,6 +23,7 @@ class LocalSgd {
   void after_update(const Weights& weights, Exchange& exchange, double loss, double lr);
   /// Starts a new period. The ranks have met.
   void average(const Weights& weights, Exchange& exchange);
+  void list_state(StateFields& fields, const Weights& weights);
 
  private:
   struct Progress {
@@ -40,7 +41,7 @@ class LocalSgd {
   std::int64_t updates_ = 0;
   std::int64_t averaged_at_ = 0;
   /// At the first update that had a positive loss and rate.
-  std::optional<Progress> start_;
+  Progress start_{.loss = NAN, .lr = NAN};
   /// By weight: its latest average.
   std::vector<at::Tensor> snapshots_;
 };

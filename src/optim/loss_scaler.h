@@ -6,6 +6,8 @@
 
 #include <cstdint>
 
+#include "optim/state_fields.h"
+
 namespace refleet::detail {
 
 class LossScaler {
@@ -20,6 +22,7 @@ class LossScaler {
   [[nodiscard]] at::Tensor scaled(const at::Tensor& loss) const;
   /// Once for each update, taken or skipped.
   void note(bool finite);
+  void list_state(StateFields& fields);
 
  private:
   AmpConfigs configs_;

@@ -1,5 +1,6 @@
 #include "optim/updater.h"
 
+#include <ATen/ops/empty.h>
 #include <c10/core/GradMode.h>
 
 #include <cmath>
@@ -183,6 +184,34 @@ void Updater::synchronize() {
     }
   }
   unify_buffers(trainee_.buffers(), exchange_);
+}
+
+void Updater::list_state(StateFields& fields) {
+  fields.flag("updated", stats_.updated);
+  fields.count("updates", stats_.updates);
+  fields.count("skipped_steps", stats_.skipped_steps);
+  fields.count("hopeless_updates", hopeless_);
+  const auto norm = std::make_shared<at::Tensor>(norm_.defined() ? norm_.to(at::kDouble) : norm_);
+  fields.tensor("grad_norm", *norm, [] { return at::empty({}, at::kDouble); });
+  fields.after_loading([this, norm] { norm_ = *norm; });
+  for (const Weight& weight : weights_.all()) {
+    if (weight.master.defined()) {
+      fields.contents("amp.master." + weight.name, weight.master);
+    }
+  }
+  if (scaler_) {
+    scaler_->list_state(fields);
+    statistics_->list_state(fields);
+  }
+  if (layerwise_) {
+    layerwise_->list_state(fields, weights_);
+  }
+  if (dgc_) {
+    dgc_->list_state(fields, weights_);
+  }
+  if (local_sgd_) {
+    local_sgd_->list_state(fields, weights_);
+  }
 }
 
 }  // namespace refleet::detail

@@ -46,6 +46,7 @@ class Updater {
   void note_no_update() { stats_.updated = false; }
   /// The ranks have met.
   void synchronize();
+  void list_state(StateFields& fields);
 
  private:
   [[nodiscard]] std::vector<at::Tensor> gradients() const;

@@ -12,6 +12,8 @@
 namespace refleet::detail {
 
 struct Weight {
+  [[nodiscard]] const at::Tensor& updated() const { return master.defined() ? master : parameter; }
+
   at::Tensor parameter;
   std::string name;
   /// What the optimizer updates in the parameter's place, if defined.

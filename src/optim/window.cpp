@@ -1,5 +1,6 @@
 #include "optim/window.h"
 
+#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/mul.h>
 #include <ATen/ops/tensor.h>
@@ -278,6 +279,29 @@ void Window::clear() {
   total_weight_ = 0;
   started_ = 0;
   waits_.clear();
+}
+
+void Window::list_state(StateFields& fields) {
+  const auto sums = std::make_shared<std::vector<at::Tensor>>(states_.size());
+  for (int index = 0; const Weight& weight : weights_.all()) {
+    const c10::ScalarType dtype = buckets_.all()[buckets_.bucket_of(index)].dtype;
+    at::Tensor& sum = (*sums)[index];
+    sum = states_[index] == State::kEmpty ? at::Tensor() : buckets_.sum_of(index);
+    fields.tensor("window.sum." + weight.name, sum,
+                  [&weight, dtype] { return at::empty(weight.sizes, dtype); });
+    ++index;
+  }
+  fields.after_loading([this, sums] {
+    clear();
+    for (int index = 0; index < std::ssize(states_); ++index) {
+      if (const at::Tensor sum = std::move((*sums)[index]); sum.defined()) {
+        prepare(batch_);
+        buckets_.sum_of(index).copy_(sum);
+        states_[index] = State::kSummed;
+      }
+    }
+  });
+  fields.real("window.total_weight", total_weight_);
 }
 
 }  // namespace refleet::detail

@@ -64,6 +64,8 @@ class Window {
   /// After a failure, also of finish(). Returns whether the window had to be dropped. Ranks that
   /// wait for this one throw from their finish().
   bool abandon() noexcept;
+  /// Between micro-batches.
+  void list_state(StateFields& fields);
 
  private:
   enum class State : std::uint8_t { kEmpty, kSummed, kDivided };

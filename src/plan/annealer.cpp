@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "plan/interruption.h"
 #include "plan/moves.h"
 #include "plan/random.h"
 #include "plan/timeline.h"
@@ -63,6 +64,7 @@ class Annealer {
     const std::int64_t moves_per_round = std::max(settings_.moves / kRounds, 1 + (node_count_ / 4));
     const std::int64_t rounds = settings_.moves / moves_per_round;
     for (std::int64_t round = 0; round < rounds && !is_optimal(); ++round) {
+      allow_interruption();
       const double progress = static_cast<double>(round) / static_cast<double>(rounds);
       temperature_ = settings_.heat * mean_cost_ * std::pow(kCooling, progress);
       if (settings_.shrink && best_.peak <= budget_) {

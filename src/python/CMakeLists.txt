@@ -1,3 +1,5 @@
+execute_process(COMMAND ${Python_EXECUTABLE} -m pybind11 --cmakedir
+  OUTPUT_VARIABLE pybind11_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 find_package(pybind11 CONFIG REQUIRED)
 find_library(TORCH_PYTHON_LIBRARY torch_python HINTS ${TORCH_INSTALL_PREFIX}/lib REQUIRED)
 
@@ -15,6 +17,7 @@ target_precompile_headers(refleet_python PRIVATE <pybind11/stl.h> <torch/csrc/ut
 set(package ${PROJECT_BINARY_DIR}/python/refleet)
 set_target_properties(refleet_python PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package})
 file(MAKE_DIRECTORY ${package})
+file(CONFIGURE OUTPUT ${package}/_torch_release.txt CONTENT "${torch_release}\n")
 file(GLOB package_files CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/python/refleet/*.py*)
 foreach(file IN LISTS package_files)
   cmake_path(GET file FILENAME name)
@@ -24,5 +27,6 @@ endforeach()
 # A wheel holds both libraries, and finds torch's beside it in site-packages.
 if(SKBUILD)
   set_target_properties(refleet refleet_python PROPERTIES INSTALL_RPATH "$ORIGIN;$ORIGIN/../torch/lib")
+  install(FILES ${package}/_torch_release.txt DESTINATION refleet)
   install(TARGETS refleet refleet_python DESTINATION refleet)
 endif()

@@ -4,6 +4,7 @@
 #include <exception>
 #include <utility>
 
+#include "plan/interruption.h"
 #include "python/bindings.h"
 
 namespace py = pybind11;
@@ -25,18 +26,33 @@ void translate_error(std::exception_ptr thrown) {
   }
 }
 
+/// Other signals' handlers wait, since they would run in the middle of a step.
+void raise_if_interrupted() {
+  const py::gil_scoped_acquire gil;
+  if (PyOS_InterruptOccurred() != 0) {
+    PyErr_SetInterrupt();
+    if (PyErr_CheckSignals() != 0) {
+      throw py::error_already_set();
+    }
+  }
+}
+
 }  // namespace
 }  // namespace refleet::python
 
 PYBIND11_MODULE(_native, module) {
   using namespace refleet::python;
   py::register_local_exception_translator(&translate_error);
+  refleet::detail::plan::set_interruption_check(&raise_if_interrupted);
+  module.def("hold_interruptions", &refleet::detail::plan::hold_interruptions);
+  module.def("holds_interruptions", &refleet::detail::plan::holds_interruptions);
   bind_strategy(module);
   bind_compile(module);
   bind_budget(module);
   bind_group(module);
   bind_layerwise(module);
   bind_optimizer(module);
+  bind_state(module);
   bind_recompute(module);
   bind_autocast(module);
 }

@@ -8,6 +8,7 @@
 #include "python/bindings.h"
 #include "python/held.h"
 #include "python/python_front_end.h"
+#include "python/state_trees.h"
 
 namespace py = pybind11;
 
@@ -115,7 +116,13 @@ void bind_core(py::module_& module) {
       .def("flush", &OptimizerCore::flush, WithoutGil())
       .def("synchronize", &OptimizerCore::synchronize, WithoutGil())
       .def("note_new_group", &OptimizerCore::note_new_group, WithoutGil())
-      .def("require_no_own_state", &OptimizerCore::require_no_own_state)
+      .def("meet_for_state", &OptimizerCore::meet_for_state, WithoutGil())
+      .def("state", [](OptimizerCore& core) { return from_tree(core.state()); })
+      .def("load_state",
+           [](OptimizerCore& core, const std::optional<py::dict>& saved, py::handle load_wrapped) {
+             core.load_state(saved ? std::optional(to_tree(*saved).toGenericDict()) : std::nullopt,
+                             [&] { load_wrapped(); });
+           })
       .def("report", &OptimizerCore::report)
       .def("applied", [](const OptimizerCore& core) { return core.composition().applied; })
       .def("inactive", [](const OptimizerCore& core) { return core.composition().inactive; })

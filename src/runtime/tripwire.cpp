@@ -3,6 +3,7 @@
 #include <c10/core/impl/COW.h>
 
 #include <mutex>
+#include <vector>
 
 namespace refleet::detail {
 namespace {
@@ -10,6 +11,16 @@ namespace {
 TripwireListener*& thread_listener() {
   thread_local TripwireListener* listener = nullptr;
   return listener;
+}
+
+struct Listeners {
+  std::mutex mutex;
+  std::vector<std::weak_ptr<TripwireListener>> all;
+};
+
+Listeners& process_listeners() {
+  static Listeners listeners;
+  return listeners;
 }
 
 bool is_lazy_clone(const c10::StorageImpl& storage) {
@@ -20,6 +31,16 @@ bool is_lazy_clone(const c10::StorageImpl& storage) {
 
 void listen_to_tripwires(TripwireListener* listener) {
   thread_listener() = listener;
+}
+
+void listen_to_all_tripwires(const std::shared_ptr<TripwireListener>& listener, bool listens) {
+  const std::scoped_lock lock(process_listeners().mutex);
+  std::erase_if(process_listeners().all, [&](const auto& other) {
+    return other.expired() || (!other.owner_before(listener) && !listener.owner_before(other));
+  });
+  if (listens) {
+    process_listeners().all.push_back(listener);
+  }
 }
 
 #if __has_include(<c10/core/StorageMaterializer.h>)
@@ -37,6 +58,14 @@ bool arm_tripwire(c10::StorageImpl& storage) {
       accessed->clear_materializer();
       if (TripwireListener* listener = thread_listener()) {
         listener->before_raw_access(*accessed);
+      }
+      std::unique_lock listing(process_listeners().mutex);
+      const std::vector<std::weak_ptr<TripwireListener>> others = process_listeners().all;
+      listing.unlock();
+      for (const std::weak_ptr<TripwireListener>& other : others) {
+        if (const std::shared_ptr<TripwireListener> listener = other.lock()) {
+          listener->before_raw_access(*accessed);
+        }
       }
     });
   }

@@ -3,6 +3,8 @@
 
 #include <c10/core/StorageImpl.h>
 
+#include <memory>
+
 namespace refleet::detail {
 
 class TripwireListener {
@@ -14,6 +16,8 @@ class TripwireListener {
 
 /// Hears of this thread's accesses, if this torch can announce them. Null stops that.
 void listen_to_tripwires(TripwireListener* listener);
+/// Hears of every thread's, until it is gone or `listens` is false.
+void listen_to_all_tripwires(const std::shared_ptr<TripwireListener>& listener, bool listens);
 bool tripwires_are_announced();
 
 /// False if the storage cannot be watched, as a lazy clone cannot. An access disarms it.

@@ -26,12 +26,23 @@ refleet_test(library_tests library/*.cpp LINK refleet)
 target_precompile_headers(library_tests PRIVATE <gmock/gmock.h> <torch/torch.h>)
 refleet_test(recompute_example ${PROJECT_SOURCE_DIR}/examples/recompute.cpp LINK refleet)
 target_precompile_headers(recompute_example REUSE_FROM library_tests)
+
+# The C++ in the docs becomes tests, one for each block.
+file(GLOB pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/docs/*.md)
+add_custom_command(OUTPUT docs_test.cpp DEPENDS ${pages} docs_test.awk
+  COMMAND awk -f ${CMAKE_CURRENT_SOURCE_DIR}/docs_test.awk ${pages} > docs_test.cpp)
+target_sources(library_tests PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/docs_test.cpp)
+
 if(REFLEET_WITH_MPI)
   set(launcher ${MPIEXEC_EXECUTABLE} -hosts 127.0.0.1 -iface lo)
   refleet_test(two_rank_tests ranks/*.cpp LINK refleet LAUNCHER ${launcher} -n 2)
   target_precompile_headers(two_rank_tests REUSE_FROM library_tests)
   refleet_run(three_rank_tests ${launcher} -n 3
     $<TARGET_FILE:two_rank_tests> --gtest_filter=Collectives.*)
+
+  refleet_test(convnet_example ${PROJECT_SOURCE_DIR}/examples/convnet.cpp
+    LINK refleet LAUNCHER ${launcher} -n 2)
+  target_precompile_headers(convnet_example REUSE_FROM library_tests)
 
   add_executable(failing_rank launch/failing_rank.cpp)
   set_target_properties(failing_rank PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import re
+import signal
 import subprocess
 
 import pytest
@@ -161,3 +162,20 @@ def node(**fields):
 )
 def test_plan_refuses(content, message, tmp_path):
     assert_fails(refleet("plan", write_graph(tmp_path, content), "--budget", "80%"), message)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_and_the_run_resumes_as_if_unbroken(stop, tmp_path):
+    (tmp_path / "text").write_text("a short text, for short rows")
+    flags = ["train", "--text", tmp_path / "text", "--memory-budget", "none"]
+    command = ["refleet", *flags, "--steps", "1000000", "--save", tmp_path / "state"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as run:
+        next(line for line in run.stdout if "tokens/s" in line)
+        run.send_signal(stop)
+        steps = int(re.search(r"Saved step (\d+)", run.stdout.read())[1]) + 3
+    assert run.returncode == 0
+    resumed = refleet(*flags, "--steps", steps, "--resume", tmp_path / "state")
+    unbroken = refleet(*flags, "--steps", steps)
+    assert resumed.stdout.split("Loss over")[1] == unbroken.stdout.split("Loss over")[1]
+    assert_fails(refleet(*flags, "--resume", tmp_path), "there is no file")
+    assert_fails(refleet(*flags, "--save", tmp_path / "text" / "state"), "Not a directory")

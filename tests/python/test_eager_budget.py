@@ -1,6 +1,7 @@
 """memory_budget(): its forms, its errors, and what it must not make again."""
 
 import concurrent.futures
+import contextlib
 import ctypes
 import gc
 import re
@@ -75,7 +76,11 @@ def test_the_report_and_its_page_name_modules(tmp_path):
     assert "Recomputed:" in str(budget.report())
     budget.report().save_html(tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
-    assert "&lt;b&gt;ody.3" in page and "<b>" not in page and not re.search(r"\bnan\b", page)
+    assert (
+        re.search(r"&lt;b&gt;ody\.\d", page)
+        and "<b>" not in page
+        and not re.search(r"\bnan\b", page)
+    )
 
 
 class ThroughPointer(torch.autograd.Function):
@@ -237,19 +242,85 @@ def test_a_step_may_span_two_scopes():
     assert_same(state_of(model), expected)
 
 
-def test_backward_outside_warns_and_unseen_writes_are_errors():
-    model, budget = deep(), fleet.memory_budget("1MiB")
-    with budget:
-        loss = squared(model, rows(1024))
+def test_backward_outside_a_scope_is_right_and_warns():
+    twins = twins_of(squared, steps=1)
+    torch.manual_seed(0)
+    model = deep()
+    torch.manual_seed(0)
+    with fleet.memory_budget(twins.limit):
+        loss = squared(model, twins.batches[0])
     with pytest.warns(UserWarning, match="outside the memory budget"):
-        loss.backward(retain_graph=True)
-    with budget:
-        loss = squared(model, rows(1024))
-    with torch.no_grad():
-        for layer in model[::4]:
-            layer.bias.add_(1)
-    with pytest.raises(RuntimeError, match="outside the budget's scope"), budget:
         loss.backward()
+    assert_same((loss, state_of(model)), twins.expected[0])
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("write", [lambda t: t.data.add_(1), lambda t: t.detach().numpy().fill(1)])
+def test_between_two_scopes_small_writes_are_copied_and_large_ones_are_errors(write):
+    def gradients(budget, name):
+        torch.manual_seed(0)
+        model, shift = deep(), torch.randn(1024, 32)
+        with budget:
+            x = model[:4](rows(1024) + shift)
+            loss = squared(model[4:], x + shift)
+            (slope,) = torch.autograd.grad(loss, x, create_graph=True)
+            loss = loss + slope.sum()
+            del x, slope
+        shift.data_ptr()
+        for tensor in [shift] if name == "large" else [layer.bias for layer in model[::4]]:
+            write(tensor)
+        with budget:
+            loss.backward()
+        return state_of(model)
+
+    budget = fleet.memory_budget("min")
+    assert_same(gradients(budget, "small"), gradients(contextlib.nullcontext(), "small"))
+    with pytest.raises(RuntimeError, match="outside the budget's scope"):
+        gradients(budget, "large")
+
+
+@pytest.mark.parametrize("count", [1, 1024])
+def test_an_array_that_numpy_writes_later_is_never_silently_wrong(count):
+    def loss_fn(model, x):
+        shift = torch.frombuffer(array := np.ones((count, 32), np.float32), dtype=torch.float32)
+        loss = squared(model, x + shift.view(count, 32))
+        array.fill(7)
+        return loss
+
+    with pytest.raises(RuntimeError, match="with no op") if count > 1 else contextlib.nullcontext():
+        twins_of(loss_fn, "min").train()
+
+
+@pytest.mark.parametrize("budget", ["60%", "1500KiB"])
+def test_a_scope_may_hold_a_whole_loop_with_clipping_workers_and_evaluation(budget):
+    def train(scope):
+        torch.manual_seed(0)
+        model, data = deep(), rows(3 * 1024)
+        optimizer = torch.optim.Adam(model.parameters())
+        with scope:
+            for x in torch.utils.data.DataLoader(data, 1024, num_workers=1):
+                squared(model, x).backward()
+                nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+                optimizer.step()
+                optimizer.zero_grad()
+            with torch.no_grad():
+                total = sum(
+                    squared(model, torch.from_numpy(data[:1024].numpy())) for _ in range(20)
+                )
+        return total, state_of(model)
+
+    assert_same(train(fleet.memory_budget(budget)), train(contextlib.nullcontext()))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_backward_may_follow_many_forwards_that_had_none():
+    model, budget = deep(), fleet.memory_budget("1500KiB")
+    for _ in range(40):
+        with budget:
+            loss = squared(model, rows(1024))
+    with budget:
+        loss.backward()
+    assert budget.report().recomputed_ops > 0
 
 
 def test_misuse_is_refused_and_leaves_the_budget_usable():

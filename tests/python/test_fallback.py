@@ -52,7 +52,7 @@ def test_guards_that_never_settle_fall_back_midway_until_a_reset():
             wanted = state_of(plain)
             torch.manual_seed(seed)
             assert_same((step(x), state_of(model)), (expected, wanted))
-    with pytest.raises(RuntimeError, match="runs eagerly.*do not settle"):
+    with pytest.raises(RuntimeError, match=r"runs eagerly.*do not settle"):
         _ = step.program
     step.reset()
     step(rows())

@@ -58,7 +58,7 @@ def test_with_no_switch_it_is_the_plain_optimizer(kind, way):
                 scheduler.step()
         assert optimizer.stats().grad_norm == norm.item()
         assert_same_weights(model, plain)
-    assert_same(optimizer.state_dict(), expected.state_dict())
+    assert_same(optimizer.state_dict() | {"refleet": 0}, expected.state_dict() | {"refleet": 0})
 
 
 @pytest.mark.parametrize(("avg", "last"), [(True, 0.7), (False, 0.1)])
@@ -315,7 +315,7 @@ def test_misuse_is_refused():
         (ValueError, "weight is -1", lambda: optimizer.backward(loss_fn(batch(0)), -1)),
         (ValueError, "scalar", lambda: optimizer.backward(model(batch(0)))),
         (ValueError, "strategy already", lambda: optimize(model, inner=optimizer)),
-        (RuntimeError, "state of lars", optimizer.state_dict),
+        (ValueError, "a plain optimizer's", lambda: optimizer.load_state_dict({})),
         (
             TypeError,
             "distributed_optimizer",

@@ -1,0 +1,103 @@
+#include "fleet/archive_tree.h"
+
+#include <torch/csrc/jit/api/module.h>
+#include <torch/serialize/archive.h>
+
+#include <algorithm>
+#include <cctype>
+#include <sstream>
+#include <stdexcept>
+#include <utility>
+
+#include "optim/state_fields.h"
+
+namespace refleet::detail {
+namespace {
+
+using torch::serialize::InputArchive;
+using torch::serialize::OutputArchive;
+
+InputArchive reopened(OutputArchive& written, std::optional<c10::Device> device) {
+  std::stringstream bytes;
+  written.save_to(bytes);
+  InputArchive archive;
+  archive.load_from(bytes, device);
+  return archive;
+}
+
+/// A nested archive becomes a dict, and a value a tuple that holds it.
+StateDict to_tree(const c10::ivalue::Object& archive) {
+  StateDict tree = make_state_dict();
+  for (std::size_t slot = 0; slot < archive.slots().size(); ++slot) {
+    const c10::IValue& value = archive.getSlot(slot);
+    tree.insert(archive.type()->getAttributeName(slot),
+                value.isObject() ? c10::IValue(to_tree(value.toObjectRef()))
+                                 : c10::ivalue::Tuple::create(value));
+  }
+  return tree;
+}
+
+/// An archive wants to know the type of a list's items.
+c10::IValue typed(const c10::IValue& value) {
+  if (!value.isList()) {
+    return value;
+  }
+  const c10::ArrayRef<c10::IValue> items = value.toListRef();
+  c10::impl::GenericList list(items.empty() ? c10::TensorType::get() : typed(items[0]).type());
+  for (const c10::IValue& item : items) {
+    list.push_back(typed(item));
+  }
+  return list;
+}
+
+void fill(OutputArchive& archive, const c10::IValue& tree) {
+  const auto is_plain = [](unsigned char letter) {
+    return std::isalnum(letter) != 0 || std::string_view("_/-. ").find(letter) != std::string::npos;
+  };
+  for (const auto& entry : tree.toGenericDict()) {
+    const std::string& key = entry.key().toStringRef();
+    // Keys become part of the archive's source text.
+    if (!std::ranges::all_of(key, is_plain)) {
+      throw std::invalid_argument("its optimizer state has a key with unusual letters");
+    }
+    if (entry.value().isTuple()) {
+      archive.write(key, typed(entry.value().toTupleRef().elements().at(0)));
+    } else {
+      OutputArchive nested(archive.compilation_unit());
+      fill(nested, entry.value());
+      archive.write(key, nested);
+    }
+  }
+}
+
+}  // namespace
+
+void load_afresh(torch::optim::Optimizer& optimizer, InputArchive& archive) {
+  auto earlier = std::exchange(optimizer.state(), {});
+  try {
+    optimizer.load(archive);
+  } catch (...) {
+    optimizer.state() = std::move(earlier);
+    throw;
+  }
+}
+
+c10::IValue save_to_tree(const torch::optim::Optimizer& optimizer) {
+  OutputArchive whole(std::make_shared<torch::jit::CompilationUnit>());
+  OutputArchive own(whole.compilation_unit());
+  optimizer.save(own);
+  whole.write("optimizer", own);
+  c10::IValue archive;
+  reopened(whole, c10::kCPU).read("optimizer", archive);
+  return to_tree(archive.toObjectRef());
+}
+
+void load_from_tree(torch::optim::Optimizer& optimizer, const c10::IValue& tree,
+                    c10::Device device) {
+  OutputArchive written(std::make_shared<torch::jit::CompilationUnit>());
+  fill(written, tree);
+  InputArchive archive = reopened(written, device);
+  load_afresh(optimizer, archive);
+}
+
+}  // namespace refleet::detail

@@ -1,0 +1,89 @@
+// The parts of OptimizerCore that save and load it.
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "fleet/optimizer_core.h"
+
+namespace refleet::detail {
+namespace {
+
+constexpr std::int64_t kFormat = 1;
+
+}  // namespace
+
+void OptimizerCore::meet_for_state() {
+  exchange_.meet(Exchange::Purpose::kState);
+  note_new_group();
+}
+
+bool OptimizerCore::has_own_state() const {
+  const DistributedStrategy& strategy = composition_.strategy;
+  return std::ranges::any_of(composition_.applied, [&](const std::string& name) {
+    return name != "recompute" && name != "fp16_allreduce" &&
+           (name != "gradient_merge" || micro_batches_ > 0) &&
+           (name != "amp" || scales_loss(strategy) || weights_.has_masters());
+  });
+}
+
+void OptimizerCore::list_state(StateFields& fields) {
+  if (fields.loads() && fields.dict().contains("format") && fields.dict().at("format") != kFormat) {
+    throw std::invalid_argument("the optimizer state is from a later refleet; upgrade refleet");
+  }
+  fields.constant("format", kFormat);
+  const DistributedStrategy& strategy = composition_.strategy;
+  const int length = strategy.gradient_merge ? strategy.gradient_merge_configs.k_steps : 1;
+  const std::int64_t micro_batches = fields.count("micro_batches", micro_batches_);
+  fields.require(micro_batches < length,
+                 "it is further into a window than gradient_merge_configs.k_steps allows");
+  if (micro_batches > 0 || strategy.dgc || strategy.localsgd || strategy.adaptive_localsgd) {
+    fields.constant("ranks", exchange_.size());
+    fields.constant("rank", exchange_.group().rank());
+  }
+  fields.real("total_weight", total_weight_);
+  fields.tensor("total_loss", total_loss_,
+                [this] { return at::empty({}, at::device(device_).dtype(at::kFloat)); });
+  exchange_.list_state(fields);
+  if (window_) {
+    window_->list_state(fields);
+  }
+  updater_->list_state(fields);
+}
+
+StateDict OptimizerCore::state() {
+  if (awaits_step_ && is_closed_) {
+    throw std::invalid_argument(
+        "an update's gradients are waiting, which are not part of the state; call step() first");
+  }
+  StateFields fields = StateFields::saving();
+  list_state(fields);
+  return fields.dict();
+}
+
+void OptimizerCore::load_state(const std::optional<StateDict>& saved,
+                               const std::function<void()>& load_wrapped) {
+  if (!saved && has_own_state()) {
+    throw std::invalid_argument(
+        "the state is a plain optimizer's, and lacks what the strategy keeps; load it into the "
+        "wrapped optimizer before you wrap that");
+  }
+  StateFields fields = StateFields::loading(saved.value_or(make_state_dict()));
+  if (saved) {
+    list_state(fields);
+    fields.require_no_others();
+  }
+  {
+    // An optimizer casts its state to the dtype of the weights that it sees.
+    const c10::NoGradGuard no_grad;
+    const MastersInPlace masters(weights_);
+    load_wrapped();
+  }
+  fields.commit();
+  if (saved) {
+    hooks_.reset();
+    is_closed_ = awaits_step_ = false;
+  }
+}
+
+}  // namespace refleet::detail

@@ -1,0 +1,177 @@
+"""A run that is stopped and resumed equals an unbroken one, bit for bit."""
+
+import copy
+import pickle
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+import refleet as fleet
+from harness import assert_same, state_of
+from ranks import on_ranks
+from resumable import STEPS, STRATEGIES, Run
+from training import optimize
+
+ALONE = [name for name in STRATEGIES if "dgc" not in name and "local" not in name]
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "state_format_1"
+
+
+@pytest.fixture(autouse=True)
+def no_streams_left():
+    yield
+    fleet.get_rng_state_tracker().reset()
+
+
+def check_every_stop(name, world, folder):
+    run = Run(name, world)
+    for stop in range(STEPS):
+        run.train(stop).save(folder / str(stop))
+    expected = run.train().outcome()
+    assert_same(Run(name, world).train().outcome(), expected, "saving changed the run")
+    for stop in range(STEPS):
+        resumed = Run(name, world, seed=1).load(folder / str(stop))
+        assert_same(resumed.train().outcome(), expected, f"from step {stop}")
+    return run
+
+
+@pytest.mark.parametrize("name", ALONE)
+def test_from_every_step(name, tmp_path):
+    run = check_every_stop(name, None, tmp_path)
+    assert name != "merge, amp, lamb" or run.optimizer.stats().skipped_steps > 0
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+@on_ranks(2)
+def test_from_every_step_on_two_ranks(world, name, tmp_path):
+    check_every_stop(name, world, tmp_path)
+    fleet.get_rng_state_tracker().reset()
+
+
+def test_in_a_new_process(tmp_path):
+    expected = {}
+    for name in ALONE:
+        run = Run(name).train(5)
+        run.save(tmp_path / name)
+        expected[name] = run.train().outcome()
+    script = Path(__file__).with_name("resumable.py")
+    subprocess.run([sys.executable, script, tmp_path], check=True, timeout=120)
+    for name in ALONE:
+        assert_same(pickle.loads((tmp_path / name / "outcome").read_bytes()), expected[name], name)
+
+
+@pytest.mark.parametrize("name", ["merge, amp, lamb", "pure float16"])
+def test_state_dict_alone(name, tmp_path):
+    run, other = Run(name).train(7), Run(name, seed=1)
+    torch.save(run.optimizer.state_dict(), tmp_path / "optimizer.pt")
+    other.optimizer.load_state_dict(torch.load(tmp_path / "optimizer.pt", weights_only=True))
+    other.model.load_state_dict(run.model.state_dict())
+    for each in (run, other):
+        torch.manual_seed(5)
+        for _ in range(3):
+            each.step(1, torch.randn(256, 128))
+    assert_same(other.model.state_dict(), run.model.state_dict())
+
+
+def test_recomputation_may_be_switched_between_runs(tmp_path, monkeypatch):
+    run = Run("budget").train(3)
+    run.save(tmp_path)
+    expected = run.train().outcome()
+    monkeypatch.setitem(STRATEGIES, "merge", {"gradient_merge": {"k_steps": 2}})
+    assert_same(Run("merge", seed=1).load(tmp_path).train().outcome(), expected)
+
+
+@on_ranks(2)
+def test_one_ranks_failure_is_every_ranks(world, tmp_path):
+    run = Run("dgc", world).train(4)
+    run.save(tmp_path)
+    saved = (tmp_path / "state.safetensors").read_bytes()
+    run.train(5)
+    with pytest.raises((TypeError, RuntimeError), match=r"extra\['bad'\]"):
+        fleet.save(tmp_path, run.model, run.optimizer, {"bad": object() if world.rank else 0})
+    assert (tmp_path / "state.safetensors").read_bytes() == saved
+    before = copy.deepcopy((state_of(run.model), run.optimizer.state_dict()))
+    with pytest.raises((ValueError, RuntimeError), match="there is no file"):
+        run.load(tmp_path / "elsewhere" if world.rank else tmp_path)
+    assert_same((state_of(run.model), run.optimizer.state_dict()), before)
+
+    warnings.filterwarnings("ignore", "dgc is inactive")
+    alone = Run("dgc", fleet.Group())
+    with pytest.raises(ValueError, match="saved by 2 ranks, and this job has 1"):
+        alone.load(tmp_path)
+    assert fleet.load(tmp_path, alone.model)["done"] == 4
+    fleet.get_rng_state_tracker().reset()
+
+
+def fixture_run():
+    model = torch.nn.Linear(2, 1)
+    strategy = fleet.DistributedStrategy()
+    strategy.lars = strategy.gradient_merge = True
+    strategy.gradient_merge_configs = {"k_steps": 2}
+    strategy.lars_configs = {"lars_weight_decay": 0}
+    inner = torch.optim.SGD(model.parameters(), lr=1, momentum=0.5)
+    return model, fleet.distributed_optimizer(inner, strategy, model)
+
+
+def test_format_1_still_loads():
+    """It was saved from zero weights, after the gradients [2, 4], [4, 8] and [6, 2]."""
+    model, optimizer = fixture_run()
+    assert fleet.load(FIXTURE, model, optimizer) == {"note": "format 1", "sizes": (1, 2.5)}
+    assert model.weight.tolist() == [[-3, -6]]
+    optimizer.minimize(model(torch.tensor([2.0, 2.0])).sum())
+    assert model.weight.tolist() == [[-3 - 1.5 - 4, -6 - 3 - 2]]
+
+
+def fused_channels_last():
+    model = torch.nn.Conv2d(3, 5, 3).to(memory_format=torch.channels_last)
+    return model, torch.optim.AdamW(model.parameters(), fused=True)
+
+
+def state_of_another_dtype():
+    model = torch.nn.Conv2d(3, 5, 3).double()
+    return model, torch.optim.NAdam(model.parameters())
+
+
+def unfrozen_after_wrapping():
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 5, 3), torch.nn.Conv2d(5, 5, 3))
+    model[0].requires_grad_(False)
+    optimizer = optimize(model, max_grad_norm=0.1, lars={})
+    return model.requires_grad_(), optimizer
+
+
+def buffers_that_resize():
+    observer = torch.ao.quantization.PerChannelMinMaxObserver(1)
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 5, 3), observer)
+    return model, torch.optim.Adam(model.parameters())
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "make",
+    [fused_channels_last, state_of_another_dtype, unfrozen_after_wrapping, buffers_that_resize],
+)
+def test_other_models_and_optimizers(make, tmp_path):
+    def train(model, optimizer):
+        for _ in range(3):
+            model(torch.randn(2, 3, 8, 8, dtype=next(model.parameters()).dtype)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return state_of(model)
+
+    model, optimizer = make()
+    train(model, optimizer)
+    fleet.save(tmp_path, torch.compile(model), optimizer)
+    expected = train(model, optimizer)
+    model, optimizer = make()
+    fleet.load(tmp_path, model, optimizer)
+    assert_same(train(model, optimizer), expected)
+
+
+def test_parameters_in_another_order_are_refused(tmp_path):
+    model = torch.nn.ParameterList([torch.ones(2), torch.ones(2)])
+    fleet.save(tmp_path, model, torch.optim.Adam(list(model)))
+    with pytest.raises(ValueError, match=r"`group 0: 0\[2\]` where this one has `group 0: 1"):
+        fleet.load(tmp_path, model, torch.optim.Adam(list(model)[::-1]))
