@@ -145,6 +145,7 @@ void EagerBudget::enter(FrontEnd& front_end) {
     // Ops from elsewhere can be unregistered, and their handles used again.
     std::erase_if(traits_, [](const auto& entry) { return entry.second.is_foreign; });
     tap_.emplace(static_cast<OpObserver&>(*this), OpTap::Purpose::kBudget);
+    tap_readiness_ = OpTap::keep_ready();
     listen_to_tripwires(this);
   }
   undo.release();

@@ -74,6 +74,7 @@ class EagerBudget : OpObserver, TripwireListener {
   std::atomic<std::thread::id> inside_;
   FrontEnd* front_end_ = nullptr;
   std::optional<OpTap> tap_;
+  std::shared_ptr<void> tap_readiness_;
   std::shared_ptr<void> packing_;
   bool was_multithreaded_ = true;
   bool has_logged_in_scope_ = false;

@@ -38,10 +38,12 @@ void tap_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::
   observer->observe(op, keys, *stack);
 }
 
-/// The kernels are registered for the whole process, for as long as any tap is open.
-void count_taps(int change) {
+/// The kernels are registered for the whole process, for as long as any tap is open. Returns
+/// whether they are one fallback.
+bool count_taps(int change) {
   static std::mutex mutex;
-  static std::vector<c10::RegistrationHandleRAII> kernels;
+  // Never destroyed, since a budget may outlive this function's statics.
+  static auto& kernels = *std::make_unique<std::vector<c10::RegistrationHandleRAII>>().release();
   static int taps = 0;
   const std::scoped_lock lock(mutex);
   taps += change;
@@ -53,13 +55,14 @@ void count_taps(int change) {
     // A fallback is quicker, and covers ops that are defined later. But a key can have only one.
     if (!dispatcher.hasBackendFallbackForDispatchKey(kTapKey)) {
       kernels.push_back(dispatcher.registerFallback(kTapKey, kernel, "refleet"));
-      return;
+      return true;
     }
     for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
       kernels.push_back(
           dispatcher.registerImpl(name, kTapKey, kernel, std::nullopt, nullptr, "refleet"));
     }
   }
+  return kernels.size() == 1;
 }
 
 }  // namespace
@@ -79,6 +82,13 @@ OpTap::~OpTap() {
   }
   thread_observer() = nullptr;
   count_taps(-1);
+}
+
+std::shared_ptr<void> OpTap::keep_ready() {
+  const bool is_fallback = count_taps(1);
+  const std::shared_ptr<void> counted(nullptr, [](void* /*nothing*/) { count_taps(-1); });
+  // A kernel for each op would hide the fallback from its owner.
+  return is_fallback ? counted : nullptr;
 }
 
 bool OpTap::is_capturing() {

@@ -7,6 +7,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 
 namespace refleet::detail {
 
@@ -29,6 +30,8 @@ class OpTap {
   OpTap& operator=(const OpTap&) = delete;
   ~OpTap();
 
+  /// While the result lives, taps may open again with no registering, which takes milliseconds.
+  [[nodiscard]] static std::shared_ptr<void> keep_ready();
   /// Whether this thread runs under a capture's tap, paused or not.
   static bool is_capturing();
   /// How many ops the dispatcher knows. A tap may fail on those that are defined after it opened.
