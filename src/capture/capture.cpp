@@ -24,7 +24,6 @@ namespace {
 
 /// After this many attempts that each found more stand-ins behind guards, nothing is dropped.
 constexpr int kMostAttemptsWithStandIns = 3;
-constexpr int kMostAttempts = 8;
 
 bool mentions(const std::exception& error, std::string_view text) {
   return std::string_view(error.what()).find(text) != std::string_view::npos;
@@ -59,7 +58,6 @@ class Capturer {
     const auto meter = MemoryMeter::start(inputs_.device, options_.resident_bytes);
     const auto note_peak =
         c10::make_scope_exit([&] { peak_bytes_ = std::max(peak_bytes_, meter->peak()); });
-    const std::size_t known_ops = OpTap::known_ops();
     Recorder recorder(result.program, function_, *meter, keep_real_, options_.earlier, wide_bytes_);
     try {
       Returned returned = run_step(recorder);
@@ -86,14 +84,13 @@ class Capturer {
         return std::nullopt;
       }
       explain(error, recorder);
-      const bool defined_ops = OpTap::known_ops() != known_ops;
       const bool blames_stand_ins =
           drop_saved_ && ((in_backward_ && recorder.stand_ins().may_have_misled()) ||
                           mentions(error, "saved tensor hooks"));
-      if (attempts_ == kMostAttempts || !(defined_ops || blames_stand_ins)) {
+      if (!blames_stand_ins) {
         throw;
       }
-      drop_saved_ = drop_saved_ && defined_ops;
+      drop_saved_ = false;
       return std::nullopt;
     }
   }

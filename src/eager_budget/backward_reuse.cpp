@@ -4,6 +4,7 @@
 
 #include <span>
 
+#include "runtime/op_tap.h"
 #include "runtime/op_traits.h"
 #include "runtime/storages.h"
 
@@ -22,9 +23,9 @@ std::optional<c10::OperatorHandle> overload_over_gradient(const c10::OperatorHan
   }
   const auto arguments = std::span(stack).last(op.schema().arguments().size());
   const at::Tensor& gradient = arguments[0].toTensor();
-  // The node's list of inputs, and this stack.
-  constexpr std::size_t kOwnReferences = 2;
-  if (unusual_kind(gradient) != nullptr || gradient.use_count() > kOwnReferences ||
+  // The node's list of inputs, and the tap's own.
+  const std::size_t own_references = 1 + OpTap::stacks_per_call();
+  if (unusual_kind(gradient) != nullptr || gradient.use_count() > own_references ||
       gradient.storage().use_count() > 1 || !gradient.storage().resizable() ||
       !gradient.is_contiguous() || gradient.nbytes() != gradient.storage().nbytes() ||
       gradient.scalar_type() != arguments[3].toScalarType()) {

@@ -16,6 +16,8 @@
 namespace refleet::detail {
 namespace {
 
+constexpr std::int64_t kLargestPerThreadBytes = 4096;
+
 struct Account {
   Account(std::int64_t resident_bytes, std::shared_ptr<BlockPool> own_pool)
       : resident(resident_bytes), pool(std::move(own_pool)) {}
@@ -90,7 +92,10 @@ class CountingAllocator final : public c10::Allocator {
     if (account) {
       const std::int64_t live = account->live += bytes;
       account->peak = std::max<std::int64_t>(account->peak, live);
-      account->recent_peak = std::max<std::int64_t>(account->recent_peak, live);
+      // Another time, all of a kernel's threads may hold such a block at once.
+      const bool is_per_thread = bytes <= kLargestPerThreadBytes && at::in_parallel_region();
+      const std::int64_t others = is_per_thread ? 2 * bytes * (at::get_num_threads() - 1) : 0;
+      account->recent_peak = std::max<std::int64_t>(account->recent_peak, live + others);
       if (lease.data == nullptr) {
         account->resident.admit(data, bytes, live, account->peak);
       }

@@ -47,7 +47,7 @@ class MemoryMeter {
   virtual ~MemoryMeter() = default;
   [[nodiscard]] virtual std::int64_t live() const = 0;
   [[nodiscard]] virtual std::int64_t peak() const = 0;
-  /// The peak since this was last called.
+  /// The peak since this was last called, with room for what depends on threads' timing.
   virtual std::int64_t take_recent_peak() = 0;
 
   /// These three do nothing on a device. Call the first before any allocation.

@@ -34,8 +34,8 @@ class OpTap {
   [[nodiscard]] static std::shared_ptr<void> keep_ready();
   /// Whether this thread runs under a capture's tap, paused or not.
   static bool is_capturing();
-  /// How many ops the dispatcher knows. A tap may fail on those that are defined after it opened.
-  static std::size_t known_ops();
+  /// How many stacks hold an observed op's arguments.
+  static std::size_t stacks_per_call();
 
  private:
   Purpose purpose_;

@@ -77,7 +77,7 @@ def test_the_report_and_its_page_name_modules(tmp_path):
     budget.report().save_html(tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
     assert (
-        re.search(r"&lt;b&gt;ody\.\d", page)
+        re.search(r"&#60;b&#62;ody\.\d", page)
         and "<b>" not in page
         and not re.search(r"\bnan\b", page)
     )

@@ -238,7 +238,8 @@ def test_argument(make_argument, message):
 def test_subclassed_parameter():
     model = nn.Linear(32, 32)
     model.scale = Wrapper(torch.ones(32)).requires_grad_()
-    with pytest.raises(fleet.CaptureError, match="subclassed tensor"):
+    # Later releases of torch show the tap only the subclass's own ops.
+    with pytest.raises(fleet.CaptureError, match=r"subclassed tensor|without an op"):
         compile_strictly(lambda x: (model(x) * model.scale).sum(), model)(rows())
 
 
