@@ -20,8 +20,11 @@ dependencies:
   - gtest=1.17
   - rapidcheck=2023.4.13
   - pytest=9.1
+  - pytest-xdist=3.8
   - numpy=2.5
   - transformers=5.9
+  - accelerate=1.13
+  - peft=0.18
   - matplotlib-base=3
   - highspy=1
   # Linters

@@ -144,7 +144,10 @@ void EagerStep::run_op(const c10::OperatorHandle& handle, const OpTraits& traits
     const KernelSettings settings = current_kernel_settings(device_.type());
     may_repeat = settings == kernel_settings_.value_or(settings);
     kernel_settings_ = kernel_settings_.value_or(settings);
-  } else if (!keys.has_any(c10::python_ks) && (reusing = overload_over_gradient(handle, stack))) {
+  } else if (!keys.has_any(c10::python_ks)) {
+    reusing = overload_over_gradient(handle, stack);
+  }
+  if (reusing) {
     stack.push_back(stack[stack.size() - schema.arguments().size()]);
     room_->note_reuse(static_cast<std::int64_t>(stack.back().toTensor().nbytes()));
   }
@@ -320,7 +323,9 @@ void EagerStep::pause() {
   forget_released();
   if (!std::exchange(is_paused_, true)) {
     ledger_.pause();
-    listen_to_all_tripwires(shared_from_this(), ledger_.saves() > 0);
+    // What a backward has left, such as an unused head, must not make every update check its
+    // weights.
+    listen_to_all_tripwires(shared_from_this(), ledger_.saves() > 0 && !has_met_backward_);
   }
 }
 

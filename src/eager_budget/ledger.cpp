@@ -430,8 +430,9 @@ bool Ledger::is_missed(ValueId value) const {
 }
 
 c10::Storage Ledger::contents(ValueId value) {
-  c10::Storage storage;
-  if (Slot* slot = versions_[value].slot; slot != nullptr && (storage = lock(*slot))) {
+  Slot* slot = versions_[value].slot;
+  c10::Storage storage = slot != nullptr ? lock(*slot) : c10::Storage();
+  if (storage) {
     notice_access(*slot);
     verify(*slot);
     // Sharding libraries free a weight by resizing its storage.

@@ -101,7 +101,7 @@ class Encoder {
   }
 
   void put(Tag tag, std::int64_t word) {
-    bytes += tag;
+    bytes += static_cast<char>(tag);
     bytes.append(std::bit_cast<std::array<char, sizeof word>>(word).data(), sizeof word);
   }
 

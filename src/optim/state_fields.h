@@ -47,7 +47,7 @@ class StateFields {
   void commit();
 
  private:
-  StateFields(StateDict dict, bool loads) : dict_(std::move(dict)), loads_(loads) {}
+  StateFields(const StateDict& dict, bool loads) : dict_(dict), loads_(loads) {}
 
   /// The saved value, after saving `present`.
   c10::IValue exchange(const std::string& name, c10::IValue present);

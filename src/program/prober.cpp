@@ -60,8 +60,9 @@ Probe Prober::probe(const Op& op) {
     found = known_.emplace(key, Known{.call = std::move(call), .probe = fresh});
   }
   Known& known = found->second;
+  ++known.asked;
   // One unlucky timing would count once for each of the call's tiles and layers.
-  if (++known.asked >= kAsksBeforeRetiming && std::has_single_bit(known.asked) && is_careful_) {
+  if (known.asked >= kAsksBeforeRetiming && std::has_single_bit(known.asked) && is_careful_) {
     known.probe.seconds = std::min(known.probe.seconds, run(op, /*needs_warming=*/false).seconds);
   }
   return known.probe;

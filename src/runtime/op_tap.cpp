@@ -73,8 +73,9 @@ class Kernels {
 
   void remove_user(bool is_tap) {
     const std::scoped_lock lock(mutex_);
+    taps_ -= is_tap ? 1 : 0;
     // They hide the key's own fallback from its owner.
-    if ((taps_ -= is_tap ? 1 : 0) == 0) {
+    if (taps_ == 0) {
       by_op_.clear();
     }
     if (--users_ == 0) {

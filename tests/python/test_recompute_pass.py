@@ -85,7 +85,7 @@ def train_llama(marked, **options):
         losses.append(step(torch.randint(64, (4, 64))))
         optimizer.step()
         optimizer.zero_grad()
-    return step, losses, allocator_peak(lambda: step(torch.randint(64, (4, 64))))
+    return step, losses, allocator_peak(functools.partial(step, torch.randint(64, (4, 64))))
 
 
 @pytest.fixture(scope="module")

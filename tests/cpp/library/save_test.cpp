@@ -85,7 +85,7 @@ TEST(StateIndex, DamagedBytesAreReadOrRefused) {
       .tree = detail::encode_tree(std::tuple(1.5, "text", torch::ones({2, 3}), dict), tensors),
       .tensors = {detail::StoredTensor::of(torch::ones({2, 3}))}};
   const std::string whole = index.encode();
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   int refused = 0;
   constexpr int kRounds = 20'000;
   for (int round = 0; round < kRounds; ++round) {
