@@ -61,7 +61,8 @@ refleet_sources(plan_sources plan)
 add_library(refleet_plan OBJECT ${plan_sources})
 target_include_directories(refleet_plan PRIVATE src)
 
-refleet_sources(library_sources kernels runtime program recompute comm capture passes executor eager_budget optim fleet)
+refleet_sources(library_sources io kernels runtime program recompute comm
+  capture passes executor eager_budget optim report state strategy fleet)
 add_library(refleet SHARED ${library_sources} $<TARGET_OBJECTS:refleet_plan>)
 add_library(refleet::refleet ALIAS refleet)
 target_include_directories(refleet PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)

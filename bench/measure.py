@@ -1,5 +1,6 @@
 """One measurement, in a process of its own. Prints its result as JSON."""
 
+import itertools
 import json
 import re
 import statistics
@@ -73,6 +74,28 @@ def peak(name: str, way: str) -> dict[str, int]:
     if runner.compiled is not None:
         result["allocator"] = runner.compiled.report().measured_peak_bytes
     return result
+
+
+def first_peak(name: str, way: str) -> dict[str, int | None]:
+    """One step's peak, by the allocator's count. Nothing if refleet finds no plan."""
+    runner = Runner(name, way)
+    if runner.compiled is None:
+        return {"peak": _allocator_peak(runner)}
+    try:
+        runner.step()
+    except refleet.BudgetError:
+        return {"peak": None}
+    report = runner.compiled.report()
+    return {"peak": max(report.measured_peak_bytes, report.capture_peak_bytes)}
+
+
+def _allocator_peak(runner: Runner) -> int:
+    with torch.profiler.profile(profile_memory=True) as profile:
+        runner.step()
+    results: Any = profile.profiler
+    events = [event for event in results.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return int(max(itertools.accumulate(event.nbytes() for event in events)))
 
 
 def times(name: str, rounds: str, *ways: str) -> dict[str, object]:
@@ -174,6 +197,7 @@ def region_costs(rounds: str) -> dict[str, list[float]]:
 if __name__ == "__main__":
     measurements: dict[str, Callable[..., object]] = {
         "peak": peak,
+        "first_peak": first_peak,
         "times": times,
         "on_device": on_device,
         "start_up": start_up,

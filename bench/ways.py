@@ -53,8 +53,8 @@ class InScope:
 
 
 def make_step(workload: Workload, way: str) -> Callable[..., object]:
-    """`way` is "eager", one of BY_HAND, "half", "selective", "micro-batches", "inductor=SHARE",
-    "scope=BUDGET", "inexact=BUDGET", or a budget."""
+    """`way` is "eager", one of BY_HAND, "half", "selective", "transformers", "micro-batches",
+    "inductor=SHARE", "scope=BUDGET", "inexact=BUDGET", or a budget."""
     kind, _, setting = way.partition("=")
     loss = workload.loss
     if kind in BY_HAND:
@@ -66,6 +66,9 @@ def make_step(workload: Workload, way: str) -> Callable[..., object]:
             checkpoint.create_selective_checkpoint_contexts, KEPT_BY_SELECTIVE
         )
         _wrap(workload.blocks, functools.partial(BY_HAND["checkpoint"], context_fn=contexts))
+    elif kind == "transformers":
+        model: Any = workload.model
+        model.gradient_checkpointing_enable()
     elif kind == "micro-batches":
         return functools.partial(_in_micro_batches, workload)
     elif kind == "scope":

@@ -49,6 +49,11 @@ def _gpt2(library: Any) -> Workload:
     return _language_model(model, model.transformer.h)
 
 
+def _pretrained_gpt2(library: Any) -> Workload:
+    model = library.GPT2LMHeadModel.from_pretrained("openai-community/gpt2")
+    return dataclasses.replace(_language_model(model, model.transformer.h), samples=1, length=1024)
+
+
 def _llama(library: Any) -> Workload:
     config = library.LlamaConfig(
         max_position_embeddings=4096,
@@ -96,15 +101,16 @@ def _resnet50(library: Any) -> Workload:
 _BUILDERS = {"llama": _llama, "gpt2": _gpt2, "resnet50": _resnet50}
 NAMES = tuple(_BUILDERS)
 # Nothing was tuned on these.
-_BUILDERS |= {"llama-4096": _long_llama, "bert": _bert}
+_BUILDERS |= {"llama-4096": _long_llama, "bert": _bert, "pretrained-gpt2": _pretrained_gpt2}
 
 
 def build(name: str, device: str = "cpu") -> Workload:
-    """The same weights at every call."""
+    """The same weights at every call. A name that ends in "*N" has N times the samples."""
+    name, _, times = name.partition("*")
     library: Any = transformers
     library.logging.set_verbosity_error()
     torch.manual_seed(0)
     workload = _BUILDERS[name](library)
     workload.model.to(device).train()
-    factor = 1 if device == "cpu" else DEVICE_BATCH_FACTOR
+    factor = int(times or 1) * (1 if device == "cpu" else DEVICE_BATCH_FACTOR)
     return dataclasses.replace(workload, samples=workload.samples * factor, device=device)

@@ -18,7 +18,7 @@ from refleet._recompute import (
     recompute_hybrid,
     recompute_sequential,
 )
-from refleet._rng_tracker import get_rng_state_tracker
+from refleet._rng_tracker import RngStateTracker, get_rng_state_tracker
 from refleet._save import load, save
 from refleet._strategy import DistributedStrategy
 
@@ -33,6 +33,7 @@ __all__ = [
     "MemoryBudget",
     "OptimizerStats",
     "Report",
+    "RngStateTracker",
     "Step",
     "compile",
     "distributed_optimizer",

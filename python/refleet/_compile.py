@@ -16,6 +16,7 @@ from refleet._errors import CaptureError, refusal
 from refleet._models import as_list
 from refleet._strategy import DistributedStrategy, budget_text, to_native
 from refleet._survey import CALLED_BY_TORCH, Survey
+from refleet._user_code import is_user_module
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -111,7 +112,13 @@ class Step(Generic[P, R]):
         tensors: list[torch.Tensor] = []
         shape: list[object] = []
         others: list[Any] = []
-        template = _trees.split(arguments, tensors, shape, others.append)
+
+        def note_container(container: object) -> None:
+            # The user's own has methods, which may read anything.
+            if is_user_module(type(container).__module__):
+                others.extend((type(container), _trees.attributes_beside_items(container)))
+
+        template = _trees.split(arguments, tensors, shape, others.append, note_container)
         _require_plain_tensors(tensors)
         result = None
         with self._lock:

@@ -10,7 +10,7 @@ from typing import Any, SupportsFloat
 import torch
 import torch.distributed as dist
 
-from refleet import _checkpoints, _eager_checkpoints, _interrupts, _native
+from refleet import _eager_checkpoints, _interrupts, _native
 from refleet._group import Group, as_group, native_group
 from refleet._models import as_list
 from refleet._strategy import DistributedStrategy, to_native
@@ -238,7 +238,8 @@ def distributed_optimizer(
     if not models:
         _require_model(strategy, trainee)
     if strategy.recompute:
-        _checkpoints.find(models, strategy.recompute_configs["checkpoints"])
+        # Now, since the core casts and broadcasts the weights.
+        _eager_checkpoints.find_checkpoints(models, strategy.recompute_configs)
     group = as_group(group)
     if group.size > 1:
         _require_no_other_reducer(models)

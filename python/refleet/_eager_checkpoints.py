@@ -73,22 +73,18 @@ class _Forward:
                 vars(self.module)["forward"] = self.replaced
 
 
-class Installation:
-    def __init__(self, forwards: list[_Forward]) -> None:
-        self._forwards = forwards
-
-    def remove(self) -> None:
-        """Gives the modules their own `forward` back. Copies of the model keep recomputing."""
-        while self._forwards:
-            self._forwards.pop().remove()
-
-
-def install(models: Sequence[Module], configs: Mapping[str, Any]) -> Installation:
-    """Applies `recompute_configs` in place of any earlier ones, or raises and changes nothing."""
+def find_checkpoints(models: Sequence[Module], configs: Mapping[str, Any]) -> dict[Module, str]:
+    """The named modules, with their names. Raises if one cannot be recomputed."""
     names: dict[Module, str] = {}
     for name, module in _checkpoints.find(models, configs["checkpoints"]):
         _require_python_forward(name, module)
         names.setdefault(module, name)
+    return names
+
+
+def install(models: Sequence[Module], configs: Mapping[str, Any]) -> None:
+    """Applies `recompute_configs` in place of any earlier ones, or raises and changes nothing."""
+    names = find_checkpoints(models, configs)
     seen: set[Module] = set()
     modules = [module for model in models for module in _children_first(model, seen)]
     checkpoints = [module for module in modules if module in names]
@@ -120,7 +116,6 @@ def install(models: Sequence[Module], configs: Mapping[str, Any]) -> Installatio
                 override(module).joins_layers = True
     for module, forward in forwards.items():
         vars(module)["forward"] = forward
-    return Installation(list(forwards.values()))
 
 
 def _require_python_forward(name: str, module: Module) -> None:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from refleet import _native
-from refleet._launchers import Launch, read_launch
+from refleet._launchers import Launch, find_launch, read_launch
 
 # How long torch has, past the timeout, to raise an error of its own at start-up.
 _GRACE_SECONDS = 2.0
@@ -44,7 +44,7 @@ class Group:
     @property
     def local_rank(self) -> int | None:
         """This worker's number on its machine, to pick a device by. None if no launcher says."""
-        if launch := read_launch(os.environ):
+        if launch := find_launch(os.environ):
             return launch.local_rank
         return None if dist.is_initialized() else 0
 

@@ -84,13 +84,20 @@ class _Variables:
 
 def read_launch(environment: Mapping[str, str]) -> Launch | None:
     """None if this process runs alone. Raises if the variables are incomplete or malformed."""
+    launch = find_launch(environment)
+    if "RANK" not in environment or "WORLD_SIZE" not in environment:
+        _refuse_mpiexec(environment, 1 if launch is None else launch.size)
+    return launch
+
+
+def find_launch(environment: Mapping[str, str]) -> Launch | None:
+    """As `read_launch`, for a job that may have been joined in another way."""
     if "RANK" in environment and "WORLD_SIZE" in environment:
         return _torchrun(environment)
     launch = _paddle(environment) or _slurm(environment)
     # A Slurm script often exports WORLD_SIZE, and leaves the rank to srun.
     if launch is None or environment.get("WORLD_SIZE", str(launch.size)) != str(launch.size):
         launch = _torchrun(environment)
-    _refuse_mpiexec(environment, 1 if launch is None else launch.size)
     return launch
 
 

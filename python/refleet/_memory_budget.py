@@ -30,6 +30,8 @@ class MemoryBudget:
     ) -> None:
         """Raises BudgetError if the step, which has run to its end, could not keep the budget."""
         self._core.leave(kind is not None)
+        if kind is RuntimeError:
+            self._core.rethrow_if_own(str(error).encode(errors="replace"))
 
     def report(self) -> _native.Report:
         """The latest step's. Print it to see what was recomputed and what held the peak."""

@@ -59,8 +59,8 @@ class _Layerwise(torch.optim.Optimizer, abc.ABC, Generic[_Settings]):
         return updates
 
     def load_state_dict(self, state_dict: StateDict) -> None:
-        """torch would round the state to each weight's dtype, so the state is taken out after the
-        user's pre-hooks and put in before their post-hooks."""
+        # torch would round the state to each weight's dtype, so the state is taken out after the
+        # user's pre-hooks and put in before their post-hooks.
         states: dict[torch.Tensor, _Fields] = {}
 
         def take_out(_: torch.optim.Optimizer, saved: StateDict) -> StateDict:
@@ -106,7 +106,10 @@ class _Layerwise(torch.optim.Optimizer, abc.ABC, Generic[_Settings]):
 
 class Lars(_Layerwise[_native.LarsSettings]):
     """SGD with momentum, where each weight's rate follows the ratio of its norm to its gradient's.
-    A weight with no decay, or with either norm at 0, moves by `lr`."""
+    A weight with no decay, or with either norm at 0, moves by `lr`.
+
+    Any other's rate is `lr * lars_coeff * |w| / (|g| + weight_decay * |w| + eps)`.
+    """
 
     _TENSORS = ("velocity",)
 

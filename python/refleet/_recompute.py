@@ -19,7 +19,16 @@ R = TypeVar("R")
 class Region:
     """The Python half of the core's RegionFunction."""
 
-    __slots__ = ("_arguments", "_draws", "_function", "_reentrant", "_template", "inputs", "result")
+    __slots__ = (
+        "_arguments",
+        "_draws",
+        "_dressings",
+        "_function",
+        "_reentrant",
+        "_template",
+        "inputs",
+        "result",
+    )
 
     def __init__(
         self,
@@ -40,6 +49,12 @@ class Region:
         if kwargs or len(self.inputs) < len(args):
             self.inputs = []
             self._template = _trees.take_tensors((args, kwargs), self.inputs)
+        # The core keeps an input's contents alone.
+        self._dressings = [
+            (index, type(tensor), dict(vars(tensor)))
+            for index, tensor in enumerate(self.inputs)
+            if type(tensor) is not torch.Tensor or vars(tensor)
+        ]
 
     def run(self) -> list[torch.Tensor]:
         (args, kwargs), self._arguments = self._arguments, None
@@ -49,6 +64,10 @@ class Region:
         return self._tensors_in(self.result)
 
     def replay(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        for index, kind, attributes in self._dressings:
+            # as_subclass() would add a node, and a reentrant replay must have the first run's graph.
+            inputs[index].__class__ = kind
+            vars(inputs[index]).update(attributes | vars(inputs[index]))
         args, kwargs = _trees.fill(self._template, inputs) if self._template else (inputs, {})
         present = None
         if self._draws is not None:

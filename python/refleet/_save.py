@@ -50,7 +50,7 @@ def save(
             to_plain(extra or {}, "extra"),
         )
 
-    _native.save_state(path, *_ranks(optimizer, group), collect)
+    _native.save_state(path, *_ranks(optimizer, group, loads=False), collect)
 
 
 def load(
@@ -87,7 +87,7 @@ def load(
         if optimizer is not None:
             _set_foreign_generators(generators)
 
-    ranks = _ranks(optimizer, Group() if optimizer is None else group)
+    ranks = _ranks(optimizer, Group() if optimizer is None else group, loads=True)
     _native.load_state(path, *ranks, present, apply)
     return result
 
@@ -135,12 +135,12 @@ def _load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> 
                     )
 
 
-def _ranks(optimizer: object, group: Any) -> tuple[_native.Group, torch.device]:
+def _ranks(optimizer: object, group: Any, loads: bool) -> tuple[_native.Group, torch.device]:
     if not isinstance(optimizer, torch.optim.Optimizer | None):
         raise TypeError(f"optimizer must be a torch Optimizer, not {type(optimizer).__name__}")
-    if group is None and isinstance(optimizer, DistributedOptimizer):
-        group = optimizer._group
-        optimizer._core.meet_for_state()
+    if isinstance(optimizer, DistributedOptimizer):
+        group = optimizer._group if group is None else group
+        optimizer._core.meet_for_state(loads)
     groups = [] if optimizer is None else optimizer.param_groups
     devices = (weight.device for each in groups for weight in each["params"])
     device = next(devices, torch.device("cpu"))

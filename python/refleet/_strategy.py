@@ -198,6 +198,15 @@ class DistributedStrategy:
     feature of Fleet's that refleet lacks, such as `sharding`, raises ValueError.
     """
 
+    amp: bool
+    recompute: bool
+    gradient_merge: bool
+    lars: bool
+    lamb: bool
+    dgc: bool
+    localsgd: bool
+    adaptive_localsgd: bool
+    fp16_allreduce: bool
     _settings: dict[str, Any]
 
     def __init__(self) -> None:

@@ -28,6 +28,7 @@ _GLOBAL_HOOKS = [
 ]
 _AS_THEY_ARE = frozenset({type(None), str, int})
 _CONTAINERS = (dict, list, set, collections.deque)
+_BUILT_IN_COLLECTIONS = frozenset({*_CONTAINERS, tuple, frozenset, collections.OrderedDict})
 # What torch calls by name, so that the user's code need not mention it.
 CALLED_BY_TORCH = frozenset({"forward", "backward", "setup_context"})
 
@@ -161,6 +162,8 @@ class Survey:
             self._place(Place(attributes, self._names, False, path), _OUTSIDE)
 
     def _collection(self, value: Any, scope: Scope, path: Path) -> None:
+        if type(value) not in _BUILT_IN_COLLECTIONS:
+            self._class(type(value), self._names)
         if len(value) > LARGEST_CONTAINER and not scope.in_model:
             self.tokens.append(Identity(value))
         elif not isinstance(value, _CONTAINERS):
@@ -208,6 +211,8 @@ class Survey:
                 self._place(Place(cell, None, False, (None, name)), _OUTSIDE)
         names = _user_code.global_names(code)
         self._place(Place(function.__globals__, names, False, None), _OUTSIDE)
+        for module in _user_code.modules_imported_in(function):
+            self._walk(module, _OUTSIDE, (None, module.__name__))
 
     def _class(
         self, kind: type, names: frozenset[str] | None, is_constructed: bool = False

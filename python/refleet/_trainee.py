@@ -31,18 +31,26 @@ class Trainee(FrontEnd):
         if isinstance(optimizer, torch.optim.LBFGS):
             self.kind = _native.OptimizerKind.LBFGS
         self._models = models
+        self._is_within_hooks = False
 
     def groups(self) -> list[_native.ParameterGroup]:
         return [self._describe(group) for group in self.optimizer.param_groups]
 
     def step(self, closure: Callable[[], Any] | None) -> None:
-        if closure is None:
+        if self._is_within_hooks:
+            inner: Any = type(self.optimizer).step
+            inner.__wrapped__(self.optimizer)
+        elif closure is None:
             self.optimizer.step()
         else:
             self.optimizer.step(closure)
 
     def step_by(self, update: Callable[[], None]) -> None:
-        torch.optim.Optimizer.profile_hook_step(lambda _: update())(self.optimizer)
+        self._is_within_hooks = True
+        try:
+            torch.optim.Optimizer.profile_hook_step(lambda _: update())(self.optimizer)
+        finally:
+            self._is_within_hooks = False
 
     def take_velocity(self, parameter: torch.Tensor) -> Any:
         return self.optimizer.state.pop(parameter, {}).get("momentum_buffer")

@@ -53,17 +53,25 @@ def plain_token(value: object) -> Hashable | None:
     return None
 
 
-def map_tree(tree: Any, convert: Callable[[Any], Any], shape: list[object], depth: int = 0) -> Any:
+def map_tree(
+    tree: Any,
+    convert: Callable[[Any], Any],
+    shape: list[object],
+    on_container: Callable[[Any], None] | None = None,
+    depth: int = 0,
+) -> Any:
     """Copies the containers with `convert(leaf)` for each leaf, and describes them in `shape`."""
     if depth > DEEPEST_NESTING:
         raise ValueError(
             f"a step's arguments and results may nest at most {DEEPEST_NESTING} levels deep"
         )
-    if isinstance(tree, _LEAVES):
+    if not _is_container(tree):
         return convert(tree)
+    if on_container is not None:
+        on_container(tree)
 
     def child(item: Any) -> Any:
-        return map_tree(item, convert, shape, depth + 1)
+        return map_tree(item, convert, shape, on_container, depth + 1)
 
     kind = type(tree)
     result: Any
@@ -71,7 +79,7 @@ def map_tree(tree: Any, convert: Callable[[Any], Any], shape: list[object], dept
         shape.append((kind, len(tree)))
         items = [child(item) for item in tree]
         return kind(*items) if hasattr(tree, "_fields") else kind(items)
-    if isinstance(tree, MutableMapping):
+    if _is_mapping(tree):
         shape.append((kind, tuple(tree)))
         result = copy.copy(tree)
         for key, item in tree.items():
@@ -80,17 +88,19 @@ def map_tree(tree: Any, convert: Callable[[Any], Any], shape: list[object], dept
     if isinstance(tree, types.SimpleNamespace):
         shape.append(kind)
         return kind(**child(vars(tree)))
-    if _is_record(tree):
-        shape.append(kind)
-        result = copy.copy(tree)
-        for name in vars(tree) if hasattr(tree, "__dict__") else tree.__dataclass_fields__:
-            object.__setattr__(result, name, child(getattr(tree, name)))
-        return result
-    return convert(tree)
+    shape.append(kind)
+    result = copy.copy(tree)
+    for name in vars(tree) if hasattr(tree, "__dict__") else tree.__dataclass_fields__:
+        object.__setattr__(result, name, child(getattr(tree, name)))
+    return result
 
 
 def split(
-    tree: Any, tensors: list[torch.Tensor], shape: list[object], on_other: Callable[[Any], None]
+    tree: Any,
+    tensors: list[torch.Tensor],
+    shape: list[object],
+    on_other: Callable[[Any], None],
+    on_container: Callable[[Any], None] | None = None,
 ) -> Any:
     """Returns a template with a Slot for each tensor, which is appended to `tensors`."""
 
@@ -105,7 +115,7 @@ def split(
             on_other(leaf)
         return leaf
 
-    return map_tree(tree, convert, shape)
+    return map_tree(tree, convert, shape, on_container)
 
 
 def take_tensors(tree: Any, tensors: list[torch.Tensor]) -> Any:
@@ -138,6 +148,34 @@ def mutable_parts(tree: Any) -> Iterator[dict[Any, Any] | list[Any]]:
     if isinstance(tree, dict | list | tuple):
         for item in tree.values() if isinstance(tree, dict) else tree:
             yield from mutable_parts(item)
+
+
+def attributes_beside_items(container: object) -> dict[str, Any]:
+    """What a mapping's copy takes along, and `map_tree` does not visit."""
+    if not isinstance(container, MutableMapping):
+        return {}
+    items = container.data if isinstance(container, collections.UserDict) else container
+    attributes = getattr(container, "__dict__", {})
+    return {
+        name: value
+        for name, value in attributes.items()
+        if value is not items and name not in container
+    }
+
+
+def _is_container(value: object) -> bool:
+    return not isinstance(value, _LEAVES) and (
+        isinstance(value, tuple | list | types.SimpleNamespace)
+        or _is_mapping(value)
+        or _is_record(value)
+    )
+
+
+def _is_mapping(value: object) -> bool:
+    # The copy of any other would share its items with the user's own.
+    return isinstance(value, dict) or (
+        isinstance(value, MutableMapping) and hasattr(value, "__copy__")
+    )
 
 
 def _is_record(value: object) -> bool:

@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import itertools
 import os
 import sys
 import sysconfig
@@ -59,6 +60,31 @@ def global_names(code: types.CodeType) -> frozenset[str]:
         for inner in _with_inner(code)
         for instruction in dis.get_instructions(inner)
         if instruction.opname.endswith("_GLOBAL")
+    )
+
+
+def modules_imported_in(function: types.FunctionType) -> list[types.ModuleType]:
+    """The user's own, and only those that are loaded."""
+    names = _imported_names(function.__code__, function.__globals__.get("__package__") or "")
+    return [sys.modules[name] for name in names if sys.modules.get(name) and is_user_module(name)]
+
+
+@functools.lru_cache(maxsize=4096)
+def _imported_names(code: types.CodeType, package: str) -> list[str]:
+    """Each import is taken as absolute, and as relative at every level."""
+
+    def with_parents(name: str) -> list[str]:
+        return list(itertools.accumulate(name.split("."), "{}.{}".format))
+
+    return sorted(
+        {
+            name
+            for inner in _with_inner(code)
+            for instruction in dis.get_instructions(inner)
+            if instruction.opname == "IMPORT_NAME"
+            for base in ("", *with_parents(package))
+            for name in with_parents(f"{base}.{instruction.argval}".strip("."))
+        }
     )
 
 

@@ -24,6 +24,13 @@ c10::Storage snapshot(const c10::Storage& storage) {
   return clone_storage(storage);
 }
 
+/// It looks past the seal, as does a pointer that host code has kept.
+bool has_changed(const c10::Storage& storage, const c10::Storage& earlier) {
+  const void* bytes = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get();
+  return bytes != nullptr && storage.nbytes() == earlier.nbytes() &&
+         std::memcmp(bytes, earlier.data(), storage.nbytes()) != 0;
+}
+
 }  // namespace
 
 // NOLINTNEXTLINE(bugprone-exception-escape): a copy between two live storages
@@ -112,10 +119,18 @@ Buffer& Buffers::resolve(const at::Tensor& tensor) {
 }
 
 void Buffers::absorb_host_writes(Buffer& buffer, const at::Tensor& tensor) {
+  const c10::Storage& storage = tensor.storage();
   if (!buffer.blank) {
+    const c10::Storage earlier = program_.values[buffer.current].constant;
+    if (earlier && tensor.is_cpu() && !is_stand_in(buffer, tensor) &&
+        has_changed(storage, earlier)) {
+      set_sealed(buffer, false);
+      buffer.current = add_value(tensor, Value::Origin::kConstant);
+      program_.values[buffer.current].constant = snapshot(storage);
+      set_sealed(buffer, true);
+    }
     return;
   }
-  const c10::Storage& storage = tensor.storage();
   const std::span bytes(static_cast<const unsigned char*>(storage.data()), storage.nbytes());
   if (std::ranges::any_of(bytes, [](unsigned char byte) { return byte != kBlankByte; })) {
     buffer.current = add_value(tensor, Value::Origin::kConstant);

@@ -70,7 +70,7 @@ class Buffers {
   Buffer& resolve(const at::Tensor& tensor);
   [[nodiscard]] Buffer* find(const at::Tensor& tensor);
 
-  /// Makes a blank buffer a constant if host code has filled it.
+  /// Starts a new constant if host code has filled a blank buffer, or changed a constant.
   void absorb_host_writes(Buffer& buffer, const at::Tensor& tensor);
   static void back_up(Buffer& buffer);
   /// Starts a new version, made by the op that is being recorded.

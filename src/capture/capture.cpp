@@ -34,7 +34,7 @@ class Capturer {
   Capturer(StepFunction& function, const CallInputs& inputs, const CaptureOptions& options)
       : function_(function), inputs_(inputs), options_(options), wide_bytes_(options.wide_bytes) {
     if (options.earlier != nullptr &&
-        std::ranges::none_of(options.earlier->ops, &Op::is_estimated)) {
+        std::ranges::none_of(options.earlier->ops, &Op::is_sketched)) {
       wide_bytes_ = kUnlimitedBytes;
     }
   }

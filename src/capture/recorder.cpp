@@ -259,10 +259,13 @@ std::vector<std::size_t> Recorder::protect(const std::vector<Met>& operands,
       throw Refusal("it writes into a tensor that borrows its memory, as from_numpy() gives",
                     "Clone the tensor first");
     }
-    if (operand.written || (traits.is_foreign && !operand.tensor.requires_grad())) {
+    // On a device there is no checksum to tell, and no room for a copy of every weight.
+    const bool is_suspect =
+        traits.is_foreign && !operand.tensor.is_cpu() && !operand.tensor.requires_grad();
+    if (operand.written || is_suspect || (traits.is_foreign && operand.tensor.is_cpu())) {
       Buffers::back_up(*operand.buffer);
     }
-    operand.buffer->may_differ = operand.buffer->may_differ || operand.written;
+    operand.buffer->may_differ = operand.buffer->may_differ || operand.written || is_suspect;
     if (traits.is_foreign) {
       checksums.push_back(checksum(operand.tensor));
     }
@@ -282,6 +285,12 @@ void Recorder::require_declared_writes(const Op& op, const std::vector<Met>& ope
       operand.buffer->may_differ = true;
       throw Refusal(op.name + " writes an argument that its schema does not mark as written",
                     "Declare the write in the op's schema (mutates_args)");
+    }
+  }
+  for (const Met& operand : operands) {
+    if (!checksums.empty() && operand.tensor.requires_grad() && !operand.buffer->may_differ &&
+        operand.tensor.storage().resizable()) {
+      operand.buffer->backup = {};
     }
   }
 }
@@ -396,6 +405,11 @@ void Recorder::record_results(Op& op, const OpTraits& traits,
 }
 
 void Recorder::record_gradient(const at::Tensor& leaf, const at::Tensor& gradient) {
+  // A zero_grad() or an update that follows would find no gradient, and leave no trace.
+  if (!in_backward_) {
+    throw Refusal("it calls backward() itself, and a program adds to .grad only as it ends",
+                  "Use autograd.grad inside the step, or return the sum of the losses");
+  }
   require_plain(gradient,
                 std::format("the gradient of a parameter ({}) is", Geometry::of(leaf).type_name()));
   const at::Tensor dense = gradient._is_zerotensor() ? gradient.clone() : gradient;

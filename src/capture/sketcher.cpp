@@ -106,10 +106,12 @@ bool Sketcher::sketch(Op& op, torch::jit::Stack& stack) {
     Geometry& geometry = slab.operands[index].ref.geometry;
     geometry = resized(geometry, axes->operands[index], sizes);
   }
+  // Already, so that an error about the slab leads to a capture in full.
+  has_sketched_ = true;
   const Probe probe = prober_.probe(slab);
   op.seconds = probe.seconds * static_cast<double>(c10::multiply_integers(axes->sizes)) /
                static_cast<double>(c10::multiply_integers(sizes));
-  op.is_estimated = has_sketched_ = true;
+  op.is_estimated = op.is_sketched = true;
   // One that writes its first argument returns that.
   const bool writes = op.handle->schema().is_mutable();
   torch::jit::drop(stack, op.arguments.size() - (writes ? 1 : 0));
@@ -151,7 +153,7 @@ void Sketcher::follow(const Op& op) {
   if (op.guard) {
     require_real_operands(op);
   }
-  const bool is_nonsense = op.is_estimated || reads_nonsense(op);
+  const bool is_nonsense = op.is_sketched || reads_nonsense(op);
   is_nonsense_.resize(program_.values.size());
   for (const ValueId value : op.made) {
     is_nonsense_[value] = is_nonsense;

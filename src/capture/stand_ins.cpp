@@ -93,7 +93,7 @@ Packer StandIns::packer() const {
 }
 
 void StandIns::note_op(std::vector<int> stand_in_buffers) {
-  tainted_.push_back(!stand_in_buffers.empty() || program_.ops.back().is_estimated ||
+  tainted_.push_back(!stand_in_buffers.empty() || program_.ops.back().is_sketched ||
                      std::ranges::any_of(program_.ops.back().operands, [&](const Operand& operand) {
                        return is_tainted(operand.ref.value);
                      }));

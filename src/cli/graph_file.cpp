@@ -9,6 +9,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "cli/printable.h"
 #include "cli/read_file.h"
 
 namespace refleet::cli {
@@ -41,7 +42,8 @@ json parse(const std::string& text) {
     return json::parse(text, limit_depth, /*allow_exceptions=*/true, /*ignore_comments=*/true);
   } catch (const json::exception& error) {
     const std::string message = error.what();
-    throw std::invalid_argument("it is not UTF-8 JSON: " + message.substr(message.find("] ") + 2));
+    throw std::invalid_argument("it is not JSON: " +
+                                printable(message.substr(message.find("] ") + 2)));
   }
 }
 

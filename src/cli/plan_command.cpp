@@ -12,7 +12,7 @@
 #include <stdexcept>
 
 #include "cli/graph_file.h"
-#include "fleet/sizes.h"
+#include "io/sizes.h"
 #include "plan/planner.h"
 #include "plan/validator.h"
 

@@ -3,16 +3,17 @@
 #include <format>
 #include <stdexcept>
 
-#include "fleet/whole_file.h"
+#include "io/unicode.h"
+#include "io/whole_file.h"
 
 namespace refleet::cli {
 
 std::string read_file(const std::filesystem::path& path, std::uint64_t most_bytes) {
-  std::string bytes = detail::read_whole_file(path, most_bytes);
-  if (bytes.empty()) {
+  std::string text = detail::plain_text(detail::read_whole_file(path, most_bytes));
+  if (text.empty()) {
     throw std::invalid_argument(std::format("cannot use '{}': the file is empty", path.string()));
   }
-  return bytes;
+  return text;
 }
 
 }  // namespace refleet::cli

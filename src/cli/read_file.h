@@ -6,7 +6,8 @@
 
 namespace refleet::cli {
 
-/// The file's bytes. Throws std::invalid_argument if it is missing, unreadable, empty or too large.
+/// As plain_text() gives it. Throws std::invalid_argument if it is missing, unreadable, empty or
+/// too large.
 std::string read_file(const std::filesystem::path& path, std::uint64_t most_bytes);
 
 }  // namespace refleet::cli

@@ -8,7 +8,6 @@
 #include <format>
 #include <iostream>
 #include <stdexcept>
-#include <string_view>
 #include <utility>
 
 #include "cli/byte_gpt.h"
@@ -17,8 +16,8 @@
 #include "cli/read_file.h"
 #include "cli/stop_request.h"
 #include "cli/train_optimizer.h"
-#include "fleet/draft_file.h"
-#include "fleet/sizes.h"
+#include "io/draft_file.h"
+#include "io/sizes.h"
 
 namespace refleet::cli {
 namespace {
@@ -42,10 +41,6 @@ std::string load_text(const std::optional<std::string>& path) {
         ;
   }
   std::string text = read_file(*path, kMostTextBytes);
-  if (constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
-      text.starts_with(kByteOrderMark)) {
-    text.erase(0, kByteOrderMark.size());
-  }
   if (text.size() < 2) {
     throw std::invalid_argument(std::format(
         "cannot use '{}': it is too short; predicting a next byte takes at least two", *path));

@@ -7,9 +7,9 @@
 #include <stdexcept>
 #include <utility>
 
-#include "fleet/eager_summary.h"
-#include "fleet/report_text.h"
-#include "fleet/sizes.h"
+#include "io/sizes.h"
+#include "report/eager_summary.h"
+#include "report/report_text.h"
 
 namespace refleet::detail {
 namespace {
@@ -50,7 +50,7 @@ void BudgetCore::on_overrun(const std::shared_ptr<const StepLog>& log, const Fro
   }
   const std::int64_t smallest = percent_of(log->peak_bytes, kSafePercent);
   const bool hit_floor = log->at_floor.bytes > budget;
-  throw BudgetError(
+  latest_error_.emplace(
       std::format("the step could not keep the memory budget of {} ({} bytes): {}. It ran to its "
                   "end all the same, and fits {} ({} bytes); the plain step needs {}. Raise the "
                   "budget, shrink the batch, or let go of tensors sooner.\n{}",
@@ -59,6 +59,13 @@ void BudgetCore::on_overrun(const std::shared_ptr<const StepLog>& log, const Fro
                   format_bytes(smallest), smallest, format_bytes(log->plain_peak_bytes),
                   describe_peak(EagerSummary(log, hit_floor ? log->at_floor : log->at_peak))),
       smallest);
+  throw BudgetError(*latest_error_);
+}
+
+void BudgetCore::rethrow_if_own(std::string_view message) const {
+  if (latest_error_ && message.starts_with(latest_error_->what())) {
+    throw BudgetError(*latest_error_);
+  }
 }
 
 std::shared_ptr<void> BudgetCore::enter_forward(FrontEnd& front_end) {

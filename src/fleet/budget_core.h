@@ -2,6 +2,7 @@
 #pragma once
 
 #include <refleet/budget.h>
+#include <refleet/errors.h>
 #include <refleet/report.h>
 
 #include <functional>
@@ -22,12 +23,16 @@ class BudgetCore final : public EagerBudget {
   void run(FrontEnd& front_end, const std::function<void()>& action);
   /// Throws std::runtime_error before the first step.
   [[nodiscard]] Report report() const;
+  /// An overrun also shows at the next op in a scope, where torch's Python turns the BudgetError
+  /// into a plain RuntimeError with this message.
+  void rethrow_if_own(std::string_view message) const;
 
  private:
   [[nodiscard]] std::optional<Allowance> allowance_on(c10::Device device) const override;
   void on_overrun(const std::shared_ptr<const StepLog>& log, const FrontEnd& front_end) override;
 
   BudgetRule rule_;
+  std::optional<BudgetError> latest_error_;
   bool has_warned_ = false;
 };
 

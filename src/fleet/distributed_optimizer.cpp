@@ -6,10 +6,10 @@
 #include <typeinfo>
 #include <utility>
 
-#include "fleet/archive_tree.h"
 #include "fleet/libtorch_trainee.h"
 #include "fleet/optimizer_core.h"
-#include "fleet/state_tree.h"
+#include "state/archive_tree.h"
+#include "state/state_tree.h"
 
 namespace refleet {
 namespace {
@@ -131,7 +131,9 @@ Report DistributedOptimizer::report() const {
 void DistributedOptimizer::save(torch::serialize::OutputArchive& archive) const {
   std::vector<at::Tensor> tensors;
   const std::string tree = detail::encode_tree(core_->state(), tensors);
-  trainee_->optimizer().save(archive);
+  const Optimizer& wrapped = trainee_->optimizer();
+  detail::require_own_save(wrapped);
+  wrapped.save(archive);
   archive.write(kTreeKey, c10::IValue(detail::copy_bytes(tree)));
   archive.write(kTensorsKey, c10::IValue(tensors));
 }
@@ -148,6 +150,8 @@ void DistributedOptimizer::load(torch::serialize::InputArchive& archive) {
   for (std::size_t index = 0; index < param_groups_.size(); ++index) {
     param_groups_[index].set_options(wrapped.param_groups()[index].options().clone());
   }
+  // Or the loaded rates would later pass for a scheduler's, and replace any that the user has set.
+  trainee_->optimizer();
 }
 
 }  // namespace refleet

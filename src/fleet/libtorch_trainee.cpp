@@ -44,10 +44,15 @@ void read_sgd(const optim::OptimizerOptions& options, ParameterGroup& group) {
   }
 }
 
+/// Without template arguments, which may name other modules.
+std::string own_name(const torch::nn::Module& module) {
+  return module.name().substr(0, module.name().find('<'));
+}
+
 void collect(const torch::nn::Module& module, const std::string& prefix, bool buffers,
              std::vector<NamedTensor>& found) {
   const auto children = module.named_children();
-  const bool in_norm = children.is_empty() && module.name().find("Norm") != std::string::npos;
+  const bool in_norm = own_name(module).find("Norm") != std::string::npos;
   for (const auto& item :
        buffers ? module.named_buffers(/*recurse=*/false) : module.named_parameters(false)) {
     if (item.value().defined()) {

@@ -2,6 +2,7 @@
 
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
+#include <c10/util/hash.h>
 
 #include <algorithm>
 #include <array>
@@ -63,6 +64,15 @@ void require_no_capture() {
         "cannot compile the step: its loss function uses the optimizer. Only return the loss, and "
         "give the optimizer to compile as `optimizer`.");
   }
+}
+
+double mark_of_rates(const std::vector<ParameterGroup>& groups) {
+  constexpr std::size_t kMarks = 1'048'573;
+  std::size_t mark = 0;
+  for (const ParameterGroup& group : groups) {
+    mark = c10::hash_combine(mark, std::hash<double>()(group.lr));
+  }
+  return static_cast<double>(mark % kMarks);
 }
 
 }  // namespace
@@ -250,13 +260,13 @@ void OptimizerCore::begin(double weight) {
 void OptimizerCore::note_new_group() {
   // Between backward and step a newcomer's gradient would be unreduced, which update() refuses.
   if (!awaits_step_ || !is_closed_) {
-    admit_newcomers();
+    admit_newcomers(checked_groups());
   }
 }
 
-void OptimizerCore::admit_newcomers() {
+void OptimizerCore::admit_newcomers(const std::vector<ParameterGroup>& groups) {
   hooks_.reset();
-  if (const auto newcomers = weights_.newcomers(checked_groups(), *trainee_); !newcomers.empty()) {
+  if (const auto newcomers = weights_.newcomers(groups, *trainee_); !newcomers.empty()) {
     if (micro_batches_ > 0) {
       throw std::runtime_error(
           std::format("the parameter '{}' became trainable in the middle of a window of "
@@ -272,12 +282,14 @@ void OptimizerCore::admit_newcomers() {
 
 void OptimizerCore::prepare(double weight, bool closes) {
   require_no_capture();
-  admit_newcomers();
+  const std::vector<ParameterGroup> groups = checked_groups();
+  admit_newcomers(groups);
   batch_ = {.weight = weight,
             .closes = closes,
             .sharing = updater_->sharing(),
             .loss_scale = updater_->scaler() ? updater_->scaler()->scale() : 1,
-            .follows_result = is_closed_};
+            .follows_result = is_closed_,
+            .rates_mark = mark_of_rates(groups)};
   if (window_) {
     window_->prepare(batch_);
   }
@@ -295,14 +307,14 @@ void OptimizerCore::end(const at::Tensor& loss) {
     zero_grad();
   }
   if (micro_batches_ == 0) {
-    total_weight_ = 0;
+    loss_weight_ = 0;
     total_loss_.reset();
   }
   if (composition_.strategy.adaptive_localsgd && batch_.weight > 0) {
     const at::Tensor share = loss.detach().to(at::kFloat).sum().mul(batch_.weight);
     total_loss_ = total_loss_.defined() ? total_loss_.add(share) : share;
   }
-  total_weight_ += batch_.weight;
+  loss_weight_ += batch_.weight;
   micro_batches_ = batch_.closes ? 0 : micro_batches_ + 1;
   is_closed_ = batch_.closes;
   awaits_step_ = true;
@@ -317,7 +329,7 @@ void OptimizerCore::fail() {
   const std::int64_t earlier = micro_batches_;
   if (dropped || earlier == 0) {
     micro_batches_ = 0;
-    total_weight_ = 0;
+    loss_weight_ = 0;
     total_loss_.reset();
   }
   // The other ranks know nothing of it, and will end the window where they would have.
@@ -404,8 +416,7 @@ void OptimizerCore::update() {
   }
   is_closed_ = false;
   const auto note_spent = c10::make_scope_exit([this] { spent_ = SpentGradients(weights_); });
-  updater_->update(groups,
-                   total_loss_.defined() ? total_loss_.item<double>() / total_weight_ : NAN);
+  updater_->update(groups, total_loss_.defined() ? total_loss_.item<double>() / loss_weight_ : NAN);
 }
 
 at::Tensor OptimizerCore::step(const Trainee::Closure& closure) {

@@ -14,7 +14,6 @@
 #include <string>
 #include <vector>
 
-#include "fleet/composition.h"
 #include "optim/exchange.h"
 #include "optim/gradient_hooks.h"
 #include "optim/spent_gradients.h"
@@ -22,6 +21,7 @@
 #include "optim/weights.h"
 #include "optim/window.h"
 #include "runtime/autocast_scope.h"
+#include "strategy/composition.h"
 
 namespace refleet::detail {
 
@@ -46,8 +46,8 @@ class OptimizerCore {
   [[nodiscard]] const Group& group() const { return exchange_.group(); }
   [[nodiscard]] std::string optimizer_name() const { return trainee_->optimizer_name(); }
 
-  /// Before every rank saves or loads. Ranks that are out of step all throw here.
-  void meet_for_state();
+  /// Before every rank saves or loads. Ranks that would save different steps all throw here.
+  void meet_for_state(bool loads);
   /// This rank's, beside the wrapped optimizer's. Its tensors may be the live ones.
   [[nodiscard]] StateDict state();
   /// Throws std::invalid_argument with nothing changed. With no `saved`, the strategy must keep
@@ -80,7 +80,7 @@ class OptimizerCore {
  private:
   void require_usable(const std::vector<NamedTensor>& newcomers) const;
   void admit(const std::vector<NamedTensor>& newcomers);
-  void admit_newcomers();
+  void admit_newcomers(const std::vector<ParameterGroup>& groups);
   std::vector<ParameterGroup> checked_groups();
   void warn_of_idle_settings() const;
   void require_eager_recompute();
@@ -114,7 +114,7 @@ class OptimizerCore {
   MicroBatch batch_;
   /// Of the window so far. The loss is a weighted sum, kept only for adaptive LocalSGD.
   std::int64_t micro_batches_ = 0;
-  double total_weight_ = 0;
+  double loss_weight_ = 0;
   at::Tensor total_loss_;
   bool is_closed_ = false;
   bool awaits_step_ = false;

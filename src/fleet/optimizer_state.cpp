@@ -13,8 +13,15 @@ constexpr std::int64_t kFormat = 1;
 
 }  // namespace
 
-void OptimizerCore::meet_for_state() {
-  exchange_.meet(Exchange::Purpose::kState);
+void OptimizerCore::meet_for_state(bool loads) {
+  const auto place = static_cast<double>(loads ? 0 : micro_batches_);
+  const Exchange::Numbers sums = exchange_.meet(
+      loads ? Exchange::Purpose::kLoad : Exchange::Purpose::kSave, {place, place * place});
+  if (!exchange_.were_equal(sums[0], sums[1])) {
+    throw std::runtime_error(
+        "the ranks are out of step: they are at different micro-batches of a window. Save after "
+        "the same step on all of them");
+  }
   note_new_group();
 }
 
@@ -41,7 +48,7 @@ void OptimizerCore::list_state(StateFields& fields) {
     fields.constant("ranks", exchange_.size());
     fields.constant("rank", exchange_.group().rank());
   }
-  fields.real("total_weight", total_weight_);
+  fields.real("total_weight", loss_weight_);
   fields.tensor("total_loss", total_loss_,
                 [this] { return at::empty({}, at::device(device_).dtype(at::kFloat)); });
   exchange_.list_state(fields);
@@ -66,7 +73,8 @@ void OptimizerCore::load_state(const std::optional<StateDict>& saved,
   if (!saved && has_own_state()) {
     throw std::invalid_argument(
         "the state is a plain optimizer's, and lacks what the strategy keeps; load it into the "
-        "wrapped optimizer before you wrap that");
+        "wrapped optimizer before you wrap that. lars and lamb start their moments from zero all "
+        "the same");
   }
   StateFields fields = StateFields::loading(saved.value_or(make_state_dict()));
   if (saved) {

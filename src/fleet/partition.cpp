@@ -14,7 +14,7 @@
 namespace refleet::detail {
 namespace {
 
-std::size_t checksum(const at::Tensor& tensor) {
+std::size_t fingerprint(const at::Tensor& tensor) {
   at::Tensor bytes = to_flat_bytes(tensor);
   if (!bytes.is_cpu()) {
     // Sums by column, so that little has to reach the host.
@@ -34,7 +34,7 @@ void require_same_on_all_ranks(const Group& group, const std::vector<at::Tensor>
   std::size_t sum = 0;
   c10::Device device = c10::kCPU;
   for (const at::Tensor& input : inputs) {
-    sum = c10::hash_combine(sum, checksum(input));
+    sum = c10::hash_combine(sum, fingerprint(input));
     device = input.device();
   }
   const at::Tensor sums = group.all_gather(

@@ -6,9 +6,9 @@
 #include <format>
 #include <stdexcept>
 
-#include "fleet/composition.h"
 #include "fleet/optimizer_core.h"
-#include "fleet/strategy_text.h"
+#include "strategy/composition.h"
+#include "strategy/strategy_text.h"
 
 namespace refleet::detail {
 namespace {

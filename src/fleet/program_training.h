@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "executor/executor.h"
-#include "passes/raw_program.h"
+#include "passes/all_reduces.h"
 
 namespace refleet::detail {
 

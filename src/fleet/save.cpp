@@ -3,10 +3,10 @@
 
 #include <typeinfo>
 
-#include "fleet/archive_tree.h"
 #include "fleet/libtorch_trainee.h"
 #include "fleet/optimizer_core.h"
-#include "fleet/training_state.h"
+#include "state/archive_tree.h"
+#include "state/training_state.h"
 
 namespace refleet {
 namespace {
@@ -28,10 +28,10 @@ c10::Device device_of(const Optimizer& optimizer) {
   return c10::kCPU;
 }
 
-detail::Ranks meet_ranks_of(const Optimizer& optimizer) {
+detail::Ranks meet_ranks_of(const Optimizer& optimizer, bool loads) {
   detail::OptimizerCore* core = core_of(optimizer);
   if (core != nullptr) {
-    core->meet_for_state();
+    core->meet_for_state(loads);
   }
   return {.group = core != nullptr ? core->group() : init(), .device = device_of(optimizer)};
 }
@@ -67,7 +67,7 @@ void load_model(const detail::Models& model, const RankState& saved) {
 
 void save(const std::filesystem::path& folder, const detail::Models& model,
           const Optimizer& optimizer, const Extra& extra) {
-  detail::save_state(folder, meet_ranks_of(optimizer), [&] {
+  detail::save_state(folder, meet_ranks_of(optimizer, /*loads=*/false), [&] {
     RankState state = describe(model, &optimizer);
     state.optimizer = detail::save_to_tree(optimizer);
     const detail::StateDict entries = detail::make_state_dict();
@@ -82,10 +82,10 @@ void save(const std::filesystem::path& folder, const detail::Models& model,
 Extra load(const std::filesystem::path& folder, const detail::Models& model, Optimizer& optimizer) {
   Extra extra;
   detail::load_state(
-      folder, meet_ranks_of(optimizer), [&] { return describe(model, &optimizer); },
+      folder, meet_ranks_of(optimizer, /*loads=*/true), [&] { return describe(model, &optimizer); },
       [&](const RankState& saved) {
         for (const auto& entry : saved.extra.toGenericDict()) {
-          extra[entry.key().toStringRef()] = entry.value();
+          extra[entry.key().toStringRef()] = detail::with_item_types(entry.value());
         }
         detail::load_from_tree(optimizer, saved.optimizer, device_of(optimizer));
         load_model(model, saved);

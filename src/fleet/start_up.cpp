@@ -5,9 +5,9 @@
 #include <format>
 #include <unordered_set>
 
-#include "fleet/strategy_text.h"
 #include "optim/weights.h"
 #include "runtime/storages.h"
+#include "strategy/strategy_text.h"
 
 namespace refleet::detail {
 

@@ -2,6 +2,8 @@
 
 #include <ATen/ops/where.h>
 
+#include "runtime/storages.h"
+
 namespace refleet::detail {
 
 void RunningStatistics::remember(const std::vector<NamedTensor>& buffers) {
@@ -26,6 +28,9 @@ void unify_buffers(const std::vector<NamedTensor>& buffers, Exchange& exchange) 
   std::vector<at::Tensor> averaged;
   std::vector<at::Tensor> offsets;
   for (const NamedTensor& buffer : buffers) {
+    if (unusual_kind(buffer.tensor) != nullptr) {
+      continue;
+    }
     const at::Tensor own = buffer.tensor.clone();
     exchange.broadcast(buffer.tensor);
     if (own.is_floating_point()) {

@@ -21,8 +21,13 @@ namespace {
 constexpr std::size_t kMessageBytes = std::size_t{32} << 20U;
 
 std::string describe_place(const double* header) {
-  constexpr std::array kDoings{"setting up parameters", "reducing gradients", "in step()",
-                               "averaging weights",     "in synchronize()",   "saving or loading"};
+  constexpr std::array kDoings{"setting up parameters",
+                               "reducing gradients",
+                               "in step()",
+                               "averaging weights",
+                               "in synchronize()",
+                               "saving",
+                               "loading"};
   const bool known = header[0] >= 0 && header[0] < kDoings.size();
   return std::format("{} after {} updates",
                      known ? kDoings.at(static_cast<std::size_t>(header[0])) : "elsewhere",
@@ -93,12 +98,15 @@ Exchange::Meeting Exchange::start_meeting(Purpose purpose, const Numbers& number
   if (size() == 1) {
     return [numbers] { return numbers; };
   }
-  std::vector<double> own{static_cast<double>(purpose), static_cast<double>(windows_)};
+  std::vector<double> own{static_cast<double>(purpose),
+                          static_cast<double>(purpose == Purpose::kLoad ? 0 : windows_)};
   own.insert(own.end(), numbers.begin(), numbers.end());
   header_.copy_(at::from_blob(own.data(), header_.sizes(), at::kDouble));
   const auto start = [&] { return start_all_gather(group_, headers_, header_); };
   // Saving leaves no trace in the counters.
-  bytes_sent_ -= purpose == Purpose::kState ? static_cast<std::int64_t>(header_.nbytes()) : 0;
+  bytes_sent_ -= purpose == Purpose::kSave || purpose == Purpose::kLoad
+                     ? static_cast<std::int64_t>(header_.nbytes())
+                     : 0;
   return [this, wait = watched(start, header_)] {
     wait();
     return sum_headers();

@@ -20,7 +20,15 @@ namespace refleet::detail {
 /// Counts bytes, and once a collective has failed refuses to start another.
 class Exchange {
  public:
-  enum class Purpose : std::uint8_t { kSetUp, kGradients, kUpdate, kAverage, kSynchronize, kState };
+  enum class Purpose : std::uint8_t {
+    kSetUp,
+    kGradients,
+    kUpdate,
+    kAverage,
+    kSynchronize,
+    kSave,
+    kLoad
+  };
   using Numbers = std::array<double, 4>;
   using Meeting = std::function<Numbers()>;
 
@@ -29,7 +37,7 @@ class Exchange {
   [[nodiscard]] const Group& group() const { return group_; }
   [[nodiscard]] int size() const { return group_.size(); }
   [[nodiscard]] std::int64_t bytes_sent() const { return bytes_sent_; }
-  /// Ranks that have not ended equally many windows cannot meet.
+  /// Ranks that have not ended equally many windows cannot meet, except to load.
   void count_window() { ++windows_; }
 
   /// Returns the sums of the ranks' numbers. Every series of collectives starts with one, so ranks
@@ -39,6 +47,10 @@ class Exchange {
   }
   /// Call the result before any other collective.
   [[nodiscard]] Meeting start_meeting(Purpose purpose, const Numbers& numbers);
+  /// Whether every rank gave one whole number, from the sums of those and of their squares.
+  [[nodiscard]] bool were_equal(double sum, double squares) const {
+    return sum * sum == squares * size();
+  }
   /// Throws std::invalid_argument on every rank, quoting the first line that differs. Its bytes
   /// are not counted.
   void require_same(const std::string& description);

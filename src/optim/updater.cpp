@@ -86,7 +86,7 @@ bool Updater::is_finite(std::size_t gradient_count) {
     const auto count = static_cast<double>(gradient_count);
     const Exchange::Numbers sums =
         exchange_.meet(Exchange::Purpose::kUpdate, {norm_.item<double>(), count, count * count});
-    if (sums[1] * sums[1] != sums[2] * exchange_.size()) {
+    if (!exchange_.were_equal(sums[1], sums[2])) {
       throw std::runtime_error(
           "under dgc, gradients were cleared between backward and step on some ranks only; clear "
           "the same ones on all");

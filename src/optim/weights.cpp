@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <format>
+#include <iterator>
 #include <stdexcept>
 #include <unordered_set>
 
@@ -53,7 +54,11 @@ std::vector<NamedTensor> Weights::newcomers(const std::vector<ParameterGroup>& g
 }
 
 void Weights::add(const std::vector<NamedTensor>& newcomers, std::optional<c10::ScalarType> half) {
+  std::unordered_set<std::string> taken;
+  std::ranges::transform(all_, std::inserter(taken, taken.end()), &Weight::name);
   for (const NamedTensor& named : newcomers) {
+    // Names are keys in the saved state, and two modules' named_parameters() may share them.
+    const bool is_free = taken.insert(named.name).second;
     const at::Tensor& parameter = named.tensor;
     const at::Tensor before = parameter.variable_data();
     if (half) {
@@ -62,7 +67,7 @@ void Weights::add(const std::vector<NamedTensor>& newcomers, std::optional<c10::
     const bool has_master = half && c10::isReducedFloatingType(parameter.scalar_type());
     indices_.emplace(parameter.unsafeGetTensorImpl(), all_.size());
     all_.push_back({.parameter = parameter,
-                    .name = named.name,
+                    .name = is_free ? named.name : std::format("{}#{}", named.name, all_.size()),
                     .master = has_master ? before.to(at::kFloat) : at::Tensor(),
                     .dtype = parameter.scalar_type(),
                     .sizes = c10::DimVector(parameter.sizes()),

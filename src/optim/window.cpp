@@ -70,7 +70,9 @@ void Window::open() {
   const int ranks = batch_.sharing == Sharing::kAlone ? 1 : exchange_.size();
   const double own = total_weight_ + batch_.weight;
   if (batch_.closes && ranks > 1) {
-    meeting_ = exchange_.start_meeting(Exchange::Purpose::kGradients, {own});
+    meeting_ =
+        exchange_.start_meeting(Exchange::Purpose::kGradients,
+                                {own, batch_.rates_mark, batch_.rates_mark * batch_.rates_mark});
   } else if (batch_.closes) {
     meeting_ = [own] { return Exchange::Numbers{own}; };
   }
@@ -93,7 +95,13 @@ void Window::agree() {
   const int ranks = batch_.sharing == Sharing::kAlone ? 1 : exchange_.size();
   // If the meeting fails, the window's sums are of no more use.
   const bool was_spoilt = std::exchange(is_spoilt_, true);
-  const double total = std::exchange(meeting_, nullptr)()[0];
+  const auto [total, marks, squared_marks, unused] = std::exchange(meeting_, nullptr)();
+  if (total > 0 && !exchange_.were_equal(marks, squared_marks)) {
+    throw std::runtime_error(
+        "the ranks have different learning rates, so their weights would drift apart. Step the "
+        "scheduler after every update on every rank, also after flush(), and give it the same "
+        "numbers");
+  }
   is_spoilt_ = was_spoilt;
   batch_.sharing = total == 0 ? Sharing::kAlone : batch_.sharing;
   double divisor = settings_.averages_micro_batches && total > 0 ? total : ranks;

@@ -38,6 +38,8 @@ struct MicroBatch {
   double loss_scale = 1;
   /// What `.grad` holds already is an earlier window's result, and no gradient of this rank's own.
   bool follows_result = false;
+  /// A small whole number that follows from the learning rates.
+  double rates_mark = 0;
 };
 
 /// A micro-batch is prepare(), open(), any of add(), take() and reduce_through(), and then finish()

@@ -60,7 +60,8 @@ PlannedProgram plan_program(const Program& captured, std::span<const at::Tensor>
                             std::optional<std::int64_t> budget, const PassOptions& passes,
                             std::span<const PlannedProgram* const> earlier);
 
-/// What another budget would give, as from no gradients, found within the memory of this plan.
+/// What another budget would give, as from no gradients. Ops too large for this plan's memory keep
+/// their estimated times.
 plan::Plan foresee_plan(const PlannedProgram& planned, std::optional<std::int64_t> budget);
 
 }  // namespace refleet::detail

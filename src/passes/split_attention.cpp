@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "program/editing.h"
-#include "program/literals.h"
 
 namespace refleet::detail {
 namespace {

@@ -25,10 +25,6 @@ struct Part {
   TensorRef ref;
 };
 
-bool is_contiguous(const Geometry& geometry) {
-  return same_layout(geometry, contiguous_geometry(geometry.dtype, geometry.sizes));
-}
-
 /// Other kernels may trust that what their forward saved is still contiguous, as layer norm's does.
 bool takes_any_strides(const Op& op) {
   return op.name.find("backward") == std::string::npos || op.handle->hasTag(at::Tag::pointwise);

@@ -1,12 +1,14 @@
 #include "program/axes.h"
 
+#include <ATen/ExpandUtils.h>
+
 #include <algorithm>
 #include <functional>
 #include <numeric>
 #include <string_view>
 #include <unordered_map>
 
-#include "program/literals.h"
+#include "program/editing.h"
 
 namespace refleet::detail {
 namespace {
@@ -51,6 +53,9 @@ std::optional<Axes> pointwise(const Op& op) {
   }
   const AxisMap all = identity(axes.sizes.size());
   for (const Operand& operand : op.operands) {
+    if (!at::is_expandable_to(operand.ref.geometry.sizes, axes.sizes)) {
+      return std::nullopt;
+    }
     axes.operands.push_back(broadcast(operand.ref.geometry.sizes, all, axes.sizes));
   }
   axes.results.assign(op.handle->schema().returns().size(), all);
@@ -65,14 +70,21 @@ std::optional<Axes> product(const Op& op) {
     return std::nullopt;
   }
   const c10::DimVector& left = sizes_of(op, count - 2);
-  const bool is_batched = left.size() == 3;
+  const c10::DimVector& right = sizes_of(op, count - 1);
+  const bool is_batched = op.name.ends_with("bmm");
+  const std::size_t rank = is_batched ? 3 : 2;
+  if (left.size() != rank || right.size() != rank || left.back() != right[rank - 2] ||
+      (adds && !at::is_expandable_to(sizes_of(op, 0),
+                                     is_batched ? c10::DimVector{left[0], left[1], right[2]}
+                                                : c10::DimVector{left[0], right[1]}))) {
+    return std::nullopt;
+  }
   const auto map = [&](int row, int column) {
     return is_batched ? AxisMap{0, row, column} : AxisMap{row, column};
   };
   // Each piece of the inner axis would add the first operand again.
   const int inner = adds ? kNone : 3;
-  Axes axes{.sizes = {is_batched ? left[0] : 1, left[left.size() - 2],
-                      sizes_of(op, count - 1).back(), left.back()},
+  Axes axes{.sizes = {is_batched ? left[0] : 1, left[left.size() - 2], right.back(), left.back()},
             .operands = {map(1, inner), map(inner, 2)},
             .results = {map(1, 2)}};
   if (adds) {
@@ -82,7 +94,7 @@ std::optional<Axes> product(const Op& op) {
 }
 
 /// By dimension of the first operand. No `dim`, or an empty one, names them all.
-std::vector<bool> named_dimensions(const Op& op) {
+std::optional<std::vector<bool>> named_dimensions(const Op& op) {
   const auto rank = std::ssize(sizes_of(op, 0));
   const c10::IValue dim =
       op.handle->schema().argumentIndexWithName("dim") ? argument_named(op, "dim") : c10::IValue();
@@ -91,6 +103,9 @@ std::vector<bool> named_dimensions(const Op& op) {
                                                         : dim.toIntVector();
   std::vector<bool> named(rank, list.empty());
   for (const std::int64_t index : list) {
+    if (index < -rank || index >= rank) {
+      return std::nullopt;
+    }
     named[(index + rank) % rank] = true;
   }
   return named;
@@ -104,7 +119,11 @@ AxisMap all_but(const std::vector<bool>& named) {
 
 /// Every tensor has the same shape, but along `dim`.
 std::optional<Axes> along_dim(const Op& op) {
-  const AxisMap map = all_but(named_dimensions(op));
+  const auto named = named_dimensions(op);
+  if (!named) {
+    return std::nullopt;
+  }
+  const AxisMap map = all_but(*named);
   const auto has_rank = [&](const Operand& operand) {
     return operand.ref.geometry.sizes.size() == map.size();
   };
@@ -116,11 +135,14 @@ std::optional<Axes> along_dim(const Op& op) {
 }
 
 std::optional<Axes> reduction(const Op& op) {
-  const std::vector<bool> named = named_dimensions(op);
+  const auto named = named_dimensions(op);
+  if (!named) {
+    return std::nullopt;
+  }
   const bool is_mean = op.name == "aten::mean";
-  AxisMap result = all_but(named);
+  AxisMap result = all_but(*named);
   const AxisMap operand =
-      op.name.starts_with("aten::sum") || is_mean ? identity(named.size()) : result;
+      op.name.starts_with("aten::sum") || is_mean ? identity(named->size()) : result;
   if (!op.handle->schema().argumentIndexWithName("keepdim") ||
       !argument_named(op, "keepdim").toBool()) {
     result.erase(std::ranges::remove(result, kNone).begin(), result.end());
@@ -134,6 +156,9 @@ std::optional<Axes> reduction(const Op& op) {
 std::optional<Axes> layer_norm(const Op& op) {
   const std::size_t normalized = argument_named(op, "normalized_shape").toListRef().size();
   AxisMap rows = identity(sizes_of(op, 0).size());
+  if (normalized > rows.size()) {
+    return std::nullopt;
+  }
   std::fill(rows.end() - normalized, rows.end(), kNone);
   Axes axes{.sizes = sizes_of(op, 0), .results = {rows, rows, rows}};
   for (const Operand& operand : op.operands) {
@@ -160,6 +185,9 @@ std::optional<Axes> negative_log_likelihood(const Op& op) {
     const std::string& name = op.handle->schema().arguments()[operand.argument].name();
     AxisMap& map = axes.operands.emplace_back(whole(operand.ref.geometry.sizes.size()));
     if (name == "self" || name == "target" || (name == "grad_output" && is_by_row)) {
+      if (map.empty()) {
+        return std::nullopt;
+      }
       map[0] = 0;
     }
   }
@@ -203,6 +231,16 @@ bool writes_only_first_operand(const Op& op) {
                                   std::ranges::none_of(schema.arguments(), &c10::Argument::is_out));
 }
 
+/// A capture asks before ATen has checked the shapes, and a piece could hide that they are wrong.
+bool suits(const Axes& axes, const Op& op) {
+  const auto has_sizes = [&](const AxisMap& map, const Operand& operand) {
+    return std::ranges::equal(map, operand.ref.geometry.sizes, [&](int axis, std::int64_t size) {
+      return axis == kNone || size == axes.sizes[axis];
+    });
+  };
+  return std::ranges::equal(axes.operands, op.operands, has_sizes);
+}
+
 }  // namespace
 
 std::optional<Axes> axes_of(const Op& op) {
@@ -218,7 +256,8 @@ std::optional<Axes> axes_of(const Op& op) {
       std::ranges::any_of(op.operands, is_empty) || !writes_only_first_operand(op)) {
     return std::nullopt;
   }
-  return rule(op);
+  const std::optional<Axes> axes = rule(op);
+  return axes && suits(*axes, op) ? axes : std::nullopt;
 }
 
 Geometry cut(Geometry whole, const AxisMap& map, const Box& box) {

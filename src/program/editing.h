@@ -56,4 +56,13 @@ Geometry contiguous_geometry(c10::ScalarType dtype, c10::IntArrayRef sizes);
 /// Equal but for the offset, and for the strides of dimensions of size 1.
 bool same_layout(const Geometry& left, const Geometry& right);
 
+inline bool is_contiguous(const Geometry& geometry) {
+  return same_layout(geometry, contiguous_geometry(geometry.dtype, geometry.sizes));
+}
+
+/// The op's schema must have it.
+inline const c10::IValue& argument_named(const Op& op, std::string_view name) {
+  return op.arguments[op.handle->schema().argumentIndexWithName(name).value()];
+}
+
 }  // namespace refleet::detail

@@ -117,6 +117,8 @@ struct Op {
   std::int64_t packs_bytes = 0;
   /// It has not run at this size, so its time and temporaries are guesses.
   bool is_estimated = false;
+  /// Its capture passed over it, so what it gave there was nonsense.
+  bool is_sketched = false;
 
   /// The name and the origin.
   [[nodiscard]] std::string label() const;

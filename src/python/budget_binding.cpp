@@ -24,6 +24,7 @@ class PythonBudget final : public PythonFrontEnd<detail::FrontEnd> {
     using Leaving = detail::BudgetCore::Leaving;
     core_.leave(by_error ? Leaving::kByError : Leaving::kDone);
   }
+  void rethrow_if_own(const std::string& message) const { core_.rethrow_if_own(message); }
   [[nodiscard]] Report report() const { return core_.report(); }
 
  private:
@@ -40,6 +41,7 @@ void bind_budget(py::module_& module) {
       .def(py::init<std::string, py::object>())
       .def("enter", &PythonBudget::enter)
       .def("leave", &PythonBudget::leave)
+      .def("rethrow_if_own", &PythonBudget::rethrow_if_own)
       .def("report", &PythonBudget::report);
 }
 

@@ -40,7 +40,8 @@ py::tuple run_with(py::handle object, const Run& run) {
 void bind_report(py::module_& module) {
   py::class_<Report>(module, "Report", "What the latest step did to fit its budget.")
       .def_readonly("budget_bytes", &Report::budget_bytes, "None with no budget, and with 'min'.")
-      .def_readonly("peak_bytes", &Report::peak_bytes, "The plan's predicted peak.")
+      .def_readonly("peak_bytes", &Report::peak_bytes,
+                    "The plan's predicted peak. Under the eager budget, the measured one.")
       .def_readonly("plain_peak_bytes", &Report::plain_peak_bytes, "The plain step's peak.")
       .def_readonly("capture_peak_bytes", &Report::capture_peak_bytes,
                     "What the latest capture took.")

@@ -4,11 +4,11 @@
 #include <string>
 #include <vector>
 
-#include "fleet/state_tree.h"
-#include "fleet/training_state.h"
 #include "python/bindings.h"
 #include "python/os_errors.h"
 #include "python/state_trees.h"
+#include "state/state_tree.h"
+#include "state/training_state.h"
 
 namespace py = pybind11;
 

@@ -1,9 +1,13 @@
 #include "recompute/footprint.h"
 
+#include <ATen/DeviceAccelerator.h>
+
 #include <algorithm>
+#include <format>
 #include <utility>
 
 #include "runtime/arguments.h"
+#include "runtime/generators.h"
 #include "runtime/op_mode.h"
 
 namespace refleet::detail {
@@ -53,20 +57,37 @@ Footprint::Outside* Footprint::meet(const at::Tensor& tensor) {
   return place->second == kMadeInside ? nullptr : &outside_[place->second];
 }
 
+/// An op may draw from a generator that it is given, or from that of any device that it touches.
+void Footprint::note_generators(std::span<const c10::IValue> arguments) {
+  static const std::optional<c10::DeviceType> accelerator = at::getAccelerator();
+  for (const c10::IValue& argument : arguments) {
+    c10::Device device = argument.isDevice() ? argument.toDevice() : c10::Device(c10::kCPU);
+    if (argument.isTensor() && argument.toTensor().defined()) {
+      device = argument.toTensor().device();
+    }
+    if (argument.isGenerator()) {
+      ambient_->add(argument.toGenerator());
+    } else if (device.type() == accelerator && device.has_index()) {
+      ambient_->add(default_generator(device));
+    }
+  }
+}
+
 void Footprint::before_op(const WatchedCall& call) {
   if (call.lifts_constant) {
     after_op(call.arguments);
   }
-  for (const c10::IValue& argument : call.arguments) {
-    if (argument.isGenerator() && ambient_ != nullptr) {
-      ambient_->add(argument.toGenerator());
-    }
+  if (ambient_ != nullptr) {
+    note_generators(call.arguments);
   }
   if (call.ignores_data) {
     return;
   }
   for_each_tensor(call.arguments, [&](const at::Tensor& tensor, int position, int /*element*/) {
     Outside* outside = meet(tensor);
+    if (outside != nullptr && !outside->is_input && ambient_ != nullptr) {
+      in_op_.emplace_back(tensor, tensor.numel());
+    }
     if (std::ranges::count(call.written, position) == 0) {
       return;
     }
@@ -81,6 +102,12 @@ void Footprint::after_op(std::span<const c10::IValue> results) {
   for_each_tensor(results, [&](const at::Tensor& tensor, int /*position*/, int /*element*/) {
     note_made(tensor);
   });
+  for (const auto& [tensor, elements] : in_op_) {
+    if (tensor.numel() != elements) {
+      resized_ = std::format("{} elements, and now {}", elements, tensor.numel());
+    }
+  }
+  in_op_.clear();
 }
 
 void Footprint::after_write(const c10::StorageImpl* storage) {
@@ -88,7 +115,10 @@ void Footprint::after_write(const c10::StorageImpl* storage) {
 }
 
 void Footprint::note_made(const at::Tensor& tensor) {
-  places_.emplace(address_of(tensor), kMadeInside);
+  const auto [place, is_new] = places_.emplace(address_of(tensor), kMadeInside);
+  if (is_new && place->first != nullptr && ambient_ != nullptr) {
+    made_.push_back(tensor.storage().getWeakStorageImpl());
+  }
 }
 
 void Footprint::note_saved(const at::Tensor& tensor) {
@@ -100,6 +130,9 @@ void Footprint::note_saved(const at::Tensor& tensor) {
 void Footprint::finish() {
   places_ = {};
   saved_ = {};
+  in_op_.clear();
+  std::erase_if(made_, [](const WeakStorage& storage) { return storage.expired(); });
+  made_.shrink_to_fit();
   for (Outside& outside : outside_) {
     if (outside.is_input) {
       outside.original = {};
@@ -125,7 +158,9 @@ std::optional<std::string> Footprint::overwritten() const {
 
 std::optional<std::string> Footprint::replaced_in(const Footprint& replay) const {
   for (const Outside& now : replay.outside_) {
-    if (now.is_input || now.storage.expired() || has_storage_of(outside_, now)) {
+    // One that is gone was made with no op, unless the first run left it for the replay to rebind.
+    const bool is_temporary = now.storage.expired() && std::ranges::count(made_, now.storage) == 0;
+    if (now.is_input || is_temporary || has_storage_of(outside_, now)) {
       continue;
     }
     for (const Outside& was : outside_) {

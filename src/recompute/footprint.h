@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "recompute/ambient_state.h"
@@ -52,6 +53,8 @@ class Footprint final : public OpWatcher {
 
   /// The type of a tensor that the region only read, and that has been written since.
   [[nodiscard]] std::optional<std::string> overwritten() const;
+  /// The sizes of a buffer that the region resized, which cannot be rewound.
+  [[nodiscard]] const std::optional<std::string>& resized() const { return resized_; }
   /// The type of a tensor that the replay read in place of a like one.
   [[nodiscard]] std::optional<std::string> replaced_in(const Footprint& replay) const;
 
@@ -59,12 +62,18 @@ class Footprint final : public OpWatcher {
   static constexpr int kMadeInside = -1;
 
   Outside* meet(const at::Tensor& tensor);
+  void note_generators(std::span<const c10::IValue> arguments);
 
   AmbientState* ambient_;
   std::vector<Outside> outside_;
   /// An outside storage's address cannot be used again while we refer to it.
   ska::flat_hash_map<const c10::StorageImpl*, int> places_;
   ska::flat_hash_set<const c10::StorageImpl*> saved_;
+  /// What a first run has made; after it, only what has outlived it.
+  std::vector<WeakStorage> made_;
+  /// The running op's outside arguments, with their numbers of elements before it.
+  std::vector<std::pair<at::Tensor, std::int64_t>> in_op_;
+  std::optional<std::string> resized_;
   bool writes_after_last_save_ = false;
 };
 

@@ -157,6 +157,12 @@ std::vector<at::Tensor> Region::replay(const Packer& on_saved) {
         "pass the region a clone.",
         *type, name()));
   }
+  if (const auto& sizes = footprint_.resized()) {
+    throw std::runtime_error(std::format(
+        "the recomputed region '{}' has resized a buffer (it had {}), so it cannot be replayed. "
+        "Observers do that on their first call; run the model once without gradients first.",
+        name(), *sizes));
+  }
   const OpWatch unseen(nullptr, /*isolated=*/true);
   const std::vector<at::Tensor> inputs = load_inputs();
   const RewoundBuffers buffers(footprint_);

@@ -84,7 +84,17 @@ class Run:
         return state_of(self.model), repr(self.optimizer.stats()), random.random(), np.random.rand()
 
 
+def resume_all(root, rank, size):
+    """Finishes each run in root/STRATEGY/STEP, and leaves its outcome there."""
+    torch.set_num_threads(1)
+    world = None
+    if size > 1:
+        torch.distributed.init_process_group("gloo", f"file://{root}/store", None, size, rank)
+        world = fleet.Group(torch.distributed.group.WORLD)
+    for folder in sorted(root.glob("*/*")):
+        outcome = Run(folder.parent.name, world, seed=1).load(folder).train().outcome()
+        (folder / f"outcome {rank}").write_bytes(pickle.dumps(outcome))
+
+
 if __name__ == "__main__":
-    for folder in Path(sys.argv[1]).iterdir():
-        outcome = Run(folder.name, seed=1).load(folder).train().outcome()
-        (folder / "outcome").write_bytes(pickle.dumps(outcome))
+    resume_all(Path(sys.argv[1]), *map(int, sys.argv[2:]))

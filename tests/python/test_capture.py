@@ -377,3 +377,15 @@ def test_overwriting_a_saved_tensor_raises_as_in_plain():
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         fleet.compile(loss, model)(x)
     assert_same(state_of(model), before)
+
+
+def test_a_constant_that_host_code_rewrites():
+    def loss_fn(model, x):
+        array = np.zeros(32, "f")
+        scale, hidden = torch.from_numpy(array), model(x)
+        for value in (1, 2):
+            array[:] = value
+            hidden = hidden + scale
+        return hidden.square().sum()
+
+    Twins(mlp, loss_fn, "min").train(rows)

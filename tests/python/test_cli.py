@@ -47,6 +47,15 @@ def test_budget_does_not_change_what_is_learnt_but_the_seed_does(tmp_path):
     assert train("none", 1) == train("min", 1) != train("min", 2)
 
 
+def test_text_from_windows_trains_as_a_clean_one(tmp_path):
+    def train(newline, encoding):
+        (tmp_path / "text").write_text("Grüße\nund so\nweiter\n", encoding, newline=newline)
+        flags = ["--text", tmp_path / "text", "--steps", 2, "--memory-budget", "none"]
+        return refleet("train", *flags).stdout.split("Loss over")[1]
+
+    assert train("\n", "utf-8") == train("\r\n", "utf-16") == train("\r", "utf-8-sig")
+
+
 def test_train_under_mpiexec_follows_a_strategy_file(tmp_path):
     def train(text):
         (tmp_path / "strategy.prototxt").write_text(text)
@@ -136,6 +145,13 @@ def test_plan_is_valid_and_fits(budget, tmp_path):
 def test_plan_takes_nodes_in_any_order(tmp_path):
     nodes = [{"cost": 1, "size": 1, "inputs": sources} for sources in ([2], [], [1])]
     assert "[1,2,0]" in refleet("plan", write_graph(tmp_path, nodes)).stdout
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_plan_takes_files_from_windows(encoding, tmp_path):
+    text = '// é\r\n{"nodes": [{"cost": 1, "size": 7, "inputs": []}]}\r\n'
+    (tmp_path / "graph").write_bytes(text.encode(encoding))
+    assert json.loads(refleet("plan", tmp_path / "graph", "--json").stdout)["peak"] == 7
 
 
 def node(**fields):

@@ -370,3 +370,26 @@ def test_lbfgs_takes_the_path_of_one_process(world):
     ours = train(model, optimize(model, world, inner), batch(0, world.rank))
     assert ours == pytest.approx(train(plain, expected, torch.cat([batch(0, 0), batch(0, 1)])))
     assert_close(weights_of(model), weights_of(plain), rtol=0, atol=1e-5)
+
+
+@on_ranks(2)
+def test_ranks_with_different_rates_raise_before_they_drift(world):
+    model = Vector([0.0])
+    optimizer = optimize(model, world, torch.optim.SGD(model.parameters(), lr=1))
+    optimizer.param_groups[0]["lr"] += world.rank
+    with pytest.raises(RuntimeError, match="different learning rates"):
+        optimizer.minimize(model(1.0))
+    optimizer.param_groups[0]["lr"] = 1
+    optimizer.minimize(model(1.0))
+    assert model.weight == -1
+
+
+@on_ranks(2)
+def test_synchronize_passes_over_a_sparse_buffer(world):
+    model = Vector([0.0])
+    model.register_buffer("edges", torch.eye(3).to_sparse())
+    model.register_buffer("mean", torch.tensor(0.0))
+    optimizer = optimize(model, world)
+    model.mean += world.rank
+    optimizer.synchronize()
+    assert model.mean == 0.5

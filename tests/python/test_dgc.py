@@ -135,3 +135,12 @@ def test_other_optimizers_are_refused(world):
     model = net()
     with pytest.raises(ValueError, match=r"dgc takes its settings from SGD.*Adam"):
         optimize(model, world, torch.optim.Adam(model.parameters()), dgc=True)
+
+
+@on_ranks(2)
+def test_step_hooks_run_once(world):
+    model, calls = Vector(torch.zeros(LARGE)), []
+    optimizer = optimize(model, world, dgc={})
+    optimizer.register_step_post_hook(lambda *_: calls.append(1))
+    optimizer.minimize(model(torch.randn(LARGE)))
+    assert calls == [1]

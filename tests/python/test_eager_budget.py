@@ -410,3 +410,11 @@ def test_a_chain_of_thirty_thousand_ops():
         step(model, x)
     assert_same(model.weight.grad, expected)
     assert budget.report().recomputed_ops > 0
+
+
+def test_an_op_after_backward_still_raises_budget_error():
+    with pytest.raises(fleet.BudgetError) as caught, fleet.memory_budget("10KiB"):
+        loss = deep()(rows(1024)).sum()
+        loss.backward()
+        loss.item()
+    assert caught.value.smallest_bytes > 10 << 10

@@ -29,7 +29,7 @@ PATTERN = {"main_ops": ["matmul"], "num": -1}
 
 def install(model, checkpoints, **settings):
     configs = {"checkpoints": checkpoints, "no_recompute_segments": [], "refined_ops_patterns": []}
-    return _eager_checkpoints.install([model], configs | settings)
+    _eager_checkpoints.install([model], configs | settings)
 
 
 def train(model, loss_fn=lambda model: squared(model, rows())):
@@ -152,9 +152,9 @@ def test_transformers_blocks_equal_plain(make, use_cache):
 def test_a_copy_recomputes_with_its_own_weights(clone):
     model = mlp()
     plain = copy.deepcopy(model)
-    handle = install(model, ["3", "7"])
+    install(model, ["3", "7"])
     copied = clone(model)
-    handle.remove()
+    install(model, [])
     model[0].weight.data.zero_()
     assert regions_in_exact_step(copied, plain) == 2
     assert model[0].weight.grad is None
@@ -163,12 +163,11 @@ def test_a_copy_recomputes_with_its_own_weights(clone):
 def test_the_latest_installation_counts_and_removal_restores():
     model = counted_layers()
     model[1].forward = own = torch.sin
-    first = install(model, ["1", "3"])
-    second = install(model, ["1", "2"])
-    first.remove()
+    install(model, ["1", "3"])
+    install(model, ["1", "2"])
     assert train(model)[1] == 2
     assert [layer.calls for layer in model] == [2, 0, 2, 1, 1]
-    second.remove()
+    install(model, [])
     assert [vars(each).get("forward") for each in model.modules()] == [None, None, own] + [None] * 3
 
 
@@ -242,3 +241,13 @@ def test_offloading_all_regions_frees_inputs_until_closed():
         with pytest.raises(fleet.CaptureError, match="offload"):
             step(x)
     assert offloaded < x.nbytes <= kept()
+
+
+def test_a_refused_checkpoint_leaves_the_weights_uncast():
+    model = torch.nn.ModuleDict({"blocks": torch.nn.ModuleList([torch.nn.Linear(2, 2)])})
+    strategy = fleet.DistributedStrategy()
+    strategy.amp = strategy.recompute = strategy.amp_configs.use_pure_bf16 = True
+    strategy.recompute_configs.checkpoints = ["blocks"]
+    with pytest.raises(ValueError, match="has no forward"):
+        fleet.distributed_optimizer(torch.optim.Adam(model.parameters()), strategy, model)
+    assert model["blocks"][0].weight.dtype == torch.float32

@@ -176,3 +176,9 @@ def test_start_up_gives_up_on_a_first_rank_that_listens_but_never_answers():
     text = "RANK={rank} WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT={port}"
     with two_ranks("deaf", text) as (_, second):
         assert_gives_up(second, "the job at 127.0.0.1")
+
+
+def test_local_rank_does_not_mind_mpiexec(monkeypatch):
+    monkeypatch.setenv("PMI_SIZE", "2")
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    assert fleet.Group().local_rank is None

@@ -418,3 +418,48 @@ def test_sequential_at_every_cut(segments, reentrant):
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_rebound_buffer_raises(region):
+    state = {"mean": torch.zeros(32)}
+
+    def block(x):
+        state["mean"] = 0.9 * state["mean"] + 0.1 * x.detach().mean(0)
+        return (x - state["mean"]).tanh()
+
+    with pytest.raises(RuntimeError, match="reads another tensor"):
+        region(block, rows().requires_grad_()).sum().backward()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_resized_buffer_raises_until_it_has_its_size(region):
+    quantization = torch.ao.quantization
+
+    def make():
+        observer = quantization.MovingAveragePerChannelMinMaxObserver
+        return nn.Sequential(nn.Linear(32, 4), quantization.FakeQuantize(observer, ch_axis=1))
+
+    def scenario(model, way):
+        with torch.no_grad():
+            model(rows())
+        way(model, rows()).square().sum().backward()
+
+    with pytest.raises(RuntimeError, match="has resized a buffer"):
+        region(make(), rows()).sum().backward()
+    assert_equals_plain(make, scenario, region)
+
+
+def test_the_replay_sees_an_inputs_class_and_attributes(region):
+    class Doubled(torch.Tensor):
+        pass
+
+    def scenario(model, way):
+        x, y = model(rows()), model(rows()).as_subclass(Doubled)
+        x.scale = 3.0
+
+        def block(x, y):
+            return (x * getattr(x, "scale", 1.0) + y * (1 + isinstance(y, Doubled))).sin()
+
+        way(block, x, y).sum().backward()
+
+    assert_equals_plain(mlp, scenario, region)

@@ -54,6 +54,8 @@ class Wrapper(torch.Tensor):
 
 
 LIBRARY = torch.library.Library("refleet_refusals", "DEF")
+LIBRARY.define("shrink(Tensor weight) -> Tensor")
+LIBRARY.impl("shrink", lambda weight: weight.data.mul_(0.9).clone(), "CPU")
 LIBRARY.define("count(Tensor counter) -> Tensor")
 LIBRARY.impl("count", lambda counter: counter.add_(1).clone(), "CPU")
 
@@ -88,6 +90,11 @@ def without_onednn(h, x):
         return h.sum()
 
 
+def adversarial(h, x):
+    h.sum().backward(retain_graph=True)
+    return h.exp().sum()
+
+
 KEPT = []
 
 REFUSED_AT_ONCE = {
@@ -105,6 +112,7 @@ REFUSED_AT_ONCE = {
     "sparse": (lambda h, x: torch.sparse.mm(x.T.to_sparse(), h).sum(), "sparse tensor"),
     "subclass": (lambda h, x: (h.sum(), Wrapper(x)), "subclassed tensor"),
     "kept gradient": (keeps_a_gradient, "keeps a tensor .* from backward"),
+    "own backward": (adversarial, r"calls backward\(\) itself"),
     "backend flags": (without_onednn, "process-wide setting"),
     "write to numpy": (lambda h, x: h.sum() * torch.from_numpy(np.ones(1)).add_(1), "borrows"),
     "returned object": (lambda h, x: (h.sum(), object()), "returns an object"),
@@ -381,3 +389,12 @@ def test_error_in_a_running_program_applies_nothing():
         twins.step(x, torch.full((256,), 99))
     assert_same(state_of(twins.model), before)
     twins.train(lambda: (rows(), torch.randint(32, (256,))))
+
+
+def test_an_undeclared_write_to_a_weight_is_undone():
+    model = mlp()
+    before = state_of(model)
+    step = compile_strictly(lambda: torch.ops.refleet_refusals.shrink(model[0].weight).sum(), model)
+    with pytest.raises(fleet.CaptureError, match="does not mark as written"):
+        step()
+    assert_same(state_of(model), before)

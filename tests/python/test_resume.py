@@ -1,6 +1,7 @@
 """A run that is stopped and resumed equals an unbroken one, bit for bit."""
 
 import copy
+import itertools
 import pickle
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import refleet as fleet
 from harness import assert_same, state_of
 from ranks import on_ranks
 from resumable import STEPS, STRATEGIES, Run
-from training import optimize
+from training import Vector, optimize
 
 ALONE = [name for name in STRATEGIES if "dgc" not in name and "local" not in name]
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "state_format_1"
@@ -26,41 +27,36 @@ def no_streams_left():
     fleet.get_rng_state_tracker().reset()
 
 
-def check_every_stop(name, world, folder):
-    run = Run(name, world)
-    for stop in range(STEPS):
-        run.train(stop).save(folder / str(stop))
-    expected = run.train().outcome()
-    assert_same(Run(name, world).train().outcome(), expected, "saving changed the run")
-    for stop in range(STEPS):
-        resumed = Run(name, world, seed=1).load(folder / str(stop))
-        assert_same(resumed.train().outcome(), expected, f"from step {stop}")
-    return run
-
-
-@pytest.mark.parametrize("name", ALONE)
-def test_from_every_step(name, tmp_path):
-    run = check_every_stop(name, None, tmp_path)
-    assert name != "merge, amp, lamb" or run.optimizer.stats().skipped_steps > 0
-
-
-@pytest.mark.parametrize("name", STRATEGIES)
-@on_ranks(2)
-def test_from_every_step_on_two_ranks(world, name, tmp_path):
-    check_every_stop(name, world, tmp_path)
-    fleet.get_rng_state_tracker().reset()
-
-
-def test_in_a_new_process(tmp_path):
+def check_every_stop(names, world, root):
+    rank, size = (world.rank, world.size) if world else (0, 1)
     expected = {}
-    for name in ALONE:
-        run = Run(name).train(5)
-        run.save(tmp_path / name)
+    for name in names:
+        run = Run(name, world)
+        for stop in range(STEPS):
+            run.train(stop).save(root / name / str(stop))
         expected[name] = run.train().outcome()
+        assert name != "merge, amp, lamb" or run.optimizer.stats().skipped_steps > 0
+        assert_same(Run(name, world).train().outcome(), expected[name], "saving changed the run")
     script = Path(__file__).with_name("resumable.py")
-    subprocess.run([sys.executable, script, tmp_path], check=True, timeout=120)
-    for name in ALONE:
-        assert_same(pickle.loads((tmp_path / name / "outcome").read_bytes()), expected[name], name)
+    subprocess.run([sys.executable, script, root, str(rank), str(size)], check=True, timeout=110)
+    for name, stop in itertools.product(names, range(STEPS)):
+        found = pickle.loads((root / name / str(stop) / f"outcome {rank}").read_bytes())
+        assert_same(found, expected[name], f"{name}, from step {stop}")
+
+
+def test_from_every_step_in_a_new_process(tmp_path):
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        check_every_stop(ALONE, None, tmp_path)
+    finally:
+        torch.set_num_threads(threads)
+
+
+@on_ranks(2)
+def test_from_every_step_in_two_new_processes(world, tmp_path):
+    check_every_stop(STRATEGIES, world, tmp_path)
+    fleet.get_rng_state_tracker().reset()
 
 
 @pytest.mark.parametrize("name", ["merge, amp, lamb", "pure float16"])
@@ -175,3 +171,41 @@ def test_parameters_in_another_order_are_refused(tmp_path):
     fleet.save(tmp_path, model, torch.optim.Adam(list(model)))
     with pytest.raises(ValueError, match=r"`group 0: 0\[2\]` where this one has `group 0: 1"):
         fleet.load(tmp_path, model, torch.optim.Adam(list(model)[::-1]))
+
+
+def test_parameters_outside_the_model_are_saved(tmp_path):
+    def make(value):
+        model, temperature = torch.nn.Linear(2, 2), torch.tensor(value, requires_grad=True)
+        return temperature, model, torch.optim.Adam([*model.parameters(), temperature])
+
+    fleet.save(tmp_path, *make(0.07)[1:])
+    temperature, *others = make(1.0)
+    fleet.load(tmp_path, *others)
+    assert temperature == 0.07
+
+
+def test_parameters_of_one_name_keep_their_own_state():
+    def make():
+        twins = [Vector([1.0, 2.0]) for _ in range(2)]
+        inner = torch.optim.Adam([{"params": each.named_parameters()} for each in twins])
+        return twins, optimize(None, inner=inner, gradient_merge={"k_steps": 2})
+
+    (first, second), optimizer = make()
+    optimizer.minimize(first(1.0) + second(-1.0))
+    (first, second), resumed = make()
+    resumed.load_state_dict(optimizer.state_dict())
+    resumed.minimize(first(0.0) + second(0.0))
+    assert first.weight[0] < 1 < second.weight[0]
+
+
+@pytest.mark.parametrize("name", ["localsgd", "merge, amp, lamb"])
+@on_ranks(2)
+def test_ranks_out_of_step_cannot_save_but_can_load(world, name, tmp_path):
+    run = Run(name, world).train(4)
+    run.save(tmp_path)
+    # Neither takes a collective: one is within a window, and the other within a period.
+    run.train(4 + world.rank)
+    with pytest.raises(RuntimeError, match="out of step"):
+        fleet.save(tmp_path, run.model, run.optimizer, group=world)
+    assert run.load(tmp_path).train().done == STEPS
+    fleet.get_rng_state_tracker().reset()

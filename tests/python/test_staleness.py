@@ -471,3 +471,80 @@ def test_custom_op_that_is_defined_again():
             for _ in range(3):
                 x = rows()
                 assert_same(step(x), squared(model, x * factor))
+
+
+SCALE = 1.0
+
+
+@dataclasses.dataclass
+class ScaledRecord:
+    x: torch.Tensor
+
+    def scaled(self):
+        return self.x * SCALE
+
+
+class ScaledTuple(collections.namedtuple("Rows", "x")):
+    def scaled(self):
+        return self.x * SCALE
+
+
+class ScaledDict(dict):
+    def __init__(self, x):
+        super().__init__(x=x)
+        self.scale = SCALE
+
+    def scaled(self):
+        return self["x"] * self.scale
+
+
+class ScaledMapping(collections.abc.MutableMapping):
+    def __init__(self, x):
+        self.items_ = {"x": x}
+
+    def __getitem__(self, key):
+        return self.items_[key]
+
+    def __setitem__(self, key, value):
+        self.items_[key] = value
+
+    def __delitem__(self, key):
+        del self.items_[key]
+
+    def __iter__(self):
+        return iter(self.items_)
+
+    def __len__(self):
+        return len(self.items_)
+
+    def scaled(self):
+        return self["x"] * SCALE
+
+
+@pytest.mark.parametrize("kind", [ScaledRecord, ScaledTuple, ScaledDict, ScaledMapping])
+def test_methods_of_a_batch_are_followed(kind, monkeypatch):
+    model = mlp(dropout=0)
+    captures, step = counted(model, loss_fn=lambda model, batch: model(batch.scaled()).sum())
+    for scale in (1.0, 1.0, 1.0, 1.0, 2.0):
+        monkeypatch.setitem(globals(), "SCALE", scale)
+        batch = kind(x := rows())
+        model.zero_grad()
+        assert_same(step(batch), model(x * scale).sum().detach())
+        assert_same(batch.scaled(), x * scale)
+    assert captures.count() == 3
+
+
+def test_an_import_inside_the_function_is_followed(tmp_path, monkeypatch):
+    (tmp_path / "late_settings.py").write_text("scale = 1.0")
+    monkeypatch.syspath_prepend(tmp_path)
+    import late_settings as settings
+
+    def loss_fn(x):
+        from late_settings import scale
+
+        return model(x).sum() * scale
+
+    model = mlp(dropout=0)
+    step = fleet.compile(loss_fn, model, fallback=False)
+    for settings.scale in (1.0, 1.0, 1.0, 2.0):
+        assert_same(step(x := rows()), loss_fn(x).detach())

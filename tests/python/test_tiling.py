@@ -250,3 +250,33 @@ def test_causal_attention_in_blocks(length):
 
     step = train(nn.Linear(8, 64), loss_fn, lambda: torch.randn(2, length, 8), None)
     assert step.program.count("attention_for_cpu_backward(") == -(-length // 128)
+
+
+WRONG_SHAPES = {
+    "cat": lambda h: torch.cat([h.sum(), h[0]]),
+    "sum": lambda h: h.sum(-3),
+    "softmax": lambda h: h.softmax(-3),
+    "vector": lambda h: torch.mm(h[0], h.T),
+    "bias": lambda h: torch.addmm(h[None], h, h[:64]),
+    "rows of bias": lambda h: torch.addmm(h[:7], h, h[:64]),
+    "inner size": lambda h: h @ h[:96],
+    "broadcast": lambda h: h + h[:7],
+    "layer_norm": lambda h: torch.native_layer_norm(h, (1, 1, 64), None, None, 1e-5),
+    "targets": lambda h: F.nll_loss(h, torch.zeros(5000, dtype=torch.long), reduction="none"),
+}
+
+
+@pytest.mark.parametrize("name", WRONG_SHAPES)
+def test_wrong_shapes_raise_what_torch_does(name):
+    model, x = nn.Linear(64, 64), torch.randn(4096, 64)
+
+    def loss_fn(x):
+        with torch.no_grad():
+            WRONG_SHAPES[name](x)
+        return model(x).sum()
+
+    with pytest.raises((RuntimeError, IndexError, ValueError)) as expected:
+        loss_fn(x)
+    with pytest.raises(expected.type) as found:
+        fleet.compile(loss_fn, model, "1MiB", exact=False)(x)
+    assert str(found.value) == str(expected.value)

@@ -3,7 +3,7 @@
 #include <gmock/gmock.h>
 #include <refleet/budget.h>
 
-#include "fleet/sizes.h"
+#include "io/sizes.h"
 #include "program/printer.h"
 #include "program/verifier.h"
 
@@ -16,6 +16,7 @@ using testing::ThrowsMessage;
 TEST(Budget, ReadsSizesAsPeopleTypeThem) {
   EXPECT_EQ(parse_budget("1.5GiB").bytes, 1'610'612'736);
   EXPECT_EQ(parse_budget(" 2 gb\n").bytes, 2'000'000'000);
+  EXPECT_EQ(parse_budget("2\u00A0gib").bytes, 2'147'483'648);
   EXPECT_EQ(parse_budget("512Mi").bytes, 536'870'912);
   EXPECT_EQ(parse_budget("1e3").bytes, 1000);
   EXPECT_EQ(parse_budget("12.5 %").percent, 12.5);

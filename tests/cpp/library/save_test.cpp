@@ -1,10 +1,7 @@
 #include <unistd.h>
 
 #include <filesystem>
-#include <random>
 
-#include "fleet/state_file.h"
-#include "fleet/state_tree.h"
 #include "twins.h"
 
 namespace refleet::tests {
@@ -62,6 +59,34 @@ TEST_F(Save, ResumesEachKindOfOptimizerBitForBit) {
   });
 }
 
+TEST_F(Save, KeepsARateThatIsSetAfterLoadingAndTheTypeOfAList) {
+  torch::nn::Sequential model = make_mlp();
+  auto optimizer =
+      distributed_optimizer(std::make_unique<optim::SGD>(model->parameters(), 0.02), {}, model);
+  save(folder, model, optimizer, {{"order", std::vector<std::int64_t>{2, 0}}});
+  auto resumed =
+      distributed_optimizer(std::make_unique<optim::SGD>(model->parameters(), 0.1), {}, model);
+  EXPECT_THAT(load(folder, model, resumed)["order"].toIntVector(), testing::ElementsAre(2, 0));
+  resumed.param_groups()[0].options().set_lr(0);
+  const at::Tensor before = model->parameters()[0].detach().clone();
+  train(model, resumed, 1);
+  EXPECT_TRUE(model->parameters()[0].equal(before));
+}
+
+TEST_F(Save, RefusesAnOptimizerThatSavesNothing) {
+  struct Forgetful : optim::Optimizer {
+    explicit Forgetful(const std::vector<at::Tensor>& weights)
+        : Optimizer(weights, std::make_unique<optim::SGDOptions>(0.1)) {}
+    at::Tensor step(LossClosure /*closure*/) override { return {}; }
+  };
+  torch::nn::Sequential model = make_mlp();
+  const auto refusal = ThrowsMessage<std::invalid_argument>(HasSubstr("Override its save()"));
+  EXPECT_THAT([&] { save(folder, model, Forgetful(model->parameters())); }, refusal);
+  const auto wrapped =
+      distributed_optimizer(std::make_unique<Forgetful>(model->parameters()), {}, model);
+  EXPECT_THAT([&] { save(folder, model, wrapped); }, refusal);
+}
+
 TEST_F(Save, RefusesAnotherModelOrOptimizerAndLoadsWeightsAlone) {
   torch::nn::Sequential model = make_mlp();
   optim::Adam adam(model->parameters());
@@ -75,37 +100,6 @@ TEST_F(Save, RefusesAnotherModelOrOptimizerAndLoadsWeightsAlone) {
               ThrowsMessage<std::invalid_argument>(HasSubstr("which the model has not")));
   load(folder, other);
   expect_same(state_of(*other), state_of(*model));
-}
-
-/// In a file, checksums stop such damage before it reaches the parsers.
-TEST(StateIndex, DamagedBytesAreReadOrRefused) {
-  std::vector<at::Tensor> tensors;
-  const c10::Dict<std::string, std::vector<std::int64_t>> dict;
-  const detail::RankIndex index{
-      .tree = detail::encode_tree(std::tuple(1.5, "text", torch::ones({2, 3}), dict), tensors),
-      .tensors = {detail::StoredTensor::of(torch::ones({2, 3}))}};
-  const std::string whole = index.encode();
-  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
-  int refused = 0;
-  constexpr int kRounds = 20'000;
-  for (int round = 0; round < kRounds; ++round) {
-    std::string bytes = whole;
-    for (std::uint32_t edits = 1 + (random() % 3); edits > 0; --edits) {
-      bytes[random() % bytes.size()] =
-          static_cast<char>(random() % 2 == 0 ? random() : random() % 4);
-    }
-    try {
-      const detail::RankIndex found = detail::RankIndex::decode(bytes);
-      detail::decode_tree(found.tree, tensors);
-      for (const detail::StoredTensor& tensor : found.tensors) {
-        ASSERT_GE(tensor.bytes(), 0);
-      }
-    } catch (const std::invalid_argument&) {
-      ++refused;
-    }
-  }
-  EXPECT_GT(refused, kRounds / 4);
-  EXPECT_LT(refused, kRounds);
 }
 
 }  // namespace

@@ -6,7 +6,7 @@
 #include <fstream>
 #include <sstream>
 
-#include "fleet/strategy_text.h"
+#include "strategy/strategy_text.h"
 
 namespace refleet {
 namespace {

@@ -1,0 +1,175 @@
+// A plan as one HTML page, with no script and nothing to fetch.
+#include <refleet/report.h>
+
+#include <algorithm>
+#include <cmath>
+#include <format>
+#include <utility>
+#include <vector>
+
+#include "io/sizes.h"
+#include "io/whole_file.h"
+#include "report/chart.h"
+#include "report/plan_summary.h"
+
+namespace refleet {
+namespace detail {
+namespace {
+
+constexpr std::size_t kMostRows = 14;
+constexpr int kOtherBudgets = 6;
+constexpr double kMebibyte = 1 << 20;
+
+constexpr std::string_view kHead = R"(<!doctype html>
+<html lang="en"><meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>refleet: the plan of a step</title>
+<style>
+:root { color-scheme: light dark; --ours: #1f6fd0; --plain: #8a8f98; --mark: #d2601a }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 860px; margin: 2em auto; padding: 0 1em }
+h2 { margin: 1.8em 0 .3em; font-size: 1.15em }
+p { margin: .3em 0 .8em }
+dl { display: flex; flex-wrap: wrap; gap: .8em 2.2em }
+dt { opacity: .7 }
+dd { margin: 0; font-size: 1.35em; font-weight: 600 }
+table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
+th, td { padding: .2em .6em; text-align: right; white-space: nowrap; border-bottom: 1px solid #8883 }
+.name { text-align: left; white-space: normal; overflow-wrap: anywhere; width: 55% }
+.bar { width: 25% }
+.bar div { height: .7em; background: var(--ours) }
+svg text { fill: currentColor; font-size: 13px }
+.grid { stroke: #8884 }
+polyline { fill: none; stroke: var(--line); stroke-width: 1.6; stroke-linejoin: round }
+circle { fill: var(--line) }
+.ours { --line: var(--ours) } .plain { --line: var(--plain) } .mark { --line: var(--mark) }
+</style>
+<h1>The plan of a step</h1>
+)";
+
+double mebibytes(std::int64_t bytes) {
+  return static_cast<double>(bytes) / kMebibyte;
+}
+
+std::string figures(const Report& report) {
+  std::string html = "<dl>";
+  const auto add = [&](std::string_view name, const std::string& value) {
+    html += std::format("<div><dt>{}<dd>{}</div>", name, value);
+  };
+  if (report.budget_bytes) {
+    add("Budget", format_bytes(*report.budget_bytes));
+  }
+  add("Planned peak", format_bytes(report.peak_bytes));
+  if (report.measured_peak_bytes > 0) {
+    add("Measured peak", format_bytes(report.measured_peak_bytes));
+  }
+  add("Plain peak", format_bytes(report.plain_peak_bytes));
+  add("Predicted time", std::format("{:.2f} × plain", 1 + report.predicted_overhead));
+  return html + "</dl>\n";
+}
+
+std::string memory_chart(const Report& report, const PlanSummary& summary) {
+  const auto steps = [](const PlanSummary::Memory& profile) {
+    std::vector<Series::Point> points;
+    double milliseconds = 0;
+    for (const auto& [seconds, bytes] : profile) {
+      points.push_back({.x = milliseconds, .y = mebibytes(bytes)});
+      points.push_back({.x = milliseconds += 1e3 * seconds, .y = mebibytes(bytes)});
+    }
+    return points;
+  };
+  std::vector<Series> series{{.name = "Plain",
+                              .css_class = "plain",
+                              .points = steps(summary.memory(/*of_plain_step=*/true))},
+                             {.name = "Planned",
+                              .css_class = "ours",
+                              .points = steps(summary.memory(/*of_plain_step=*/false))}};
+  if (report.budget_bytes && *report.budget_bytes <= report.plain_peak_bytes) {
+    const double y = mebibytes(*report.budget_bytes);
+    series.push_back({.name = "Budget",
+                      .css_class = "mark",
+                      .points = {{.x = 0, .y = y}, {.x = series[1].points.back().x, .y = y}}});
+  }
+  return draw_chart(series, "Time into the step (ms)", "Live tensors (MiB)");
+}
+
+std::string section(std::string_view title, std::string_view note, std::string_view counted,
+                    const Summary& rows, std::string (*format_amount)(double)) {
+  std::string html = std::format("<h2>{}</h2>\n", title);
+  if (rows.empty()) {
+    return html + "<p>Nothing.</p>\n";
+  }
+  html += std::format("<p>{}</p>\n<table><tr><th class=name>Module<th>{}<th><th class=bar>\n",
+                      escape_html(note), counted);
+  const double most = std::ranges::max(rows, {}, &SummaryRow::amount).amount;
+  for (const auto& [label, count, amount] : rows) {
+    html += std::format(
+        "<tr><td class=name>{}<td>{}<td>{}<td class=bar><div style=\"width:{:.0f}%\"></div>\n",
+        escape_html(label), count, format_amount(amount), 100 * amount / most);
+  }
+  return html + "</table>\n";
+}
+
+std::string other_budgets(const Report& report, const PlanSummary& summary) {
+  Series curve{.name = "Other budgets", .css_class = "ours", .has_dots = true};
+  std::string rows;
+  const auto add = [&](const PlanSummary::Outlook& plan) {
+    const double ratio = plan.time_ratio;
+    curve.points.push_back({.x = mebibytes(plan.peak_bytes), .y = ratio});
+    rows += std::format(
+        "<tr><td>{}<td>{}<td>{:.0f}%<td>{:.2f}\n", format_bytes(plan.peak_bytes), plan.peak_bytes,
+        100 * mebibytes(plan.peak_bytes) / mebibytes(report.plain_peak_bytes), ratio);
+  };
+  const PlanSummary::Outlook smallest = summary.foresee(std::nullopt);
+  add(smallest);
+  const double range = mebibytes(report.plain_peak_bytes) / mebibytes(smallest.peak_bytes);
+  for (int step = 1; step <= kOtherBudgets && range > 1; ++step) {
+    const auto budget =
+        static_cast<std::int64_t>(static_cast<double>(smallest.peak_bytes) *
+                                  std::pow(range, static_cast<double>(step) / kOtherBudgets));
+    if (const PlanSummary::Outlook plan = summary.foresee(budget);
+        plan.peak_bytes <= budget && mebibytes(plan.peak_bytes) > curve.points.back().x) {
+      add(plan);
+    }
+  }
+  const auto dot = [](const char* name, const char* css_class, std::int64_t bytes, double ratio) {
+    return Series{.name = name,
+                  .css_class = css_class,
+                  .points = {{.x = mebibytes(bytes), .y = ratio}},
+                  .has_dots = true};
+  };
+  return std::format(
+      "<h2>Other budgets</h2>\n<p>Predicted from the time of each op, not run.</p>\n{}"
+      "<table><tr><th>Budget<th>In bytes<th>Of the plain peak<th>Time, plain = 1\n{}</table>\n",
+      draw_chart({dot("Plain", "plain", report.plain_peak_bytes, 1), curve,
+                  dot("This plan", "mark", report.peak_bytes, 1 + report.predicted_overhead)},
+                 "Peak (MiB)", "Step time, plain = 1"),
+      rows);
+}
+
+std::string report_page(const Report& report, const PlanSummary& summary) {
+  return std::format(
+      "{}{}<h2>Memory over the step</h2>\n{}{}{}{}{}{}</html>\n", kHead, figures(report),
+      memory_chart(report, summary),
+      section("What holds the peak", std::format("It comes {}.", summary.peak_place()), "Tensors",
+              summary.peak(/*by_module=*/true).largest(kMostRows), format_size),
+      section("Recomputed", "Ops that run again, so that their results need not be kept.", "Ops",
+              summary.recomputed(/*by_module=*/true).largest(kMostRows), format_duration),
+      section("Packed", "Values that are kept in fewer bits, with their sizes unpacked.", "Tensors",
+              summary.packed().largest(kMostRows), format_size),
+      section("Tiled", "Chains that run a few rows at a time, with their largest value's size.",
+              "Tiles", summary.tiled().largest(kMostRows), format_size),
+      other_budgets(report, summary));
+}
+
+}  // namespace
+}  // namespace detail
+
+void Report::save_html(const std::filesystem::path& path) const {
+  if (!plan) {
+    throw std::invalid_argument(
+        "this report has no plan; get one from a compiled step or a budget");
+  }
+  detail::replace_whole_file(path, detail::report_page(*this, *plan));
+}
+
+}  // namespace refleet

@@ -1,0 +1,63 @@
+#include "report/report_text.h"
+
+#include <refleet/report.h>
+
+#include <format>
+#include <ostream>
+
+#include "io/sizes.h"
+
+namespace refleet {
+namespace detail {
+namespace {
+
+constexpr std::size_t kMostRows = 8;
+
+std::string print(const std::string& title, const Summary& rows, std::string (*format)(double)) {
+  std::string text = rows.empty() ? "" : title + ":\n";
+  for (const auto& [label, count, amount] : rows) {
+    text += std::format("  {:>10}  {}{}\n", format(amount),
+                        count > 1 ? std::format("{} x ", count) : "", label);
+  }
+  return text;
+}
+
+}  // namespace
+
+std::string describe_recomputation(const PlanSummary& summary) {
+  return print("Recomputed", summary.recomputed(/*by_module=*/false).largest(kMostRows),
+               format_duration) +
+         print("Tiled", summary.tiled().largest(kMostRows), format_size);
+}
+
+std::string describe_peak(const PlanSummary& summary) {
+  return print("Live at the peak, " + summary.peak_place(),
+               summary.peak(/*by_module=*/false).largest(kMostRows), format_size);
+}
+
+}  // namespace detail
+
+std::ostream& operator<<(std::ostream& stream, const Report& report) {
+  using detail::format_bytes;
+  const auto row = [&](std::string_view label, const std::string& text) {
+    stream << std::format("{:<16}{}\n", label, text);
+  };
+  if (report.budget_bytes) {
+    row("Budget", format_bytes(*report.budget_bytes));
+  }
+  row("Predicted peak", format_bytes(report.peak_bytes));
+  if (report.measured_peak_bytes > 0) {
+    row("Measured peak", format_bytes(report.measured_peak_bytes));
+  }
+  row("Plain peak", format_bytes(report.plain_peak_bytes));
+  if (report.capture_peak_bytes > 0) {
+    row("Capture peak", format_bytes(report.capture_peak_bytes));
+  }
+  row("Recomputed ops", std::to_string(report.recomputed_ops));
+  row("Predicted time", std::format("{:.2f} of the plain step's", 1 + report.predicted_overhead));
+  return stream << report.details
+                << "Sizes are allocated tensor bytes. What an allocator reserves beyond them is "
+                   "not limited.\n";
+}
+
+}  // namespace refleet

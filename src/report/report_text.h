@@ -1,0 +1,16 @@
+// A plan, explained to people.
+#pragma once
+
+#include <string>
+
+#include "report/plan_summary.h"
+
+namespace refleet::detail {
+
+/// The recomputed ops by kind, the dearest first, and what is tiled. Empty if there is neither.
+std::string describe_recomputation(const PlanSummary& summary);
+
+/// What is live at the peak, the largest first.
+std::string describe_peak(const PlanSummary& summary);
+
+}  // namespace refleet::detail
