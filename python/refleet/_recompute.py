@@ -65,7 +65,7 @@ class Region:
 
     def replay(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         for index, kind, attributes in self._dressings:
-            # as_subclass() would add a node, and a reentrant replay must have the first run's graph.
+            # as_subclass() would add a node, which the first run's graph lacks.
             inputs[index].__class__ = kind
             vars(inputs[index]).update(attributes | vars(inputs[index]))
         args, kwargs = _trees.fill(self._template, inputs) if self._template else (inputs, {})
