@@ -8,6 +8,7 @@ from typing import Any
 
 import curves
 import planner
+import pretrained
 import strategies
 from tables import (
     DEFAULT_MALLOC,
@@ -107,7 +108,9 @@ def main() -> None:
     tables = ("curves", "scopes", "planner", "resident", "start-up", "by-hand", *strategies.TABLES)
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=curves.TARGETS, default=WORKLOADS)
-    parser.add_argument("--tables", nargs="+", choices=("budgets", *tables), default=tables)
+    parser.add_argument(
+        "--tables", nargs="+", choices=("budgets", "pretrained", *tables), default=tables
+    )
     parser.add_argument("--peers", nargs="+", choices=curves.PEERS, default=list(curves.PEERS))
     parser.add_argument("--rounds", type=int, default=21, help="timed steps of each way")
     parser.add_argument("--budget", type=int, metavar="MIB", help="default: checkpointing's peak")
@@ -138,6 +141,9 @@ def main() -> None:
         header("memory_budget", "Ample", "Half the blocks", "Ours", "Every block", "Ours")
         for name in options.workloads:
             compare_scopes(name, options.rounds)
+    if "pretrained" in options.tables:
+        pretrained.show_steps(options.rounds)
+        pretrained.show_largest_batches()
     if "planner" in options.tables:
         if options.graphs:
             planner.show_gaps(options.graphs)

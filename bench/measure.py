@@ -77,16 +77,18 @@ def peak(name: str, way: str) -> dict[str, int]:
 
 
 def first_peak(name: str, way: str) -> dict[str, int | None]:
-    """One step's peak, by the allocator's count. Nothing if refleet finds no plan."""
+    """The allocator's peak over a first step, compiling included. Nothing if no plan fits."""
     runner = Runner(name, way)
     if runner.compiled is None:
         return {"peak": _allocator_peak(runner)}
     try:
-        runner.step()
+        runner.compiled.prepare(*runner.workload.batch(0))
     except refleet.BudgetError:
         return {"peak": None}
     report = runner.compiled.report()
-    return {"peak": max(report.measured_peak_bytes, report.capture_peak_bytes)}
+    if report.capture_peak_bytes <= (report.budget_bytes or 0):
+        runner.step()
+    return {"peak": max(runner.compiled.report().measured_peak_bytes, report.capture_peak_bytes)}
 
 
 def _allocator_peak(runner: Runner) -> int:

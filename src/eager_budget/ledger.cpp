@@ -32,6 +32,16 @@ std::size_t fingerprint_of(const c10::Storage& storage) {
       {static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()});
 }
 
+/// Memory that cannot be resized is shared, as with NumPy.
+bool may_change_unannounced(const c10::Storage& storage) {
+  return !storage.resizable() || !tripwires_are_announced();
+}
+
+/// A device's own memory would have to travel to the host at every step.
+bool is_worth_a_fingerprint(const c10::Storage& storage) {
+  return !storage.resizable() || (!tripwires_are_announced() && storage.device().is_cpu());
+}
+
 std::uint32_t version_of(const Slot& slot) {
   return slot.counter.enabled() ? slot.counter.current_version() : 0;
 }
@@ -75,8 +85,7 @@ Slot& Ledger::add(const at::Tensor& tensor) {
 Slot& Ledger::add_found(const at::Tensor& tensor) {
   Slot& slot = add(tensor);
   slot.is_trainable = tensor.requires_grad();
-  // Memory that cannot be resized is shared, as with NumPy.
-  slot.is_exposed = !slot.is_trainable && !tensor.storage().resizable() &&
+  slot.is_exposed = !slot.is_trainable && may_change_unannounced(tensor.storage()) &&
                     tensor.storage().nbytes() <= kLargestCopiedBytes;
   return slot;
 }
@@ -119,7 +128,7 @@ void Ledger::add_recipe(plan::NodeId call, Recipe recipe) {
     } else if (version.slot != nullptr) {
       Slot& slot = *version.slot;
       update_hold(slot);
-      if (!slot.fingerprint && !slot.is_trainable && !slot.held.resizable()) {
+      if (!slot.fingerprint && !slot.is_trainable && is_worth_a_fingerprint(slot.held)) {
         slot.fingerprint = fingerprint_of(slot.held);
       }
       slot.is_verified = false;
@@ -397,6 +406,11 @@ void Ledger::pause() {
     slot.is_verified = false;
     if (slot.held) {
       arm(slot);
+    }
+    // With no word of an access, it must be taken for one.
+    if (slot.held && slot.state == State::kFound && !tripwires_are_announced() &&
+        (slot.held.nbytes() <= kLargestCopiedBytes || is_worth_a_fingerprint(slot.held))) {
+      before_raw_access(slot);
     }
   }
 }

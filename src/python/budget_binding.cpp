@@ -8,6 +8,7 @@
 #include "python/bindings.h"
 #include "python/held.h"
 #include "python/python_front_end.h"
+#include "runtime/tripwire.h"
 
 namespace py = pybind11;
 
@@ -37,6 +38,7 @@ class PythonBudget final : public PythonFrontEnd<detail::FrontEnd> {
 }  // namespace
 
 void bind_budget(py::module_& module) {
+  module.def("tripwires_are_announced", &detail::tripwires_are_announced);
   py::class_<PythonBudget>(module, "BudgetCore")
       .def(py::init<std::string, py::object>())
       .def("enter", &PythonBudget::enter)

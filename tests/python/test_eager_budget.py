@@ -161,7 +161,12 @@ def test_awkward_code_equals_plain(name):
             x = model[first + 1 : first + 8](AWKWARD[name](model[first](x)))
         return squared(model[20:], x)
 
-    assert all(report.recomputed_ops > 0 for report in twins_of(loss_fn, "min", steps=2).train())
+    twins = twins_of(loss_fn, "min", steps=2)
+    if name == "workspace" and not fleet._native.tripwires_are_announced():
+        with pytest.raises(RuntimeError, match="with no op"):
+            twins.train()
+    else:
+        assert all(report.recomputed_ops > 0 for report in twins.train())
 
 
 def test_a_custom_op_runs_once_even_if_it_is_defined_inside_the_scope():

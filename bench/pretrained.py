@@ -1,0 +1,58 @@
+"""Pretrained GPT-2 on rows of 1,024 tokens, beside transformers' gradient checkpointing."""
+
+import statistics
+
+from tables import KEEPING_MALLOC, MIB, header, measure, paired_ratio, row
+
+NAME = "pretrained-gpt2"
+LIMIT = 4 << 30
+# A step on this many rows takes minutes on a CPU.
+MOST_ROWS = 32
+# Each way, with the batch that its search starts from.
+SEARCHES = {
+    "Plain": ("eager", 1),
+    "Checkpointing": ("transformers", 6),
+    "exact=True": (str(LIMIT), 6),
+    "exact=False": (f"inexact={LIMIT}", MOST_ROWS),
+}
+
+
+def _peak(way: str, rows: int = 1) -> int | None:
+    found: int | None = measure(KEEPING_MALLOC, "first_peak", f"{NAME}*{rows}", way)["peak"]
+    return found
+
+
+def show_steps(rounds: int) -> None:
+    """On one row. refleet's budget is checkpointing's peak."""
+    peaks = {way: _peak(way) or 0 for way in ("eager", "transformers")}
+    ways = [*peaks, str(peaks["transformers"]), f"inexact={peaks['transformers']}"]
+    found = measure(KEEPING_MALLOC, "times", NAME, rounds, *ways)
+    peaks |= {way: report["peak"] for way, report in found["reports"].items()}
+    plain, *others = (found["seconds"][way] for way in ways)
+    header("GPT-2, 1,024 tokens", *SEARCHES)
+    row("Peak", *(f"{peaks[way] / MIB:.0f} MiB" for way in ways))
+    row(
+        "Time", f"{statistics.median(plain):.1f} s", *(paired_ratio(each, plain) for each in others)
+    )
+
+
+def _largest_batch(way: str, rows: int) -> str:
+    fitting: dict[int, int] = {}
+    too_many = MOST_ROWS + 1
+    while 0 < rows < too_many and rows not in fitting:
+        if (peak := _peak(way, rows)) is not None and peak <= LIMIT:
+            fitting[rows] = peak
+            rows += 1
+        else:
+            too_many = rows
+            rows -= 1
+    if not fitting:
+        return "none"
+    best = max(fitting)
+    return f"{best}{' or more' if best == MOST_ROWS else ''}, in {fitting[best] / MIB:.0f} MiB"
+
+
+def show_largest_batches() -> None:
+    header("Way", "Largest batch in 4 GiB")
+    for name, (way, start) in SEARCHES.items():
+        row(name, _largest_batch(way, start))
