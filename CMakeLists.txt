@@ -66,6 +66,8 @@ refleet_sources(library_sources io kernels runtime program recompute comm
 add_library(refleet SHARED ${library_sources} $<TARGET_OBJECTS:refleet_plan>)
 add_library(refleet::refleet ALIAS refleet)
 target_include_directories(refleet PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
+# torch's RecordFunction has other members without NDEBUG, and torch is built with it.
+target_compile_options(refleet PRIVATE $<$<NOT:$<CONFIG:Release>>:-DNDEBUG>)
 target_compile_features(refleet PUBLIC cxx_std_20)
 target_link_libraries(refleet PUBLIC torch PRIVATE OpenMP::OpenMP_CXX)
 target_precompile_headers(refleet PRIVATE
