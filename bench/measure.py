@@ -1,6 +1,5 @@
 """One measurement, in a process of its own. Prints its result as JSON."""
 
-import itertools
 import json
 import re
 import statistics
@@ -14,6 +13,7 @@ import torch
 
 import refleet
 import workloads
+from allocations import allocator_peak
 from ways import BY_HAND, InScope, make_step
 
 # Two capture, and the third fills the arena.
@@ -80,7 +80,7 @@ def first_peak(name: str, way: str) -> dict[str, int | None]:
     """The allocator's peak over a first step, compiling included. Nothing if no plan fits."""
     runner = Runner(name, way)
     if runner.compiled is None:
-        return {"peak": _allocator_peak(runner)}
+        return {"peak": allocator_peak(runner.step)}
     try:
         runner.compiled.prepare(*runner.workload.batch(0))
     except refleet.BudgetError:
@@ -89,15 +89,6 @@ def first_peak(name: str, way: str) -> dict[str, int | None]:
     if report.capture_peak_bytes <= (report.budget_bytes or 0):
         runner.step()
     return {"peak": max(runner.compiled.report().measured_peak_bytes, report.capture_peak_bytes)}
-
-
-def _allocator_peak(runner: Runner) -> int:
-    with torch.profiler.profile(profile_memory=True) as profile:
-        runner.step()
-    results: Any = profile.profiler
-    events = [event for event in results.kineto_results.events() if event.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    return int(max(itertools.accumulate(event.nbytes() for event in events)))
 
 
 def times(name: str, rounds: str, *ways: str) -> dict[str, object]:

@@ -5,7 +5,6 @@ import re
 
 import pytest
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 import refleet as fleet
 
@@ -108,22 +107,6 @@ class Twins:
                 return
             self.update()
         pytest.fail(f"not refused within {steps} steps")
-
-
-def allocator_peak(action):
-    return allocator_bytes(action)[0]
-
-
-def allocator_bytes(action):
-    """The most bytes live during `action`, and those it leaves, by torch's own profiler."""
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
-        action()
-    events = [e for e in run.profiler.kineto_results.events() if e.name() == "[memory]"]
-    live = peak = 0
-    for event in sorted(events, key=lambda e: e.start_ns()):
-        live += event.nbytes()
-        peak = max(peak, live)
-    return peak, live
 
 
 def mlp(width=32, depth=3, dropout=0.2):

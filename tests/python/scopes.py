@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 import refleet as fleet
-from harness import allocator_peak, assert_same, state_of
+from allocations import allocator_peak
+from harness import assert_same, state_of
 
 
 def seed_all(seed):

@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 
 import refleet as fleet
-from harness import Twins, allocator_peak, assert_same, mlp, rows, squared
+from allocations import allocator_peak
+from harness import Twins, assert_same, mlp, rows, squared
 
 MIB = 1 << 20
 

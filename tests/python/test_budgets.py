@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import refleet as fleet
-from harness import Twins, allocator_peak, assert_same, mlp, rows, squared, state_of
+from allocations import allocator_peak
+from harness import Twins, assert_same, mlp, rows, squared, state_of
 
 
 def deep():

@@ -11,7 +11,8 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 from torch.testing import assert_close
 
 import refleet as fleet
-from harness import allocator_peak, assert_same, mlp, rows, squared, state_of
+from allocations import allocator_peak
+from harness import assert_same, mlp, rows, squared, state_of
 from ranks import on_ranks, process_group
 from training import (
     Vector,

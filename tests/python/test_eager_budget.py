@@ -14,7 +14,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import refleet as fleet
-from harness import allocator_bytes, allocator_peak, assert_same, mlp, rows, squared, state_of
+from allocations import allocator_bytes, allocator_peak
+from harness import assert_same, mlp, rows, squared, state_of
 from scopes import ScopeTwins, train_step
 from test_random_programs import SIDE, RandomProgram, run
 

@@ -10,7 +10,8 @@ from torch import nn
 from torch.nn.utils import rnn
 
 import refleet as fleet
-from harness import allocator_peak, assert_same, mlp, rows, squared, state_of
+from allocations import allocator_peak
+from harness import assert_same, mlp, rows, squared, state_of
 from ranks import on_ranks, process_group
 from scopes import ScopeTwins, train_step
 from test_architectures import ARCHITECTURES, DECODER, SEQ2SEQ, TEXT, VOCABULARY, loss

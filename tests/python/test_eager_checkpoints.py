@@ -11,16 +11,8 @@ import torch
 import transformers
 
 import refleet as fleet
-from harness import (
-    Twins,
-    allocator_bytes,
-    allocator_peak,
-    assert_same,
-    mlp,
-    rows,
-    squared,
-    state_of,
-)
+from allocations import allocator_bytes, allocator_peak
+from harness import Twins, assert_same, mlp, rows, squared, state_of
 from refleet import _eager_checkpoints, _native
 from regions import assert_equals_plain
 

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import refleet as fleet
-from harness import allocator_peak, assert_same, mlp, rows, squared, state_of
+from allocations import allocator_peak
+from harness import assert_same, mlp, rows, squared, state_of
 from ranks import on_ranks
 from scopes import seed_all
 from test_refusals import REFUSED_AT_ONCE

@@ -14,7 +14,8 @@ import pytest
 import torch
 
 import refleet as fleet
-from harness import Twins, allocator_bytes, assert_same, mlp, rows, squared, state_of
+from allocations import allocator_bytes
+from harness import Twins, assert_same, mlp, rows, squared, state_of
 
 
 def resident_bytes():

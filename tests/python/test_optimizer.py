@@ -11,7 +11,8 @@ import torch
 from torch.testing import assert_close
 
 import refleet as fleet
-from harness import allocator_peak, assert_same, mlp, rows, squared, state_of
+from allocations import allocator_peak
+from harness import assert_same, mlp, rows, squared, state_of
 from training import (
     Vector,
     assert_close_weights,

@@ -14,7 +14,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import refleet as fleet
-from harness import allocator_bytes, allocator_peak, mlp, rows
+from allocations import allocator_bytes, allocator_peak
+from harness import mlp, rows
 from regions import assert_equals_plain, directly
 
 

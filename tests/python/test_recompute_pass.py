@@ -12,7 +12,8 @@ from torch import nn
 from transformers.models.llama.modeling_llama import eager_attention_forward
 
 import refleet as fleet
-from harness import Twins, allocator_peak, assert_same, mlp, rows, squared
+from allocations import allocator_peak
+from harness import Twins, assert_same, mlp, rows, squared
 
 LAYERS = 4
 # Core attention: copies of q, k and v, q k, the scale, the mask, softmax, and dropout's four ops.

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import refleet as fleet
-from harness import Twins, allocator_peak, mlp, rows, squared
+from allocations import allocator_peak
+from harness import Twins, mlp, rows, squared
 
 
 def weighted(*shape):

@@ -10,7 +10,8 @@ import transformers as hf
 from torch import nn
 
 import refleet as fleet
-from harness import allocator_peak, assert_same, random_state, set_random_state, squared, state_of
+from allocations import allocator_peak
+from harness import assert_same, random_state, set_random_state, squared, state_of
 from test_architectures import ARCHITECTURES, loss
 from test_rewrites import convolutions
 

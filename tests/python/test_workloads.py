@@ -11,7 +11,8 @@ import torch
 import measure
 import refleet as fleet
 import workloads
-from harness import allocator_peak, assert_same, state_of
+from allocations import allocator_peak
+from harness import assert_same, state_of
 from test_tiling import in_float64
 
 MIB = 1 << 20
