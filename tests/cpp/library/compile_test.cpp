@@ -29,9 +29,11 @@ TEST_P(AtEachBudget, EqualsPlainAndKeepsItsPeak) {
   Twins twins(squared, {.memory_budget = GetParam()});
   twins.train();
   const Report report = twins.step.report();
-  // Packed masks alone may meet a budget in between.
-  if (!report.budget_bytes) {
-    EXPECT_EQ(report.recomputed_ops == 0, std::string(GetParam()) == "none");
+  // Packed masks alone may meet 60%, and timings decide how far "min" goes beyond them.
+  if (std::string(GetParam()) == "none") {
+    EXPECT_EQ(report.recomputed_ops, 0);
+  } else {
+    EXPECT_LT(report.peak_bytes, 0.8 * report.plain_peak_bytes);
   }
   EXPECT_LT(report.capture_peak_bytes, report.plain_peak_bytes / 2);
   const at::Tensor x = rows();
@@ -39,6 +41,14 @@ TEST_P(AtEachBudget, EqualsPlainAndKeepsItsPeak) {
             report.budget_bytes.value_or(report.peak_bytes));
   EXPECT_NEAR(Counter::peak_of([&] { squared(twins.plain, x).backward(); }),
               report.plain_peak_bytes, 0.02 * report.plain_peak_bytes);
+}
+
+TEST(Compile, RecomputesUnderATightBudget) {
+  Twins twins(squared, {.memory_budget = "35%"});
+  twins.train();
+  const Report report = twins.step.report();
+  EXPECT_GT(report.recomputed_ops, 0);
+  EXPECT_LE(report.measured_peak_bytes, report.budget_bytes.value_or(0));
 }
 
 TEST_P(AtEachBudget, FollowsCustomFunctionsViewsAndHostConstants) {
