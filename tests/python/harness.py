@@ -1,8 +1,10 @@
 """Runs a compiled step beside plain PyTorch and compares all that a step changes."""
 
 import copy
+import random
 import re
 
+import numpy as np
 import pytest
 import torch
 
@@ -26,6 +28,11 @@ def assert_same(actual, expected, what="result"):
             assert_same(*pair, f"{what}[{index}]")
     else:
         assert actual == expected, what
+
+
+def seed_all(seed):
+    for seed_one in (torch.manual_seed, np.random.seed, random.seed):
+        seed_one(seed)
 
 
 def random_state():

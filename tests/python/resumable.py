@@ -10,8 +10,7 @@ import torch
 from torch import nn
 
 import refleet as fleet
-from harness import state_of
-from scopes import seed_all
+from harness import seed_all, state_of
 from training import optimize
 
 WIDTH = 128

@@ -1,18 +1,10 @@
 """Runs a step under memory_budget() beside plain PyTorch, and compares all that it changes."""
 
-import random
-
-import numpy as np
 import torch
 
 import refleet as fleet
 from allocations import allocator_peak
-from harness import assert_same, state_of
-
-
-def seed_all(seed):
-    for seed_one in (torch.manual_seed, np.random.seed, random.seed):
-        seed_one(seed)
+from harness import assert_same, seed_all, state_of
 
 
 def train_step(loss_fn):

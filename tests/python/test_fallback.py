@@ -9,9 +9,8 @@ import torch
 
 import refleet as fleet
 from allocations import allocator_peak
-from harness import assert_same, mlp, rows, squared, state_of
+from harness import assert_same, mlp, rows, seed_all, squared, state_of
 from ranks import on_ranks
-from scopes import seed_all
 from test_refusals import REFUSED_AT_ONCE
 from training import optimize
 
