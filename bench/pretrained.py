@@ -2,7 +2,7 @@
 
 import statistics
 
-from tables import KEEPING_MALLOC, MIB, header, measure, paired_ratio, row
+from tables import DEFAULT_MALLOC, KEEPING_MALLOC, MIB, header, measure, paired_ratio, row
 
 NAME = "pretrained-gpt2"
 LIMIT = 4 << 30
@@ -18,7 +18,8 @@ SEARCHES = {
 
 
 def _peak(way: str, rows: int = 1) -> int | None:
-    found: int | None = measure(KEEPING_MALLOC, "first_peak", f"{NAME}*{rows}", way)["peak"]
+    # A heap that returns nothing would grow by fragmentation past what a machine has.
+    found: int | None = measure(DEFAULT_MALLOC, "first_peak", f"{NAME}*{rows}", way)["peak"]
     return found
 
 
