@@ -1,6 +1,7 @@
 """The benchmark's models: transformers' classes with random weights, in training mode."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +12,6 @@ Batch = tuple[torch.Tensor, ...]
 
 VOCABULARY = 8192
 LABELS = 100
-# On an accelerator the CPU's batches would time little but the launching of kernels.
-DEVICE_BATCH_FACTOR = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +37,7 @@ def _language_model(model: Any, blocks: torch.nn.ModuleList) -> Workload:
         return model(input_ids=tokens, labels=tokens, use_cache=False).loss
 
     def make_batch(generator: torch.Generator, samples: int, length: int) -> Batch:
-        return (torch.randint(VOCABULARY, (samples, length), generator=generator),)
+        return (torch.randint(model.config.vocab_size, (samples, length), generator=generator),)
 
     return Workload(model, list(blocks), loss, make_batch, 4, 512)
 
@@ -84,18 +83,83 @@ def _bert(library: Any) -> Workload:
     return _language_model(model, model.bert.encoder.layer)
 
 
-def _resnet50(library: Any) -> Workload:
-    model = library.ResNetForImageClassification(library.ResNetConfig(num_labels=LABELS))
-
+def _classifier(model: Any, blocks: list[torch.nn.Module], layout: torch.memory_format) -> Workload:
     def loss(images: torch.Tensor, labels: torch.Tensor) -> Any:
         return model(pixel_values=images, labels=labels).loss
 
     def make_batch(generator: torch.Generator, samples: int, side: int) -> Batch:
         images = torch.randn(samples, 3, side, side, generator=generator)
-        return images, torch.randint(LABELS, (samples,), generator=generator)
+        labels = torch.randint(model.config.num_labels, (samples,), generator=generator)
+        return images.contiguous(memory_format=layout), labels
 
-    blocks = [layer for stage in model.resnet.encoder.stages for layer in stage.layers]
     return Workload(model, blocks, loss, make_batch, 16, 128)
+
+
+def _resnet(library: Any, layout: torch.memory_format, **settings: object) -> Workload:
+    model = library.ResNetForImageClassification(library.ResNetConfig(**settings))
+    blocks = [layer for stage in model.resnet.encoder.stages for layer in stage.layers]
+    return _classifier(model.to(memory_format=layout), blocks, layout)
+
+
+def _resnet50(library: Any) -> Workload:
+    return _resnet(library, torch.contiguous_format, num_labels=LABELS)
+
+
+def _under_autocast(workload: Workload) -> Workload:
+    inner = workload.loss
+
+    def loss(*batch: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(batch[0].device.type, torch.bfloat16):
+            return inner(*batch)
+
+    return dataclasses.replace(workload, loss=loss)
+
+
+_LLAMA_1B = {
+    "num_hidden_layers": 16,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128_256,
+    "tie_word_embeddings": True,
+}
+_LLAMA_8B = _LLAMA_1B | {
+    "num_hidden_layers": 32,
+    "hidden_size": 4096,
+    "intermediate_size": 14_336,
+    "tie_word_embeddings": False,
+}
+_SMALL_ENCODER = {"num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 4}
+_SMALL_LLAMA = _SMALL_ENCODER | {
+    "intermediate_size": 128,
+    "num_key_value_heads": 2,
+    "vocab_size": 1024,
+}
+
+
+def _bfloat16_llama(settings: dict[str, int], library: Any, small: bool) -> Workload:
+    config = library.LlamaConfig(**settings | (_SMALL_LLAMA if small else {}))
+    model = library.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    return _language_model(model, model.model.layers)
+
+
+def _gpt2_124m(library: Any, small: bool) -> Workload:
+    settings = {"n_layer": 2, "n_embd": 64, "n_head": 4, "vocab_size": 1021} if small else {}
+    model = library.GPT2LMHeadModel(library.GPT2Config(**settings))
+    return _under_autocast(_language_model(model, model.transformer.h))
+
+
+def _vit(library: Any, small: bool) -> Workload:
+    settings = _SMALL_ENCODER | {"intermediate_size": 128, "image_size": 64} if small else {}
+    model = library.ViTForImageClassification(library.ViTConfig(num_labels=1000, **settings))
+    blocks = [module for module in model.modules() if type(module).__name__ == "ViTLayer"]
+    return _under_autocast(_classifier(model, blocks, torch.contiguous_format))
+
+
+def _resnet50_224(library: Any, small: bool) -> Workload:
+    settings = {"embedding_size": 8, "hidden_sizes": [32, 64], "depths": [2, 2]} if small else {}
+    return _under_autocast(_resnet(library, torch.channels_last, num_labels=1000, **settings))
 
 
 _BUILDERS = {"llama": _llama, "gpt2": _gpt2, "resnet50": _resnet50}
@@ -103,14 +167,39 @@ NAMES = tuple(_BUILDERS)
 # Nothing was tuned on these.
 _BUILDERS |= {"llama-4096": _long_llama, "bert": _bert, "pretrained-gpt2": _pretrained_gpt2}
 
+_Size = tuple[int, int]
+# The builder, the samples and their length, and those of a rehearsal.
+_FOR_GPUS: dict[str, tuple[Callable[[Any, bool], Workload], _Size, _Size]] = {
+    "llama-1b": (functools.partial(_bfloat16_llama, _LLAMA_1B), (4, 2048), (4, 128)),
+    "llama-1b-32k": (functools.partial(_bfloat16_llama, _LLAMA_1B), (1, 32_768), (1, 512)),
+    "llama-8b": (functools.partial(_bfloat16_llama, _LLAMA_8B), (1, 4096), (1, 256)),
+    "gpt2-124m": (_gpt2_124m, (16, 1024), (4, 64)),
+    "gpt2-124m-short": (_gpt2_124m, (4, 128), (2, 16)),
+    "vit": (_vit, (128, 224), (16, 64)),
+    "resnet50-224": (_resnet50_224, (256, 224), (8, 64)),
+}
+GPU_NAMES = tuple(_FOR_GPUS)
 
-def build(name: str, device: str = "cpu") -> Workload:
-    """The same weights at every call. A name that ends in "*N" has N times the samples."""
+
+def build(name: str, device: str = "cpu", small: bool = False) -> Workload:
+    """The same weights at every call. A name that ends in "*N" has N times the samples.
+
+    `small` shrinks one of GPU_NAMES, for a rehearsal.
+    """
     name, _, times = name.partition("*")
     library: Any = transformers
     library.logging.set_verbosity_error()
     torch.manual_seed(0)
-    workload = _BUILDERS[name](library)
+    if name in _FOR_GPUS:
+        builder, full_size, small_size = _FOR_GPUS[name]
+        # Drawing a billion weights on the host would take longer than all that is measured.
+        with torch.device(device):
+            workload = builder(library, small)
+        samples, length = small_size if small else full_size
+    else:
+        workload = _BUILDERS[name](library)
+        samples, length = workload.samples, workload.length
     workload.model.to(device).train()
-    factor = int(times or 1) * (1 if device == "cpu" else DEVICE_BATCH_FACTOR)
-    return dataclasses.replace(workload, samples=workload.samples * factor, device=device)
+    return dataclasses.replace(
+        workload, samples=samples * int(times or 1), length=length, device=device
+    )
