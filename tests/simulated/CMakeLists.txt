@@ -1,0 +1,14 @@
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_library(simulated_device SHARED ${sources})
+target_include_directories(simulated_device PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/tests)
+target_link_libraries(simulated_device PRIVATE refleet ${CMAKE_DL_LIBS})
+# The arithmetic is in torch's kernels, and optimising torch's templates takes long.
+target_compile_options(simulated_device PRIVATE -O0 -DNDEBUG -fvisibility-inlines-hidden)
+target_precompile_headers(simulated_device PRIVATE
+  <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h> <torch/library.h>)
+
+# Beside the package in build/python, so that `import simulated_device` works wherever refleet does.
+set(package ${PROJECT_BINARY_DIR}/python/simulated_device)
+set_target_properties(simulated_device PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
+file(MAKE_DIRECTORY ${package})
+file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/simulated_device.py ${package}/__init__.py SYMBOLIC)
