@@ -6,6 +6,8 @@ target_link_libraries(simulated_device PRIVATE refleet ${CMAKE_DL_LIBS})
 target_compile_options(simulated_device PRIVATE -O0 -DNDEBUG -fvisibility-inlines-hidden)
 target_precompile_headers(simulated_device PRIVATE
   <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h> <torch/library.h>)
+# `./dev bench counts` runs on it.
+add_dependencies(refleet_programs simulated_device)
 
 # Beside the package in build/python, so that `import simulated_device` works wherever refleet does.
 set(package ${PROJECT_BINARY_DIR}/python/simulated_device)

@@ -59,6 +59,11 @@ def capacity(size: int) -> Iterator[None]:
         _library.sim_exchange_capacity(ctypes.c_int64(usual))
 
 
+def add_backend(group: torch.distributed.ProcessGroup) -> None:
+    """Lets a Gloo group sum, gather and broadcast this device's tensors."""
+    torch.ops.sim.add_backend(group.boxed())  # type: ignore[attr-defined]
+
+
 def manual_seed_all(seed: int) -> None:
     _library.sim_set_generator(ctypes.c_uint64(seed), ctypes.c_uint64(0))
 
