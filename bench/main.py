@@ -1,12 +1,15 @@
-"""Measures refleet beside PyTorch. See docs/benchmarks.md."""
+"""Measures refleet beside PyTorch: see docs/benchmarks.md. `counts --help` is for GPUs' sizes."""
 
 import argparse
 import functools
+import importlib
 import statistics
+import sys
 from pathlib import Path
 from typing import Any
 
 import curves
+import gpu
 import planner
 import pretrained
 import strategies
@@ -23,7 +26,7 @@ from tables import (
 
 WORKLOADS = ("llama", "gpt2", "resnet50")
 MODES = ("", "-reentrant")
-SPEED_HEADER = ("Peak, time", "Eager", "Checkpoint on every block", "refleet", "exact=False")
+ON_DEVICES = {"llama": "llama-1b", "gpt2": "gpt2-124m", "resnet50": "resnet50-224"}
 
 
 @functools.cache
@@ -33,18 +36,6 @@ def peaks(name: str, way: str) -> Any:
 
 def resident_peak(name: str, way: str) -> int:
     return int(peaks(name, way)["resident"])
-
-
-def compare_speed_on_device(name: str, device: str, budget_mib: int | None, rounds: int) -> None:
-    budget = [budget_mib * MIB] if budget_mib else []
-    result = measure(DEFAULT_MALLOC, "on_device", name, device, rounds, *budget)
-    seconds, cells = result["seconds"], []
-    for way, peak in result["peaks"].items():
-        time = paired_ratio(seconds[way], seconds["eager"])
-        if way == "eager":
-            time = f"{statistics.median(seconds[way]) * 1e3:.1f} ms"
-        cells.append(f"{peak / MIB:.0f} MiB, {time}")
-    row(name, *cells)
 
 
 def compare_scopes(name: str, rounds: int) -> None:
@@ -104,7 +95,21 @@ def show_start_up(name: str, budget: str) -> None:
     row(name, *cells)
 
 
+def compare_on_device(options: argparse.Namespace) -> int:
+    """The same models at a GPU's sizes, beside eager and checkpointing."""
+    budget = f"{options.budget}MiB" if options.budget else "checkpoint"
+    return gpu.main(
+        [
+            *(ON_DEVICES[name] for name in options.workloads),
+            *("--ways", "checkpoint", f"exact={budget}", f"inexact={budget}"),
+            *("--device", options.device, "--rounds", str(options.rounds)),
+        ]
+    )
+
+
 def main() -> None:
+    if sys.argv[1:2] == ["counts"]:
+        sys.exit(importlib.import_module("counts").main(sys.argv[2:]))
     tables = ("curves", "scopes", "planner", "resident", "start-up", "by-hand", *strategies.TABLES)
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=curves.TARGETS, default=WORKLOADS)
@@ -114,7 +119,7 @@ def main() -> None:
     parser.add_argument("--peers", nargs="+", choices=curves.PEERS, default=list(curves.PEERS))
     parser.add_argument("--rounds", type=int, default=21, help="timed steps of each way")
     parser.add_argument("--budget", type=int, metavar="MIB", help="default: checkpointing's peak")
-    parser.add_argument("--device", default="cpu", help="others than cpu have one table only")
+    parser.add_argument("--device", default="cpu", help="others than cpu run ./dev gpu's tables")
     parser.add_argument("--picture", type=Path, default="curves.png", help="where the curves go")
     parser.add_argument("--graphs", type=Path, metavar="FOLDER", help="graph files for the planner")
     options = parser.parse_args()
@@ -122,11 +127,10 @@ def main() -> None:
         parser.error("a 95% interval needs at least 6 rounds")
     if options.device != "cpu":
         if options.tables != tables:
-            parser.error("a device has one table only; leave --tables out")
-        header(*SPEED_HEADER)
-        for name in options.workloads:
-            compare_speed_on_device(name, options.device, options.budget, options.rounds)
-        return
+            parser.error("a device has its own tables; leave --tables out")
+        if not ON_DEVICES.keys() >= set(options.workloads):
+            parser.error(f"a device's workloads are {', '.join(ON_DEVICES)}")
+        sys.exit(compare_on_device(options))
 
     budgets = {
         name: str(options.budget * MIB if options.budget else resident_peak(name, "checkpoint"))

@@ -34,8 +34,8 @@ def _reset_high_water_mark() -> None:
 class Runner:
     """A workload, trained in one of make_step's ways."""
 
-    def __init__(self, name: str, way: str, device: str = "cpu") -> None:
-        self.workload = workloads.build(name, device)
+    def __init__(self, name: str, way: str) -> None:
+        self.workload = workloads.build(name)
         self._batches = [self.workload.batch(seed) for seed in range(2)]
         self._steps_taken = 0
         self._step = make_step(self.workload, way)
@@ -46,16 +46,11 @@ class Runner:
         """Returns the seconds taken. It starts, and ends, with no gradients."""
         self._steps_taken += 1
         batch = batch or self._batches[self._steps_taken % 2]
-        start = self._clock()
+        start = time.perf_counter()
         self._step(*batch)
-        seconds = self._clock() - start
+        seconds = time.perf_counter() - start
         self.workload.model.zero_grad()
         return seconds
-
-    def _clock(self) -> float:
-        if self.workload.device != "cpu":
-            torch.accelerator.synchronize(self.workload.device)
-        return time.perf_counter()
 
 
 def peak(name: str, way: str) -> dict[str, int]:
@@ -121,29 +116,6 @@ def _interleave(runners: list[tuple[str, Runner]], rounds: int) -> dict[str, lis
     return seconds
 
 
-def _device_peak(runner: Runner) -> int:
-    """The most that one warm step asks of the device's allocator."""
-    device = runner.workload.device
-    backend = torch.get_device_module(torch.device(device))
-    for _ in range(WARM_STEPS):
-        runner.step()
-    backend.reset_peak_memory_stats(device)
-    base = backend.memory_stats(device)["requested_bytes.all.current"]
-    runner.step()
-    return int(backend.memory_stats(device)["requested_bytes.all.peak"] - base)
-
-
-def on_device(name: str, device: str, rounds: str, budget: str = "") -> dict[str, object]:
-    """Peaks and times together, since the allocator's count needs no process of its own."""
-    runners = {way: Runner(name, way, device) for way in ("eager", "checkpoint")}
-    peaks = {way: _device_peak(runner) for way, runner in runners.items()}
-    for prefix in ("", "inexact="):
-        way = prefix + (budget or str(peaks["checkpoint"]))
-        runners[way] = Runner(name, way, device)
-        peaks[way] = _device_peak(runners[way])
-    return {"peaks": peaks, "seconds": _interleave(list(runners.items()), int(rounds))}
-
-
 def start_up(name: str, budget: str) -> dict[str, float]:
     """The first step's seconds, and how many plain steps a new length costs beyond its own."""
     compiled = Runner(name, budget)
@@ -192,7 +164,6 @@ if __name__ == "__main__":
         "peak": peak,
         "first_peak": first_peak,
         "times": times,
-        "on_device": on_device,
         "start_up": start_up,
         "region_costs": region_costs,
     }

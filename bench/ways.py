@@ -17,6 +17,9 @@ KEPT_BY_SELECTIVE = [
     torch.ops.aten.addmm.default,
     torch.ops.aten.convolution.default,
     torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default,
+    torch.ops.aten._scaled_dot_product_flash_attention.default,
+    torch.ops.aten._scaled_dot_product_efficient_attention.default,
+    torch.ops.aten._scaled_dot_product_cudnn_attention.default,
 ]
 
 BY_HAND: dict[str, Callable[..., Any]] = {
@@ -35,6 +38,15 @@ def _by_position(way: Callable[..., Any], block: Any, *args: Any, **kwargs: Any)
 def _wrap(blocks: list[torch.nn.Module], way: Callable[..., Any]) -> None:
     for block in blocks:
         block.forward = functools.partial(_by_position, way, block.forward)
+
+
+def checkpoint_blocks(blocks: list[torch.nn.Module]) -> None:
+    _wrap(blocks, BY_HAND["checkpoint"])
+
+
+def checkpoint_selectively(blocks: list[torch.nn.Module]) -> None:
+    contexts = functools.partial(checkpoint.create_selective_checkpoint_contexts, KEPT_BY_SELECTIVE)
+    _wrap(blocks, functools.partial(BY_HAND["checkpoint"], context_fn=contexts))
 
 
 def _in_micro_batches(workload: Workload, *batch: torch.Tensor) -> None:
@@ -60,12 +72,9 @@ def make_step(workload: Workload, way: str) -> Callable[..., object]:
     if kind in BY_HAND:
         _wrap(workload.blocks, BY_HAND[kind])
     elif kind == "half":
-        _wrap(workload.blocks[: len(workload.blocks) // 2], BY_HAND["checkpoint"])
+        checkpoint_blocks(workload.blocks[: len(workload.blocks) // 2])
     elif kind == "selective":
-        contexts = functools.partial(
-            checkpoint.create_selective_checkpoint_contexts, KEPT_BY_SELECTIVE
-        )
-        _wrap(workload.blocks, functools.partial(BY_HAND["checkpoint"], context_fn=contexts))
+        checkpoint_selectively(workload.blocks)
     elif kind == "transformers":
         model: Any = workload.model
         model.gradient_checkpointing_enable()

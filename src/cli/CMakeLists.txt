@@ -1,5 +1,14 @@
-find_package(CLI11 CONFIG REQUIRED)
-find_package(nlohmann_json CONFIG REQUIRED)
+# Both libraries are headers alone, so a copy of those serves where no package is installed.
+function(refleet_find_headers package header)
+  find_package(${package} CONFIG QUIET)
+  if(NOT ${package}_FOUND)
+    find_path(${package}_INCLUDE_DIR ${header} REQUIRED)
+    add_library(${package}::${package} INTERFACE IMPORTED)
+    target_include_directories(${package}::${package} INTERFACE ${${package}_INCLUDE_DIR})
+  endif()
+endfunction()
+refleet_find_headers(CLI11 CLI/CLI.hpp)
+refleet_find_headers(nlohmann_json nlohmann/json.hpp)
 
 # The default training text is compiled in, so that the program runs from any folder.
 file(READ ${PROJECT_SOURCE_DIR}/LICENSE default_text)
