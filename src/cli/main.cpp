@@ -19,6 +19,8 @@ int run(int argc, char** argv) {
   CLI::App* command = app.add_subcommand("train", "Train a byte-level GPT on a text file");
   command->add_option("--text", train.text, "The text to learn (default: this program's licence)")
       ->type_name("FILE");
+  command->add_option("--device", train.device,
+                      "cpu, cuda, cuda:1 and so on (default: a GPU if there is one)");
   command->add_option("--memory-budget", train.memory_budget,
                       "Bytes, a size (40MiB), a share of the plain peak, min, auto or none "
                       "(default: the strategy's, or 50%)");

@@ -1,5 +1,6 @@
 #include "cli/train_command.h"
 
+#include <c10/core/DeviceGuard.h>
 #include <c10/util/StringUtil.h>
 #include <refleet/refleet.h>
 #include <torch/utils.h>
@@ -15,6 +16,7 @@
 #include "cli/progress_bar.h"
 #include "cli/read_file.h"
 #include "cli/stop_request.h"
+#include "cli/train_device.h"
 #include "cli/train_optimizer.h"
 #include "io/draft_file.h"
 #include "io/sizes.h"
@@ -50,14 +52,25 @@ std::string load_text(const std::optional<std::string>& path) {
 
 using Batch = std::pair<at::Tensor, at::Tensor>;
 
+struct Corpus {
+  /// In host memory.
+  at::Tensor text;
+  /// Of a batch's rows.
+  std::int64_t length;
+  c10::Device device;
+};
+
 /// Stretches of the text, and the same one byte on.
-Batch cut_batch(const at::Tensor& text, const at::Tensor& starts, std::int64_t length) {
-  const at::Tensor rows = text.take(starts + at::arange(length + 1)).to(at::kLong);
+Batch cut_batch(const Corpus& corpus, const at::Tensor& starts) {
+  const std::int64_t length = corpus.length;
+  const at::Tensor rows =
+      corpus.text.take(starts + at::arange(length + 1)).to(corpus.device, at::kLong);
   return {rows.narrow(1, 0, length).contiguous(), rows.narrow(1, 1, length).contiguous()};
 }
 
-Batch draw_batch(const at::Tensor& text, std::int64_t length) {
-  return cut_batch(text, at::randint(text.size(0) - length, {kBatch, 1}, at::kLong), length);
+Batch draw_batch(const Corpus& corpus) {
+  return cut_batch(corpus,
+                   at::randint(corpus.text.size(0) - corpus.length, {kBatch, 1}, at::kLong));
 }
 
 at::Tensor loss_of(ByteGpt& model, const at::Tensor& inputs, const at::Tensor& targets) {
@@ -65,21 +78,21 @@ at::Tensor loss_of(ByteGpt& model, const at::Tensor& inputs, const at::Tensor& t
 }
 
 /// On evenly spaced stretches, so that runs can be compared.
-double evaluate(ByteGpt& model, const at::Tensor& text, std::int64_t length) {
+double evaluate(ByteGpt& model, const Corpus& corpus) {
   const at::Tensor starts = at::arange(kEvaluatedRows)
-                                .mul(text.size(0) - length)
+                                .mul(corpus.text.size(0) - corpus.length)
                                 .div(kEvaluatedRows, "floor")
                                 .view({-1, kBatch, 1});
   double sum = 0;
   for (const at::Tensor& some : starts.unbind()) {
-    const auto [inputs, targets] = cut_batch(text, some, length);
+    const auto [inputs, targets] = cut_batch(corpus, some);
     sum += loss_of(model, inputs, targets).item<double>();
   }
   return sum / static_cast<double>(starts.size(0));
 }
 
-std::string sample(ByteGpt& model, const at::Tensor& text, std::int64_t length) {
-  at::Tensor bytes = draw_batch(text, length).first[0];
+std::string sample(ByteGpt& model, const Corpus& corpus) {
+  at::Tensor bytes = draw_batch(corpus).first[0];
   std::string drawn;
   for (std::int64_t count = 0; count < kSampleBytes; ++count) {
     const at::Tensor logits = model.forward(bytes.unsqueeze(0))[0][-1];
@@ -98,9 +111,11 @@ Budget choose_budget(const TrainOptions& options, const DistributedStrategy& str
   return options.memory_budget.value_or(strategy_has_one ? "none" : "50%");
 }
 
-std::string describe_job(const Group& world, const DistributedOptimizer& optimizer) {
+std::string describe_job(const Group& world, c10::Device device,
+                         const DistributedOptimizer& optimizer) {
   const std::vector<std::string> applied = optimizer.applied();
   return (world.size() > 1 ? std::format("On each of {} ranks.\n", world.size()) : "") +
+         (device.is_cpu() ? "" : std::format("Device: {}.\n", device.str())) +
          (applied.empty() ? "" : std::format("Strategy: {}.\n", c10::Join(" > ", applied)));
 }
 
@@ -119,6 +134,14 @@ std::int64_t resume(const std::string& folder, ByteGpt& model, DistributedOptimi
   return steps.toInt();
 }
 
+Extra extra_of(std::int64_t steps, const ChosenStrategy& chosen) {
+  Extra extra{{kStepsKey, steps}};
+  if (chosen.adds_amp) {
+    extra[kAmpKey] = true;
+  }
+  return extra;
+}
+
 void require_writable(const std::filesystem::path& folder, const Group& world) {
   if (world.rank() == 0) {
     std::filesystem::create_directories(folder);
@@ -130,20 +153,22 @@ void require_writable(const std::filesystem::path& folder, const Group& world) {
 
 void train(const TrainOptions& options) {
   const Group world = init();
-  DistributedStrategy strategy;
-  if (options.strategy) {
-    strategy.load_from_prototxt(*options.strategy);
-  }
+  const c10::Device device = choose_device(options.device);
+  const c10::DeviceGuard on_device(device);
+  const ChosenStrategy chosen = choose_strategy(options, device);
+  const DistributedStrategy& strategy = chosen.strategy;
   const Budget budget = choose_budget(options, strategy);
   std::string bytes = load_text(options.text);
   const at::Tensor text = at::from_blob(bytes.data(), {std::ssize(bytes)}, at::kByte);
   const std::int64_t length = std::min(ByteGpt::kContext, text.size(0) - 1);
+  const Corpus corpus{.text = text, .length = length, .device = device};
   const int micro_batches = strategy.gradient_merge ? strategy.gradient_merge_configs.k_steps : 1;
   const bool reports = world.rank() == 0;
 
   // Each rank draws other batches, and all start from the weights of rank 0.
   at::manual_seed(options.seed + (kSeedsPerRank * world.rank()));
   ByteGpt model;
+  model.to(device);
   auto optimizer = distributed_optimizer(make_optimizer(model.parameters(), strategy, options),
                                          strategy, model, {.max_grad_norm = kMaxGradNorm});
   const double highest_rate = optimizer.defaults().get_lr();
@@ -151,7 +176,7 @@ void train(const TrainOptions& options) {
                           const at::Tensor& targets) { return loss_of(model, inputs, targets); },
                       model, {.memory_budget = budget, .optimizer = optimizer});
 
-  const auto [example_inputs, example_targets] = draw_batch(text, length);
+  const auto [example_inputs, example_targets] = draw_batch(corpus);
   std::int64_t done = options.resume ? resume(*options.resume, model, optimizer) : 0;
   if (options.save) {
     // Now, so that a folder that cannot be written does not cost the whole run.
@@ -162,7 +187,7 @@ void train(const TrainOptions& options) {
   if (reports) {
     std::cout << std::format("Training a GPT on {} of text, {} x {} bytes a step.\n{}\n",
                              format_bytes(text.size(0)), kBatch * micro_batches, length,
-                             describe_job(world, optimizer))
+                             describe_job(world, device, optimizer))
               << step.report() << '\n';
   }
 
@@ -173,7 +198,7 @@ void train(const TrainOptions& options) {
                                                  share_of_rate(++done, options.decay_steps));
     double loss = 0;
     for (int count = 0; count < micro_batches; ++count) {
-      const auto [inputs, targets] = draw_batch(text, length);
+      const auto [inputs, targets] = draw_batch(corpus);
       loss += step(inputs, targets).item<double>() / micro_batches;
       peak = std::max(peak, step.report().measured_peak_bytes);
     }
@@ -183,7 +208,7 @@ void train(const TrainOptions& options) {
   }
   // Before the ranks are made equal, so that a longer run can go on from here.
   if (options.save) {
-    save(*options.save, model, optimizer, {{kStepsKey, done}});
+    save(*options.save, model, optimizer, extra_of(done, chosen));
     std::cout << (reports
                       ? std::format("\nSaved step {} in '{}'.\n", done, printable(*options.save))
                       : "");
@@ -206,7 +231,7 @@ void train(const TrainOptions& options) {
       format_bytes(peak),
       report.budget_bytes ? "budget " + format_bytes(*report.budget_bytes) : "no fixed budget",
       format_bytes(report.plain_peak_bytes), describe_counters(optimizer.stats()),
-      evaluate(model, text, length), sample(model, text, length));
+      evaluate(model, corpus), sample(model, corpus));
 }
 
 }  // namespace refleet::cli

@@ -8,6 +8,7 @@ namespace refleet::cli {
 
 struct TrainOptions {
   std::optional<std::string> text;
+  std::optional<std::string> device;
   std::optional<std::string> memory_budget;
   std::optional<std::string> strategy;
   std::optional<std::string> optimizer;

@@ -88,6 +88,12 @@ Launch read_launch() {
   return python.variable.empty() ? slurm : python;
 }
 
+int local_rank() {
+  const char* name = first_set({"MPI_LOCALRANKID", "OMPI_COMM_WORLD_LOCAL_RANK"});
+  name = name == nullptr && is_slurm_task() ? first_set({"SLURM_LOCALID"}) : name;
+  return name == nullptr ? 0 : number_in(name, 0);
+}
+
 void require_alone(const Launch& launch) {
   if (launch.size > 1) {
     throw std::runtime_error(

@@ -18,6 +18,9 @@ struct Launch {
 /// Throws std::invalid_argument for a malformed variable.
 [[nodiscard]] Launch read_launch();
 
+/// This process's place among the job's on its machine, or 0 if no launcher says.
+[[nodiscard]] int local_rank();
+
 /// For a process that finds itself alone: throws if the launcher started several, since each would
 /// train by itself.
 void require_alone(const Launch& launch);

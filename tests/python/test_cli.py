@@ -87,6 +87,8 @@ def test_train_under_mpiexec_follows_a_strategy_file(tmp_path):
         (["--memory-budget", "lots"], '"lots" is not a size'),
         (["--memory-budget=-1"], "not above zero"),
         (["--memory-budget", "1MiB"], "smallest found needs"),
+        (["--device", "gpu"], "'gpu' is not a device"),
+        (["--device", "cuda:99"], "there is no device 'cuda:99'"),
         (["--steps", "0"], "--steps"),
         (["--text", "missing.txt"], "'missing.txt': No such file"),
         (["--text", "."], "directory"),

@@ -37,7 +37,7 @@ def run(tmp_path_factory):
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("flags", [[], ["--lora"]])
 def test_finetuning_learns_as_a_program_and_resumes(run, flags, tmp_path, capsys):
-    flags = [*flags, "--memory-budget", "3MiB", "--state", tmp_path / "state"]
+    flags = [*flags, "--device", "cpu", "--memory-budget", "3MiB", "--state", tmp_path / "state"]
     run("finetune_gpt2.py", *flags, "--steps", 4)
     names = run("finetune_gpt2.py", *flags, "--steps", 8)
     steps = re.findall(r"step (\d+): loss (\S+), (\d+) tokens", capsys.readouterr().out)
@@ -45,6 +45,12 @@ def test_finetuning_learns_as_a_program_and_resumes(run, flags, tmp_path, capsys
     assert float(steps[-1][1]) < float(steps[0][1])
     assert len({length for _, _, length in steps}) == 2
     assert 0 < names["report"].measured_peak_bytes <= 3 << 20 < names["report"].plain_peak_bytes
+
+
+def test_finetuning_refuses_a_device_that_is_not_there(run, capsys):
+    with pytest.raises(SystemExit):
+        run("finetune_gpt2.py", "--device", "cuda:99")
+    assert "there is no device 'cuda:99'" in capsys.readouterr().err
 
 
 def test_with_trainer(run):

@@ -1,0 +1,77 @@
+#include "cli/train_device.h"
+
+#include <ATen/DeviceAccelerator.h>
+#include <ATen/core/ivalue.h>
+
+#include <filesystem>
+#include <format>
+#include <stdexcept>
+
+#include "cli/printable.h"
+#include "comm/launch.h"
+#include "state/state_file.h"
+
+namespace refleet::cli {
+namespace {
+
+c10::Device parse_device(const std::string& name) {
+  try {
+    return {name};
+  } catch (const c10::Error&) {
+    throw std::invalid_argument(
+        std::format("'{}' is not a device; name one such as cpu, cuda or cuda:1", printable(name)));
+  }
+}
+
+bool began_with_added_amp(const std::filesystem::path& state) {
+  try {
+    detail::StateReader reader(is_directory(state) ? state / "state.safetensors" : state);
+    return reader.read(0).toGenericDict().at("extra").toGenericDict().contains(kAmpKey);
+  } catch (const std::exception&) {
+    // Loading it will say what is wrong, on every rank.
+    return false;
+  }
+}
+
+DistributedStrategy with_file(DistributedStrategy strategy, const TrainOptions& options) {
+  if (options.strategy) {
+    strategy.load_from_prototxt(*options.strategy);
+  }
+  return strategy;
+}
+
+}  // namespace
+
+c10::Device choose_device(const std::optional<std::string>& name) {
+  const std::optional<c10::Device> asked = name ? std::optional(parse_device(*name)) : std::nullopt;
+  if (asked && asked->is_cpu()) {
+    return c10::kCPU;
+  }
+  const c10::DeviceType type = at::getAccelerator().value_or(c10::kCPU);
+  const int count = type == c10::kCPU ? 0 : at::accelerator::deviceCount();
+  if (asked && (count == 0 || asked->type() != type || asked->index() >= count)) {
+    const std::string kind = c10::DeviceTypeName(type, /*lower_case=*/true);
+    const std::string found = type == c10::kCPU ? "this torch was built for the CPU alone"
+                                                : std::format("torch finds {} of {}", count, kind);
+    throw std::invalid_argument(std::format(
+        "there is no device '{}': {}. Leave --device out, or name another", asked->str(), found));
+  }
+  if (count == 0) {
+    return c10::kCPU;
+  }
+  const int index = asked && asked->has_index() ? asked->index() : detail::local_rank() % count;
+  return {type, static_cast<c10::DeviceIndex>(index)};
+}
+
+ChosenStrategy choose_strategy(const TrainOptions& options, c10::Device device) {
+  const DistributedStrategy asked = with_file({}, options);
+  if (asked.amp || !(options.resume ? began_with_added_amp(*options.resume) : !device.is_cpu())) {
+    return {.strategy = asked};
+  }
+  // A file that says `amp: false` turns it off again.
+  const DistributedStrategy mixed =
+      with_file({.amp = true, .amp_configs = {.dtype = c10::kBFloat16}}, options);
+  return {.strategy = mixed, .adds_amp = mixed.amp};
+}
+
+}  // namespace refleet::cli
