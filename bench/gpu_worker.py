@@ -144,7 +144,8 @@ class PartRun:
         if way.startswith("liger") and importlib.util.find_spec("liger_kernel") is None:
             self._rows[way] = {"outcome": MISSING}
             return
-        self._rows[way] = found = {}
+        found: Record = {}
+        self._rows[way] = found
         began = time.perf_counter()
         with self._attempt(way), warnings.catch_warnings(record=True) as caught:
             self._start(way, found)
