@@ -9,6 +9,7 @@
 
 #include "eager_budget/backward_reuse.h"
 #include "eager_budget/op_entry.h"
+#include "eager_budget/result_bytes.h"
 #include "runtime/scope_names.h"
 #include "runtime/unseen_ops.h"
 
@@ -27,6 +28,13 @@ constexpr std::size_t kMostEventsWithNoBackwardDue = 200'000;
 
 bool in_backward() {
   return torch::autograd::get_current_graph_task_id() >= 0;
+}
+
+template <typename Action>
+auto without(EagerStep::Lock& lock, const Action& action) {
+  lock.unlock();
+  const auto relock = c10::make_scope_exit([&] { lock.lock(); });
+  return action();
 }
 
 }  // namespace
@@ -82,6 +90,10 @@ void EagerStep::forget_released() {
     Slot* slot = released_.back();
     released_.pop_back();
     lock.unlock();
+    // Outside the scope its reader went unseen, and it may have been made again on another stream.
+    if (is_paused_ && slot->was_restored) {
+      streams_.lead(device_);
+    }
     ledger_.unsave(*slot);
     lock.lock();
   }
@@ -93,10 +105,11 @@ double EagerStep::run_kernel(const c10::OperatorHandle& handle,
                              const Kernel& kernel) {
   const bool is_limited = room_ && !is_paused_;
   const auto run = [&] {
-    lock.unlock();
-    const auto relock = c10::make_scope_exit([&] { lock.lock(); });
     const Room::Clock::time_point start = Room::Clock::now();
-    kernel();
+    without(lock, kernel);
+    // The user's waits between streams hold for the plain step's memory. Blocks that are freed
+    // early, made anew or written over are safe only if work runs in the order of its queueing.
+    streams_.lead(device_);
     return std::chrono::duration<double>(Room::Clock::now() - start).count();
   };
   if (is_limited) {
@@ -106,8 +119,12 @@ double EagerStep::run_kernel(const c10::OperatorHandle& handle,
     return run();
   }
   const GrowthGuess::Call call(handle, arguments);
-  room_->make_for(setting_->guesses.guess(call), /*is_guess=*/true);
-  room_->note_peak(setting_->meter.take_recent_peak());
+  const std::int64_t results = setting_->guesses.knows(call)
+                                   ? 0
+                                   : without(lock, [&] { return result_bytes(handle, arguments); });
+  room_->make_for(std::max(results, setting_->guesses.guess(call)), /*is_guess=*/true);
+  // What has been dropped or freed since is no part of this op's peak.
+  room_->note_live(setting_->meter.take_recent_peak());
   const std::int64_t before = setting_->meter.live();
   run();
   const std::int64_t peak = setting_->meter.take_recent_peak();

@@ -13,6 +13,7 @@
 #include "runtime/op_traits.h"
 #include "runtime/saved_tensors.h"
 #include "runtime/tripwire.h"
+#include "runtime/used_streams.h"
 
 namespace refleet::detail {
 
@@ -76,6 +77,7 @@ class EagerStep final : public TripwireListener, public std::enable_shared_from_
   std::optional<StepSetting> setting_;
   std::optional<Room> room_;
   plan::Walker walker_;
+  UsedStreams streams_;
   std::optional<KernelSettings> kernel_settings_;
   bool is_paused_ = false;
   /// Since forward last saved a tensor. One that builds a graph does not count.

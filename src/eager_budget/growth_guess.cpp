@@ -27,6 +27,7 @@ GrowthGuess::Call::Call(const c10::OperatorHandle& op, std::span<const c10::IVal
   });
   for (const c10::IValue& argument : arguments) {
     likeness = argument.isIntList() ? c10::get_hash(likeness, argument.toIntVector()) : likeness;
+    likeness = argument.isInt() ? c10::get_hash(likeness, argument.toInt()) : likeness;
   }
 }
 

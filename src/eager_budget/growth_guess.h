@@ -22,6 +22,7 @@ class GrowthGuess {
     std::int64_t operand_bytes = 0;
   };
 
+  [[nodiscard]] bool knows(const Call& call) const { return by_call_.contains(call.likeness); }
   /// As the same call did before; or in proportion to its operands, as the op did at its worst.
   [[nodiscard]] std::int64_t guess(const Call& call) const;
   void note(const Call& call, std::int64_t growth);

@@ -31,6 +31,22 @@ bool makes_tensors(const c10::FunctionSchema& schema) {
   });
 }
 
+/// The user's code waits for such a copy with no op, so a repeat would not.
+bool copies_in_background(const c10::FunctionSchema& schema,
+                          std::span<const c10::IValue> arguments) {
+  const std::optional<int> flag = schema.argumentIndexWithName("non_blocking");
+  if (!flag || !arguments[*flag].toBool()) {
+    return false;
+  }
+  bool meets_host = std::ranges::any_of(arguments, [](const c10::IValue& argument) {
+    return argument.isDevice() && argument.toDevice().is_cpu();
+  });
+  for_each_tensor(arguments, [&](const at::Tensor& tensor, int /*position*/, int /*element*/) {
+    meets_host = meets_host || (tensor.defined() && tensor.is_cpu());
+  });
+  return meets_host && !device_of_call(arguments).is_cpu();
+}
+
 }  // namespace
 
 OpEntry::OpEntry(Ledger& ledger, const c10::OperatorHandle& handle, const OpTraits& traits,
@@ -61,6 +77,7 @@ OpEntry::OpEntry(Ledger& ledger, const c10::OperatorHandle& handle, const OpTrai
     return met.is_written && !needs_copy(met);
   };
   if (is_recorded && may_repeat && !is_opaque_ &&
+      !copies_in_background(handle.schema(), arguments) &&
       std::ranges::none_of(met_, is_large_and_changing) &&
       (makes_tensors(handle.schema()) || std::ranges::any_of(met_, is_remakable_write))) {
     describe(keys, arguments);

@@ -24,6 +24,8 @@ class Room {
   void make_for(std::int64_t bytes, bool is_guess);
   /// For a meter that does not announce allocations.
   void note_peak(std::int64_t bytes);
+  /// A peak that says nothing about the plain step's.
+  void note_live(std::int64_t bytes);
   void note_event(Ledger::Event::Kind kind, std::int32_t id);
   /// The op's result has taken an operand's memory, where the plain step needs more.
   void note_reuse(std::int64_t bytes);
@@ -48,7 +50,6 @@ class Room {
   [[nodiscard]] std::int64_t level() const { return meter_.live() + ledger_.dropped_bytes(); }
   void note_level(std::int64_t bytes);
   void note_plain(std::int64_t bytes);
-  void note_live(std::int64_t bytes);
   [[nodiscard]] bool is_advised(const Slot& slot) const;
   Slot* choose();
   [[nodiscard]] Census census(std::int64_t bytes) const;

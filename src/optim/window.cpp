@@ -131,6 +131,7 @@ void Window::add_times(int weight, const at::Tensor& gradient, double factor) {
   is_spoilt_ = true;
   const at::Tensor dense = gradient.layout() == c10::kStrided ? gradient : gradient.to_dense();
   at::Tensor sum = buckets_.sum_of(weight);
+  writers_.add_current(sum.device());
   State& state = states_[weight];
   if (buckets_.bucket_of(weight) < started_) {
     at::Tensor& late = late_[weight];
@@ -164,6 +165,7 @@ void Window::reduce_through(int bucket) {
 
 void Window::start_reducing(int bucket) {
   const Bucket& own = buckets_.all()[bucket];
+  writers_.join(weights_.all().front().device);
   for (const int member : own.members) {
     divide(member);
     if (states_[member] == State::kEmpty) {

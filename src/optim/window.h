@@ -9,6 +9,7 @@
 #include "optim/buckets.h"
 #include "optim/exchange.h"
 #include "optim/weights.h"
+#include "runtime/used_streams.h"
 
 namespace refleet::detail {
 
@@ -104,6 +105,8 @@ class Window {
   double share_ = 1;
   int started_ = 0;
   std::vector<Wait> waits_;
+  /// Autograd hands each gradient over on the stream that forward used its weight on.
+  UsedStreams writers_;
 };
 
 }  // namespace refleet::detail

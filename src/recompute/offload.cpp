@@ -1,6 +1,8 @@
 #include "recompute/offload.h"
 
 #include <ATen/ops/empty.h>
+#include <c10/core/Event.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <fcntl.h>
 #include <linux/magic.h>
 #include <sys/vfs.h>
@@ -137,16 +139,40 @@ class Spilled {
   std::int64_t offset_;
 };
 
+/// Both copies are queued on their caller's stream, and the host waits for neither.
+class Pinned {
+ public:
+  explicit Pinned(const at::Tensor& bytes)
+      : device_(bytes.device()),
+        host_(at::empty(bytes.sizes(), at::dtype(at::kByte).pinned_memory(true))),
+        stored_(device_.type()) {
+    host_.copy_(bytes, /*non_blocking=*/true);
+    stored_.record(current_stream());
+  }
+
+  [[nodiscard]] at::Tensor load() const {
+    // Backward may be on another stream.
+    stored_.block(current_stream());
+    return host_.to(device_, /*non_blocking=*/true);
+  }
+
+ private:
+  [[nodiscard]] c10::Stream current_stream() const {
+    return c10::impl::VirtualGuardImpl(device_.type()).getStream(device_);
+  }
+
+  c10::Device device_;
+  at::Tensor host_;
+  c10::Event stored_;
+};
+
 }  // namespace
 
 Unpacker offload(const at::Tensor& bytes) {
   if (bytes.is_cpu()) {
     return [spilled = std::make_shared<Spilled>(bytes)] { return spilled->load(); };
   }
-  // The copy out waits, so that the copy back is safe on whichever stream backward uses.
-  const at::Tensor host = at::empty(bytes.sizes(), at::dtype(at::kByte).pinned_memory(true));
-  host.copy_(bytes);
-  return [host, device = bytes.device()] { return host.to(device, /*non_blocking=*/true); };
+  return [pinned = std::make_shared<Pinned>(bytes)] { return pinned->load(); };
 }
 
 }  // namespace refleet::detail
