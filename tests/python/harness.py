@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import refleet as fleet
+from devices import accelerator
 
 
 def assert_same(actual, expected, what="result"):
@@ -36,13 +37,15 @@ def seed_all(seed):
 
 
 def random_state():
-    """Of the CPU's generator, and of the GPU's once that is in use."""
-    on_device = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
+    """Of the CPU's generator, and of the device's once that is in use."""
+    on_device = [accelerator.get_rng_state()] if accelerator.is_initialized() else []
     return [torch.get_rng_state(), *on_device]
 
 
 def set_random_state(states):
-    for setter, state in zip((torch.set_rng_state, torch.cuda.set_rng_state), states, strict=False):
+    for setter, state in zip(
+        (torch.set_rng_state, accelerator.set_rng_state), states, strict=False
+    ):
         setter(state)
 
 

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 import refleet as fleet
+from devices import IS_SIMULATED, accelerator
 
 MOST_RANKS = 4
 SECONDS = 120
@@ -36,6 +37,8 @@ def _serve(rank, store, pipe):
     dist.init_process_group("gloo", f"file://{store}", timeout, MOST_RANKS, rank)
     for size in range(2, MOST_RANKS + 1):
         _process_groups[size] = dist.new_group(list(range(size)), timeout)
+        if IS_SIMULATED and rank < size:
+            accelerator.add_backend(_process_groups[size])
     while True:
         module, name, size, arguments = pipe.recv()
         try:

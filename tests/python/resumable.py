@@ -36,13 +36,13 @@ STRATEGIES = {
 
 
 class Run:
-    def __init__(self, name, world=None, seed=0):
+    def __init__(self, name, world=None, seed=0, device="cpu"):
         rank = world.rank if world else 0
         seed_all(10 * seed + rank)
         fleet.get_rng_state_tracker().reset()
         fleet.get_rng_state_tracker().add("own", 10 * seed + rank + 1)
         layers = [nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH), nn.Dropout(), nn.GELU()]
-        self.model = nn.Sequential(*layers, nn.Linear(WIDTH, 4))
+        self.model = nn.Sequential(*layers, nn.Linear(WIDTH, 4)).to(device)
         uses_sgd = "lars" in name or "dgc" in name
         inner = None if uses_sgd else torch.optim.Adam(self.model.parameters())
         self.optimizer = optimize(self.model, world, inner, 1.0, **STRATEGIES[name])
@@ -50,7 +50,7 @@ class Run:
         self.step = self.eager_step
         if name == "budget":
             self.step = fleet.compile(self.loss, self.model, optimizer=self.optimizer).weighted
-        self.done = 0
+        self.device, self.done = device, 0
 
     def loss(self, x):
         return (self.model(x).float() - x[:, :4]).square().mean()
@@ -63,7 +63,7 @@ class Run:
     def train(self, until=STEPS):
         for self.done in range(self.done + 1, until + 1):  # noqa: B020
             with fleet.get_rng_state_tracker().rng_state("own"):
-                x = torch.randn(256, WIDTH) * (1 + np.random.rand())
+                x = torch.randn(256, WIDTH, device=self.device) * (1 + np.random.rand())
             self.step(random.randint(1, 9), x)
             if self.optimizer.stats().updated:
                 self.scheduler.step()

@@ -18,9 +18,10 @@ def train_step(loss_fn):
 
 class ScopeTwins:
     """`step` takes a model and a batch. With a float, the budget is that share of the highest
-    plain peak over `batches`."""
+    plain peak over `batches`. `peak_of` measures an action."""
 
-    def __init__(self, make_model, step, batches, budget=0.5):
+    def __init__(self, make_model, step, batches, budget=0.5, peak_of=allocator_peak):
+        self.peak_of = peak_of
         self.step, self.batches, self.results, self.plain_peaks = step, batches, [], []
         seed_all(0)
         plain = make_model()
@@ -34,7 +35,7 @@ class ScopeTwins:
 
     def _measure(self, number, action):
         seed_all(number)
-        return allocator_peak(lambda: self.results.append(action()))
+        return self.peak_of(lambda: self.results.append(action()))
 
     def _update(self, model):
         torch.optim.SGD(model.parameters(), lr=0.01).step()

@@ -1,4 +1,4 @@
-"""The optimizer on a GPU: against GradScaler there, and against its own results on the CPU."""
+"""The optimizer on a device: against GradScaler there, and against its own results on the CPU."""
 
 import functools
 
@@ -6,10 +6,11 @@ import pytest
 import torch
 
 import refleet as fleet
+from devices import DEVICE
 from ranks import on_ranks
 from training import assert_same_weights, batch, error_of, net, optimize
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+pytestmark = pytest.mark.device
 
 
 def train(world, device, compiled, switches):
@@ -30,11 +31,11 @@ def train(world, device, compiled, switches):
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_float16_is_grad_scaler_bit_for_bit(compiled):
-    model, plain = train(fleet.init(), "cuda", compiled, {"amp": True}), net(width=128).cuda()
+    model, plain = train(fleet.init(), DEVICE, compiled, {"amp": True}), net(width=128).to(DEVICE)
     expected = torch.optim.SGD(plain.parameters(), lr=0.1, momentum=0.9)
-    scaler = torch.amp.GradScaler("cuda", 32768)
-    for x in (batch(number, width=128).cuda() for number in range(8)):
-        with torch.autocast("cuda", torch.float16):
+    scaler = torch.amp.GradScaler(DEVICE, 32768)
+    for x in (batch(number, width=128).to(DEVICE) for number in range(8)):
+        with torch.autocast(DEVICE, torch.float16):
             loss = error_of(plain, x)
         scaler.scale(loss).backward()
         scaler.unscale_(expected)
@@ -56,8 +57,8 @@ def test_float16_is_grad_scaler_bit_for_bit(compiled):
 )
 @on_ranks(2)
 def test_two_ranks_on_one_device_follow_the_cpu(world, switches):
-    eager = train(world, "cuda", False, switches)
-    assert_same_weights(train(world, "cuda", True, switches), eager)
+    eager = train(world, DEVICE, False, switches)
+    assert_same_weights(train(world, DEVICE, True, switches), eager)
     models = eager.cpu(), train(world, "cpu", False, switches), net(width=128)
     ours, expected, start = (torch.cat([p.flatten() for p in m.parameters()]) for m in models)
     assert (ours - expected).norm() < 0.02 * (expected - start).norm()

@@ -10,6 +10,7 @@
 #include "simulated/launch.h"
 #include "simulated/layouts.h"
 #include "simulated/streams.h"
+#include "simulated/traffic.h"
 
 namespace refleet::simulated {
 namespace {
@@ -78,7 +79,8 @@ void queue_cpu_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
         call.generator_position
             ? draw_seed(call.arguments[*call.generator_position].toOptional<at::Generator>())
             : 0;
-    submit({.bytes = bytes, .flops = flops_of(call, results)}, are_computed(touched),
+    submit({.bytes = bytes - unread_bytes(call, results), .flops = flops_of(call, results)},
+           are_computed(touched),
            [op, arguments = call.arguments_for(c10::kCPU, operands, seed), targets] {
              run_on_host(op, arguments, targets);
            });

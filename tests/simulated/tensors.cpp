@@ -114,6 +114,14 @@ void record_stream(at::Tensor& self, c10::Stream stream) {
   device_allocator().recordStream(self.storage().data_ptr(), stream);
 }
 
+/// Module.to() then keeps its parameters, and so their ties, as it does for CUDA.
+bool can_take_data_of(const at::Tensor& self, const at::Tensor& from) {
+  const auto is_dense = [](const at::Tensor& tensor) {
+    return tensor.layout() == at::kStrided && (tensor.is_cpu() || tensor.is_privateuseone());
+  };
+  return is_dense(self) && is_dense(from);
+}
+
 }  // namespace
 
 void register_tensor_kernels(torch::Library& library) {
@@ -124,6 +132,7 @@ void register_tensor_kernels(torch::Library& library) {
   library.impl("set_.source_Storage_storage_offset", &set_storage);
   library.impl("set_", &set_empty);
   library.impl("copy_", &copy);
+  library.impl("_has_compatible_shallow_copy_type", &can_take_data_of);
   library.impl("record_stream", &record_stream);
 }
 
