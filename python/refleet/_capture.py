@@ -13,6 +13,7 @@ from refleet import _changes, _foreign_random, _trees, _user_code
 from refleet._errors import refusal
 from refleet._front_end import FrontEnd
 from refleet._survey import Survey
+from refleet._unseen_calls import UnseenCalls
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,12 +51,14 @@ class Capture(FrontEnd):
             _changes.Snapshot(_changes.places_of(self._survey, (args, kwargs))),
             _foreign_random.States(self._survey.foreign_generators),
         )
-        with self._marking():
+        self._unseen_calls = UnseenCalls()
+        with self._marking(), self._unseen_calls.refused():
             result = self._result = self._loss_fn(*args, **kwargs)
         return _loss_in(result)
 
     def backward(self, loss: torch.Tensor) -> None:
-        torch.autograd.backward(loss)
+        with self._unseen_calls.refused():
+            torch.autograd.backward(loss)
 
     def finish(self) -> tuple[list[torch.Tensor], Layout, str]:
         result = self._result

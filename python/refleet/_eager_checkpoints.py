@@ -44,7 +44,7 @@ class _Forward:
             return self.__wrapped__(*args, **kwargs)
         if self.segment is None:
             return self.run(*args, **kwargs)
-        return self.recompute(self.run, args, kwargs)
+        return self.recompute(self.run, [self.module], args, kwargs)
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.joins_layers:
@@ -52,13 +52,18 @@ class _Forward:
         return self.__wrapped__(*args, **kwargs)
 
     def recompute(
-        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        function: Callable[..., Any],
+        modules: list[Module],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
     ) -> Any:
         if self.objection:
             raise ValueError(self.objection)
         function, args, kwargs = rewinding_caches(function, args, kwargs)
         function.__qualname__ = f"checkpoint {self.segment}"
         region = Region(function, args, kwargs, reentrant=False, preserve_draws=True)
+        region.modules = modules
         with contextlib.ExitStack() as settings:
             if self.offload:
                 settings.callback(_native.OffloadedRegions().close)
@@ -210,7 +215,8 @@ def _run_sequential(layers: Any, input: Any) -> Any:
 def _recompute_joined(forwards: list[_Forward], value: Any) -> Any:
     if not forwards:
         return value
-    return forwards[-1].recompute(functools.partial(_run_in_turn, forwards), (value,), {})
+    modules = [forward.module for forward in forwards]
+    return forwards[-1].recompute(functools.partial(_run_in_turn, forwards), modules, (value,), {})
 
 
 def _run_in_turn(forwards: list[_Forward], value: Any) -> Any:

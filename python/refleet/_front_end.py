@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
-from refleet import _user_code
+from refleet import _cuda_graphs, _user_code
 
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 
@@ -17,6 +17,7 @@ class FrontEnd:
     """The Python half of the core's FrontEnd."""
 
     def __init__(self, models: Sequence[torch.nn.Module] = ()) -> None:
+        _cuda_graphs.announce()
         self._unnamed = list(models)
         self._names: weakref.WeakKeyDictionary[torch.nn.Module, str] = weakref.WeakKeyDictionary()
 

@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 
-from refleet import _foreign_random, _native, _trees
+from refleet import _compiled_blocks, _foreign_random, _native, _trees
 from refleet._errors import ReplayComplete
 from refleet._group import Group, native_group
 from refleet._strategy import unknown_name
@@ -27,6 +27,7 @@ class Region:
         "_reentrant",
         "_template",
         "inputs",
+        "modules",
         "result",
     )
 
@@ -39,6 +40,8 @@ class Region:
         preserve_draws: bool,
     ) -> None:
         self._function = function
+        # Where to look for compiled blocks.
+        self.modules: object = function
         self._arguments: Any = (args, kwargs)
         self._reentrant = reentrant
         self._draws = _foreign_random.global_states() if preserve_draws else None
@@ -58,6 +61,7 @@ class Region:
 
     def run(self) -> list[torch.Tensor]:
         (args, kwargs), self._arguments = self._arguments, None
+        _compiled_blocks.declare_writes(self.modules)
         self.result = self._function(*args, **kwargs)
         if self._draws is not None and self._draws is _foreign_random.global_states():
             self._draws = None

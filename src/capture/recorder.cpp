@@ -112,7 +112,10 @@ void Recorder::observe(const c10::OperatorHandle& handle, c10::DispatchKeySet ke
                        torch::jit::Stack& stack) {
   const OpTraits& traits = traits_of(handle);
   noting_refusal([&] {
-    if (traits.is_marker) {
+    streams_.before_op(last(stack, handle.schema().arguments().size()));
+    if (traits.is_marker && handle.schema().name() == "aten::record_stream") {
+      streams_.absorb_record_stream(stack, buffers_);
+    } else if (traits.is_marker) {
       handle.redispatchBoxed(keys, &stack);
     } else if (traits.only_views) {
       run_view(handle, keys, stack);
@@ -211,6 +214,7 @@ void Recorder::record(const c10::OperatorHandle& handle, c10::DispatchKeySet key
         "Set that around the call of the step");
   }
   const std::vector<Met> operands = read_operands(op, traits, arguments);
+  op.once = op.once || copies_to_host_in_background(op);
   if (traits.is_foreign) {
     sketcher_.require_real_operands(op);
   }

@@ -21,6 +21,7 @@
 #include "capture/rehearsal.h"
 #include "capture/sketcher.h"
 #include "capture/stand_ins.h"
+#include "capture/stream_checks.h"
 #include "program/program.h"
 #include "runtime/memory_meter.h"
 #include "runtime/op_tap.h"
@@ -97,6 +98,7 @@ class Recorder final : public OpObserver {
   Marks marks_{program_};
   Marks::Current marking_{marks_};
   PlainMemory plain_memory_;
+  StreamChecks streams_{program_.device};
   std::unordered_map<c10::OperatorHandle, OpTraits> traits_;
   std::vector<const Buffer*> input_buffers_;
   std::unordered_map<const c10::TensorImpl*, int> input_indices_;

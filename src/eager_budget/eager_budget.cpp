@@ -13,9 +13,9 @@
 namespace refleet::detail {
 namespace {
 
-bool& thread_is_inside() {
-  thread_local bool is_inside = false;
-  return is_inside;
+EagerBudget*& entered_budget() {
+  thread_local EagerBudget* budget = nullptr;
+  return budget;
 }
 
 /// A data loader's worker inherits the scope of the thread that forks it.
@@ -62,7 +62,12 @@ EagerBudget::~EagerBudget() {
 }
 
 bool EagerBudget::is_entered() {
-  return thread_is_inside();
+  return entered_budget() != nullptr;
+}
+
+EagerStep* EagerBudget::followed_step() {
+  const EagerBudget* budget = entered_budget();
+  return budget != nullptr && budget->allowance_ ? budget->step_.get() : nullptr;
 }
 
 void EagerBudget::start_over() {
@@ -123,7 +128,7 @@ void EagerBudget::enter(FrontEnd& front_end) {
   c10::AutogradState& autograd = c10::AutogradState::get_tls_state();
   was_multithreaded_ = autograd.get_multithreading_enabled();
   auto undo = c10::make_scope_exit([this] { close_scope(); });
-  thread_is_inside() = true;
+  entered_budget() = this;
   front_end_ = &front_end;
   has_logged_in_scope_ = false;
   forks_at_entry_ = forks_so_far();
@@ -159,7 +164,7 @@ void EagerBudget::close_scope() {
   if (meter_) {
     meter_->pause();
   }
-  thread_is_inside() = false;
+  entered_budget() = nullptr;
   front_end_ = nullptr;
   inside_ = std::thread::id();
 }
@@ -211,6 +216,10 @@ void EagerBudget::move_on_if_due(std::span<const c10::IValue> arguments) {
 void EagerBudget::observe(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
                           torch::jit::Stack& stack) {
   const OpTraits& traits = traits_.try_emplace(handle, handle).first->second;
+  if (traits.is_marker && handle.schema().name() == "aten::record_stream") {
+    step_->record_stream(handle, keys, stack);
+    return;
+  }
   if (traits.is_marker || (traits.only_views && !traits.lifts_constant) ||
       forks_so_far() != forks_at_entry_) {
     handle.redispatchBoxed(keys, &stack);

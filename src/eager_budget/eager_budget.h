@@ -26,6 +26,8 @@ class EagerBudget : OpObserver, TripwireListener {
 
   /// Whether this thread is inside any budget's scope.
   static bool is_entered();
+  /// The step of that scope, or null if there is none or its code runs untouched.
+  static EagerStep* followed_step();
   [[nodiscard]] bool is_inside() const { return inside_ == std::this_thread::get_id(); }
 
   /// Throws std::logic_error inside a scope of any budget, or if another thread is inside this one.

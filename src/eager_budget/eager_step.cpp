@@ -188,6 +188,22 @@ void EagerStep::run_op(const c10::OperatorHandle& handle, const OpTraits& traits
   }
 }
 
+/// The allocator ignores a block whose tripwire has made it copy-on-write.
+void EagerStep::record_stream(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
+                              torch::jit::Stack& stack) {
+  const Lock lock(mutex_);
+  const at::Tensor tensor = stack[stack.size() - 2].toTensor();
+  Slot* slot =
+      tensor.has_storage() ? ledger_.find(tensor.storage().unsafeGetStorageImpl()) : nullptr;
+  if (slot != nullptr) {
+    ledger_.disarm(*slot);
+  }
+  handle.redispatchBoxed(keys, &stack);
+  if (slot != nullptr) {
+    ledger_.arm(*slot);
+  }
+}
+
 void EagerStep::name_latest_call(Lock& lock) {
   const std::size_t call = log_->calls.size() - 1;
   const std::shared_ptr<const StepLog>& latest = setting_->experience.latest();
@@ -333,6 +349,13 @@ void EagerStep::before_raw_access(c10::StorageImpl& storage) {
   if (Slot* slot = ledger_.find(&storage); slot != nullptr && slot->is_armed) {
     ledger_.before_raw_access(*slot);
   }
+}
+
+void EagerStep::before_unseen_writes() {
+  const Lock lock(mutex_);
+  forget_released();
+  ledger_.sweep(/*in_full=*/true);
+  ledger_.before_unseen_writes();
 }
 
 void EagerStep::pause() {

@@ -35,10 +35,14 @@ class EagerStep final : public TripwireListener, public std::enable_shared_from_
 
   void run_op(const c10::OperatorHandle& handle, const OpTraits& traits, c10::DispatchKeySet keys,
               torch::jit::Stack& stack);
+  void record_stream(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
+                     torch::jit::Stack& stack);
   Unpacker save(const at::Tensor& tensor);
   /// From any thread. Nobody else gets room until the lock is released.
   [[nodiscard]] Lock make_room(std::int64_t bytes);
   void before_raw_access(c10::StorageImpl& storage) override;
+  /// Before kernels that may write any older tensor on the device, other than a weight.
+  void before_unseen_writes();
 
   /// Between these two, ops go unseen.
   void pause();

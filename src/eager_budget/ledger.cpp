@@ -85,6 +85,8 @@ Slot& Ledger::add(const at::Tensor& tensor) {
 Slot& Ledger::add_found(const at::Tensor& tensor) {
   Slot& slot = add(tensor);
   slot.is_trainable = tensor.requires_grad();
+  slot.is_weight = slot.is_trainable &&
+                   is_trainable_leaf(tensor.is_view() ? at::Tensor(tensor._base()) : tensor);
   slot.is_exposed = !slot.is_trainable && may_change_unannounced(tensor.storage()) &&
                     tensor.storage().nbytes() <= kLargestCopiedBytes;
   return slot;
@@ -161,6 +163,17 @@ void Ledger::before_raw_access(Slot& slot) {
     }
   } else {
     expose(slot, /*is_late=*/false);
+  }
+}
+
+void Ledger::before_unseen_writes() {
+  for (Slot& slot : slots_) {
+    if (slot.state == State::kFound && !slot.is_weight && versions_[slot.value].readers > 0 &&
+        slot.held && slot.held.device() == device_) {
+      const c10::Storage pinned = slot.held;
+      before_write(slot);
+      release(start_value(slot));
+    }
   }
 }
 

@@ -50,6 +50,8 @@ struct Slot {
   /// Trainable weights get no tripwire while ops are seen: hand-bound kernels read them all the
   /// time.
   bool is_trainable = false;
+  /// A trainable leaf, and not just a result with a history.
+  bool is_weight = false;
   /// Of a large found value that may change unseen: a copy would cost too much, so it is checked.
   std::optional<std::size_t> fingerprint{};
   bool is_verified = false;
@@ -92,6 +94,8 @@ class Ledger {
   /// `is_late` says that the contents may have changed already.
   void expose(Slot& slot, bool is_late);
   void before_raw_access(Slot& slot);
+  /// Takes every found value on the device that a recipe needs for overwritten, but for weights.
+  void before_unseen_writes();
   /// While nothing is saved: keeps every live value, which frees all that only recipes hold.
   void forget_recipes();
   /// Around an op whose reads and writes are known.

@@ -8,6 +8,7 @@
 #include <optional>
 #include <utility>
 
+#include "executor/host_copies.h"
 #include "plan/interruption.h"
 #include "program/editing.h"
 #include "program/op_call.h"
@@ -43,6 +44,7 @@ class Run {
       plan::hold_interruptions(true);
     }
     plan::allow_interruption();
+    host_copies_.before(op, storages_);
     if (op.handle) {
       const torch::jit::Stack results = call(op, instruction);
       if (op.guard) {
@@ -54,6 +56,7 @@ class Run {
         latest_guard_ = std::max(latest_guard_, instruction.op);
       }
       keep_results(op, results);
+      host_copies_.after(op, storages_);
     } else if (instruction.weight != kNone) {
       sink_.add(instruction.weight, tensor(op.operands[0].ref));
     } else {
@@ -70,6 +73,7 @@ class Run {
 
   std::vector<at::Tensor> commit() {
     plan::hold_interruptions(true);
+    host_copies_.finish();
     std::vector<at::Tensor> outputs;
     outputs.reserve(program_.outputs.size());
     for (const TensorRef& output : program_.outputs) {
@@ -197,6 +201,7 @@ class Run {
   /// By generator state.
   std::vector<at::Generator> states_;
   OpId latest_guard_ = kNone;
+  HostCopies host_copies_{program_};
 };
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "fleet/budget_core.h"
+#include "fleet/cuda_graphs.h"
 #include "python/bindings.h"
 #include "python/held.h"
 #include "python/python_front_end.h"
@@ -39,6 +40,8 @@ class PythonBudget final : public PythonFrontEnd<detail::FrontEnd> {
 
 void bind_budget(py::module_& module) {
   module.def("tripwires_are_announced", &detail::tripwires_are_announced);
+  module.def("before_graph_replay", &detail::before_graph_replay);
+  module.def("before_graph_recording", &detail::before_graph_recording);
   py::class_<PythonBudget>(module, "BudgetCore")
       .def(py::init<std::string, py::object>())
       .def("enter", &PythonBudget::enter)

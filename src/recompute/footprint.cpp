@@ -9,6 +9,7 @@
 #include "runtime/arguments.h"
 #include "runtime/generators.h"
 #include "runtime/op_mode.h"
+#include "runtime/pinned_memory.h"
 
 namespace refleet::detail {
 namespace {
@@ -36,6 +37,7 @@ Footprint::Footprint(const std::vector<at::Tensor>& inputs, AmbientState* ambien
     if (Outside* outside = meet(input)) {
       // A trainable leaf is replayed as the very same tensor, like any weight.
       outside->is_input = !is_trainable_leaf(input);
+      streams_.add_current(input.device());
     }
   }
 }
@@ -58,7 +60,7 @@ Footprint::Outside* Footprint::meet(const at::Tensor& tensor) {
 }
 
 /// An op may draw from a generator that it is given, or from that of any device that it touches.
-void Footprint::note_generators(std::span<const c10::IValue> arguments) {
+void Footprint::note_devices(std::span<const c10::IValue> arguments) {
   static const std::optional<c10::DeviceType> accelerator = at::getAccelerator();
   for (const c10::IValue& argument : arguments) {
     c10::Device device = argument.isDevice() ? argument.toDevice() : c10::Device(c10::kCPU);
@@ -69,6 +71,7 @@ void Footprint::note_generators(std::span<const c10::IValue> arguments) {
       ambient_->add(argument.toGenerator());
     } else if (device.type() == accelerator && device.has_index()) {
       ambient_->add(default_generator(device));
+      streams_.add_current(device);
     }
   }
 }
@@ -78,7 +81,7 @@ void Footprint::before_op(const WatchedCall& call) {
     after_op(call.arguments);
   }
   if (ambient_ != nullptr) {
-    note_generators(call.arguments);
+    note_devices(call.arguments);
   }
   if (call.ignores_data) {
     return;
@@ -173,7 +176,18 @@ std::optional<std::string> Footprint::replaced_in(const Footprint& replay) const
   return std::nullopt;
 }
 
-RewoundBuffers::RewoundBuffers(const Footprint& footprint) {
+void RewoundBuffers::settle() const {
+  streams_.gather();
+  if (const std::optional<c10::Stream> stream = streams_.first(); stream && has_pinned_) {
+    stream->synchronize();
+  }
+}
+
+RewoundBuffers::RewoundBuffers(const Footprint& footprint) : streams_(footprint.streams()) {
+  has_pinned_ = std::ranges::any_of(footprint.outside(), [](const Footprint::Outside& outside) {
+    return outside.original && is_pinned(c10::Storage(outside.storage.lock()));
+  });
+  settle();
   const KernelScope kernels;
   std::vector<c10::Storage> originals;
   for (const Footprint::Outside& outside : footprint.outside()) {
@@ -191,14 +205,18 @@ RewoundBuffers::RewoundBuffers(const Footprint& footprint) {
   for (std::size_t index = 0; index < present_.size(); ++index) {
     copy_into(present_[index].storage, originals[index]);
   }
+  streams_.spread();
 }
 
+// NOLINTNEXTLINE(bugprone-exception-escape): waits, and copies between live storages
 RewoundBuffers::~RewoundBuffers() {
+  settle();
   const KernelScope kernels;
   for (Present& present : present_) {
     copy_into(present.storage, present.contents);
     present.version_counter.set_version(present.version);
   }
+  streams_.spread();
 }
 
 }  // namespace refleet::detail

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "recompute/ambient_state.h"
+#include "recompute/region_streams.h"
 #include "runtime/op_watch.h"
 #include "runtime/storages.h"
 
@@ -38,6 +39,7 @@ class Footprint final : public OpWatcher {
   void before_op(const WatchedCall& call) override;
   void after_op(std::span<const c10::IValue> results) override;
   void after_write(const c10::StorageImpl* storage) override;
+  void before_hidden_draw() override { has_hidden_draws_ = true; }
   /// For a tensor that no watched op has returned. It changes nothing if an op has read it.
   void note_made(const at::Tensor& tensor);
   /// Call with each tensor that autograd saves.
@@ -50,6 +52,8 @@ class Footprint final : public OpWatcher {
   /// Whether a saved tensor is written after the last is saved, so that a replay cannot stop there.
   [[nodiscard]] bool writes_after_last_save() const { return writes_after_last_save_; }
   [[nodiscard]] const std::vector<Outside>& outside() const { return outside_; }
+  [[nodiscard]] const RegionStreams& streams() const { return streams_; }
+  [[nodiscard]] bool has_hidden_draws() const { return has_hidden_draws_; }
 
   /// The type of a tensor that the region only read, and that has been written since.
   [[nodiscard]] std::optional<std::string> overwritten() const;
@@ -62,7 +66,7 @@ class Footprint final : public OpWatcher {
   static constexpr int kMadeInside = -1;
 
   Outside* meet(const at::Tensor& tensor);
-  void note_generators(std::span<const c10::IValue> arguments);
+  void note_devices(std::span<const c10::IValue> arguments);
 
   AmbientState* ambient_;
   std::vector<Outside> outside_;
@@ -74,7 +78,9 @@ class Footprint final : public OpWatcher {
   /// The running op's outside arguments, with their numbers of elements before it.
   std::vector<std::pair<at::Tensor, std::int64_t>> in_op_;
   std::optional<std::string> resized_;
+  RegionStreams streams_;
   bool writes_after_last_save_ = false;
+  bool has_hidden_draws_ = false;
 };
 
 /// For its lifetime, the buffers that a region wrote hold what they did before it. Whatever the
@@ -94,6 +100,11 @@ class RewoundBuffers {
     std::uint32_t version;
   };
 
+  /// Waits for the region's other streams, and for copies to and from a pinned buffer.
+  void settle() const;
+
+  const RegionStreams& streams_;
+  bool has_pinned_ = false;
   std::vector<Present> present_;
 };
 

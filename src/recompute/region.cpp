@@ -1,5 +1,6 @@
 #include "recompute/region.h"
 
+#include <c10/core/StreamGuard.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/graph_task.h>
@@ -163,6 +164,16 @@ std::vector<at::Tensor> Region::replay(const Packer& on_saved) {
         "Observers do that on their first call; run the model once without gradients first.",
         name(), *sizes));
   }
+  if (footprint_.has_hidden_draws()) {
+    throw std::runtime_error(std::format(
+        "the recomputed region '{}' runs one of cuDNN's recurrent layers with dropout, whose "
+        "random "
+        "state cannot be rewound, so a replay would draw other masks. Leave the layer out of the "
+        "region, or run it under torch.backends.cudnn.flags(enabled=False).",
+        name()));
+  }
+  // Backward may ask on any of the region's streams, and the code expects the one that it had.
+  const c10::OptionalStreamGuard on_stream(footprint_.streams().first());
   const OpWatch unseen(nullptr, /*isolated=*/true);
   const std::vector<at::Tensor> inputs = load_inputs();
   const RewoundBuffers buffers(footprint_);
@@ -215,7 +226,9 @@ std::vector<at::Tensor> Region::replay_whole() {
 
 void Region::fill_slots() {
   auto failed = c10::make_scope_exit([&] { empty_slots(); });
-  const bool may_stop = is_running_ || !footprint_.writes_after_last_save();
+  // With several streams, the rest of the code may hold waits that keep its memory safe.
+  const bool may_stop =
+      is_running_ || !(footprint_.writes_after_last_save() || footprint_.streams().has_several());
   std::size_t next = 0;
   replay([&](const at::Tensor& tensor) -> Unpacker {
     at::Tensor kept = tensor.tensor_data();

@@ -20,7 +20,10 @@ at::Generator copy_of(at::Generator generator) {
 void assign_state(at::Generator target, const at::Generator& source) {
   const std::scoped_lock lock(target.mutex());
   if (!target.device().is_cpu()) {
-    target.set_state(source.get_state());
+    // Setting a CUDA generator itself makes cuDNN's recurrent layers draw a new seed from it.
+    // Setting another that shares its state does not.
+    (target.device().is_cuda() ? target.graphsafe_get_state() : target)
+        .set_state(source.get_state());
     return;
   }
   // Several times quicker than by way of a tensor, which a small recomputed region feels.

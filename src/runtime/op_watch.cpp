@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <memory>
 #include <optional>
+#include <string_view>
 #include <unordered_map>
 #include <utility>
 
@@ -48,6 +49,16 @@ const KnownOp* identify(const at::RecordFunction& record) {
                               : &aten_ops.emplace(record.name(), op).first->second;
 }
 
+/// cuDNN's recurrent layers have dropout only between layers.
+bool draws_unseen(const KnownOp& op, c10::ArrayRef<const c10::IValue> arguments) {
+  const auto argument = [&](std::string_view name) -> const c10::IValue& {
+    return arguments[op.handle.schema().argumentIndexWithName(name).value_or(0)];
+  };
+  return op.traits.hides_state && op.handle.schema().name() == "aten::_cudnn_rnn" &&
+         argument("train").toBool() && argument("dropout").toDouble() > 0 &&
+         argument("num_layers").toInt() > 1;
+}
+
 struct Running final : at::ObserverContext {
   bool is_outermost = false;
   std::vector<const c10::StorageImpl*> written;
@@ -69,6 +80,9 @@ struct OpWatchCallbacks {
   static std::unique_ptr<at::ObserverContext> start(const at::RecordFunction& record) {
     OpWatch* watch = innermost();
     const KnownOp* op = watch == nullptr ? nullptr : identify(record);
+    if (op != nullptr && draws_unseen(*op, record.inputs())) {
+      for_each_watcher([](OpWatcher& watcher) { watcher.before_hidden_draw(); });
+    }
     if (op == nullptr || (watch->in_op_ && !op->may_write)) {
       return nullptr;
     }

@@ -27,6 +27,8 @@ class OpWatcher {
   virtual void after_op(std::span<const c10::IValue> results) = 0;
   /// Unlike the others, also for the ops within an op.
   virtual void after_write(const c10::StorageImpl* storage) = 0;
+  /// For an op, at any depth, that draws from a state which no generator shows.
+  virtual void before_hidden_draw() = 0;
 };
 
 class OpWatch {
