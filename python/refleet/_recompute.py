@@ -61,7 +61,7 @@ class Region:
 
     def run(self) -> list[torch.Tensor]:
         (args, kwargs), self._arguments = self._arguments, None
-        _compiled_blocks.declare_writes(self.modules)
+        _compiled_blocks.declare_writes([self.modules, *args])
         self.result = self._function(*args, **kwargs)
         if self._draws is not None and self._draws is _foreign_random.global_states():
             self._draws = None

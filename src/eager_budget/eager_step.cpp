@@ -353,6 +353,7 @@ void EagerStep::before_raw_access(c10::StorageImpl& storage) {
 
 void EagerStep::before_unseen_writes() {
   const Lock lock(mutex_);
+  streams_.join(device_);
   forget_released();
   ledger_.sweep(/*in_full=*/true);
   ledger_.before_unseen_writes();

@@ -160,6 +160,10 @@ std::optional<std::string> Footprint::overwritten() const {
 }
 
 std::optional<std::string> Footprint::replaced_in(const Footprint& replay) const {
+  // Its results, which no op has made, would pass for tensors from outside.
+  if (has_compiled_code_) {
+    return std::nullopt;
+  }
   for (const Outside& now : replay.outside_) {
     // One that is gone was made with no op, unless the first run left it for the replay to rebind.
     const bool is_temporary = now.storage.expired() && std::ranges::count(made_, now.storage) == 0;

@@ -40,6 +40,7 @@ class Footprint final : public OpWatcher {
   void after_op(std::span<const c10::IValue> results) override;
   void after_write(const c10::StorageImpl* storage) override;
   void before_hidden_draw() override { has_hidden_draws_ = true; }
+  void before_compiled_code() override { has_compiled_code_ = true; }
   /// For a tensor that no watched op has returned. It changes nothing if an op has read it.
   void note_made(const at::Tensor& tensor);
   /// Call with each tensor that autograd saves.
@@ -81,6 +82,7 @@ class Footprint final : public OpWatcher {
   RegionStreams streams_;
   bool writes_after_last_save_ = false;
   bool has_hidden_draws_ = false;
+  bool has_compiled_code_ = false;
 };
 
 /// For its lifetime, the buffers that a region wrote hold what they did before it. Whatever the

@@ -1,8 +1,6 @@
 #include "recompute/offload.h"
 
 #include <ATen/ops/empty.h>
-#include <c10/core/Event.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <fcntl.h>
 #include <linux/magic.h>
 #include <sys/vfs.h>
@@ -139,40 +137,16 @@ class Spilled {
   std::int64_t offset_;
 };
 
-/// Both copies are queued on their caller's stream, and the host waits for neither.
-class Pinned {
- public:
-  explicit Pinned(const at::Tensor& bytes)
-      : device_(bytes.device()),
-        host_(at::empty(bytes.sizes(), at::dtype(at::kByte).pinned_memory(true))),
-        stored_(device_.type()) {
-    host_.copy_(bytes, /*non_blocking=*/true);
-    stored_.record(current_stream());
-  }
-
-  [[nodiscard]] at::Tensor load() const {
-    // Backward may be on another stream.
-    stored_.block(current_stream());
-    return host_.to(device_, /*non_blocking=*/true);
-  }
-
- private:
-  [[nodiscard]] c10::Stream current_stream() const {
-    return c10::impl::VirtualGuardImpl(device_.type()).getStream(device_);
-  }
-
-  c10::Device device_;
-  at::Tensor host_;
-  c10::Event stored_;
-};
-
 }  // namespace
 
 Unpacker offload(const at::Tensor& bytes) {
   if (bytes.is_cpu()) {
     return [spilled = std::make_shared<Spilled>(bytes)] { return spilled->load(); };
   }
-  return [pinned = std::make_shared<Pinned>(bytes)] { return pinned->load(); };
+  // Neither copy needs a wait, since a replay starts on the stream that its first run did.
+  const at::Tensor host = at::empty(bytes.sizes(), at::dtype(at::kByte).pinned_memory(true));
+  host.copy_(bytes, /*non_blocking=*/true);
+  return [host, device = bytes.device()] { return host.to(device, /*non_blocking=*/true); };
 }
 
 }  // namespace refleet::detail

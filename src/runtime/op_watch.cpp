@@ -59,7 +59,12 @@ bool draws_unseen(const KnownOp& op, c10::ArrayRef<const c10::IValue> arguments)
          argument("num_layers").toInt() > 1;
 }
 
+bool is_compiled_code(std::string_view record) {
+  return record == "CompiledFunction" || record.starts_with("Torch-Compiled Region");
+}
+
 struct Running final : at::ObserverContext {
+  bool is_compiled_code = false;
   bool is_outermost = false;
   std::vector<const c10::StorageImpl*> written;
 };
@@ -80,6 +85,13 @@ struct OpWatchCallbacks {
   static std::unique_ptr<at::ObserverContext> start(const at::RecordFunction& record) {
     OpWatch* watch = innermost();
     const KnownOp* op = watch == nullptr ? nullptr : identify(record);
+    if (watch != nullptr && op == nullptr && is_compiled_code(record.name())) {
+      for_each_watcher([](OpWatcher& watcher) { watcher.before_compiled_code(); });
+      ++watch->compiled_depth_;
+      auto running = std::make_unique<Running>();
+      running->is_compiled_code = true;
+      return running;
+    }
     if (op != nullptr && draws_unseen(*op, record.inputs())) {
       for_each_watcher([](OpWatcher& watcher) { watcher.before_hidden_draw(); });
     }
@@ -101,6 +113,10 @@ struct OpWatchCallbacks {
     }
     running->is_outermost = !std::exchange(watch->in_op_, true);
     if (running->is_outermost) {
+      if (watch->compiled_depth_ > 0 && !call.written.empty() &&
+          op->handle.schema().arguments().back().is_out()) {
+        for_each_watcher([&](OpWatcher& watcher) { watcher.after_op(call.arguments.last(1)); });
+      }
       for_each_watcher([&](OpWatcher& watcher) { watcher.before_op(call); });
     }
     return running;
@@ -110,6 +126,9 @@ struct OpWatchCallbacks {
     const auto* running = static_cast<const Running*>(context);
     if (running == nullptr) {
       return;
+    }
+    if (running->is_compiled_code) {
+      --innermost()->compiled_depth_;
     }
     for (const c10::StorageImpl* storage : running->written) {
       for_each_watcher([&](OpWatcher& watcher) { watcher.after_write(storage); });

@@ -29,6 +29,9 @@ class OpWatcher {
   virtual void after_write(const c10::StorageImpl* storage) = 0;
   /// For an op, at any depth, that draws from a state which no generator shows.
   virtual void before_hidden_draw() = 0;
+  /// Code from torch.compile allocates with no op. What its ops are given as `out` is shown to
+  /// after_op() first, as if an op had made it.
+  virtual void before_compiled_code() = 0;
 };
 
 class OpWatch {
@@ -46,6 +49,7 @@ class OpWatch {
   bool isolated_;
   OpWatch* outer_;
   bool in_op_ = false;
+  int compiled_depth_ = 0;
   std::uint64_t callback_ = 0;
   bool was_recording_;
 };

@@ -50,6 +50,7 @@ def test_float16_is_grad_scaler_bit_for_bit(compiled):
         {},
         {"lars": {"lars_coeff": 0.1}, "fp16_allreduce": True},
         {"lamb": True, "gradient_merge": {"k_steps": 2}, "recompute": {"checkpoints": ["2"]}},
+        {"localsgd": {"k_steps": 2}, "fp16_allreduce": True},
         {"dgc": {"rampup_begin_step": 2}},
         {"amp": {"use_pure_fp16": True, "custom_black_list": ["tanh"]}, "localsgd": {"k_steps": 3}},
     ],

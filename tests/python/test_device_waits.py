@@ -10,7 +10,7 @@ from torch import nn
 
 import refleet as fleet
 from devices import DEVICE, accelerator
-from harness import assert_same, mlp, rows, squared, state_of
+from harness import Twins, assert_same, mlp, rows, squared, state_of
 from ranks import on_ranks
 from regions import assert_equals_plain
 from training import batch, error_of, net, optimize
@@ -37,7 +37,7 @@ class Pair(nn.Module):
         return (left * right).tanh()
 
 
-def test_an_offloaded_input_returns_on_another_stream():
+def test_an_offloaded_input_returns_when_backward_is_on_another_stream():
     def scenario(model, way):
         x, side = rows().to(DEVICE), accelerator.Stream()
         side.wait_stream(accelerator.current_stream())
@@ -55,6 +55,44 @@ def test_an_offloaded_input_returns_on_another_stream():
         return fleet.recompute(block, x, offload_indices=[0])
 
     assert_equals_plain(lambda: mlp().to(DEVICE), scenario, offloaded)
+
+
+@pytest.mark.parametrize("first_done", ["main", "side"])
+def test_a_replay_rewinds_a_buffer_that_a_side_stream_writes(first_done):
+    def scenario(model, way):
+        x, main, side = rows().to(DEVICE), accelerator.current_stream(), accelerator.Stream()
+        count = torch.zeros((), device=DEVICE)
+        side.wait_stream(main)
+
+        def block(x):
+            with accelerator.stream(side):
+                return (model(x) * count.add_(1).clone()).sin()
+
+        y = way(block, way(block, x))
+        with accelerator.stream(side):
+            y.sum().backward()
+            seen = count.clone()
+        (main if first_done == "main" else side).synchronize()
+        accelerator.synchronize()
+        return seen, count
+
+    assert_equals_plain(lambda: nn.Linear(32, 32).to(DEVICE), scenario, fleet.recompute)
+
+
+def test_a_capture_drops_a_saved_tensor_that_a_side_stream_reads():
+    side = accelerator.Stream()
+
+    def loss_fn(model, x):
+        main, hidden = accelerator.current_stream(), model(x).tanh()
+        side.wait_stream(main)
+        with accelerator.stream(side):
+            largest = hidden.detach().max()
+        loss = hidden.square().mean()
+        del hidden
+        main.wait_stream(side)
+        return loss * 2 if largest > 0 else loss
+
+    Twins(lambda: mlp().to(DEVICE), loss_fn).train(lambda: rows().to(DEVICE))
 
 
 @pytest.mark.parametrize("backward", ["inside", "outside"])

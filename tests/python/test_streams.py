@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import refleet as fleet
+from allocations import allocator_bytes
 from devices import DEVICE, IS_SIMULATED, accelerator
 from harness import Twins, assert_same, mlp, rows, seed_all, squared, state_of
 from refleet import _cuda_graphs
@@ -332,7 +333,7 @@ def test_a_triton_kernel(way, triton_square):
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize(
     ("device", "backend"),
-    [("cpu", "aot_eager"), pytest.param("cuda", "inductor", marks=on_cuda)],
+    [("cpu", "inductor"), pytest.param("cuda", "inductor", marks=on_cuda)],
 )
 def test_blocks_under_torch_compile(way, device, backend):
     """Batch norm's statistics must move once, although Inductor writes them with no op."""
@@ -370,6 +371,14 @@ def test_a_compiled_block_that_writes_a_buffer_with_no_op(named):
     assert memory[0] == 1
     expected = F.linear(x, model.block.weight, model.block.bias).sin().sum()
     assert_same(x.grad, torch.autograd.grad(expected, x)[0])
+
+
+def test_a_region_keeps_none_of_a_compiled_blocks_results(region):
+    model, x, losses = mlp(depth=2), rows(1024).requires_grad_(), []
+    model.compile(fullgraph=True)
+    region(model, x).sum().backward()
+    kept = allocator_bytes(lambda: losses.append(region(model, x).sum()))[1]
+    assert kept < x.nbytes / 4
 
 
 def test_a_refusal_leaves_torch_compile_working():
