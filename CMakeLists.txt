@@ -62,19 +62,19 @@ refleet_sources(plan_sources plan)
 add_library(refleet_plan OBJECT ${plan_sources})
 target_include_directories(refleet_plan PRIVATE src)
 
-refleet_sources(library_sources io kernels runtime program recompute comm
-  capture passes executor eager_budget optim report state strategy fleet)
+refleet_sources(library_sources io kernels runtime backend program recompute comm
+  capture passes passes/fusion executor eager_budget optim report state strategy fleet)
 add_library(refleet SHARED ${library_sources} $<TARGET_OBJECTS:refleet_plan>)
 add_library(refleet::refleet ALIAS refleet)
 target_include_directories(refleet PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
 # torch's RecordFunction has other members without NDEBUG, and torch is built with it.
 target_compile_options(refleet PRIVATE $<$<NOT:$<CONFIG:Release>>:-DNDEBUG>)
 target_compile_features(refleet PUBLIC cxx_std_20)
-target_link_libraries(refleet PUBLIC torch PRIVATE OpenMP::OpenMP_CXX)
+target_link_libraries(refleet PUBLIC torch PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 target_precompile_headers(refleet PRIVATE
   <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h> <ATen/core/ivalue.h> <format> <ranges>)
 # No fused multiply-add, so that every instruction set rounds alike; no errno, so that sqrt vectorises.
-set_source_files_properties(src/kernels/layerwise_passes.cpp src/kernels/formula.cpp PROPERTIES
+set_source_files_properties(src/kernels/layerwise_passes.cpp src/backend/interpreter.cpp PROPERTIES
   COMPILE_OPTIONS "-ffp-contract=off;-fno-math-errno" SKIP_PRECOMPILE_HEADERS ON)
 
 if(REFLEET_WITH_MPI)

@@ -169,7 +169,7 @@ c10::Storage Buffers::storage_or_stand_in(Buffer& buffer, Filling filling) {
   }
   const KernelScope kernels;
   const Value& value = program_.values[buffer.current];
-  c10::Storage stand_in = filling == Filling::kHollow ? make_hollow(value.bytes)
+  c10::Storage stand_in = filling == Filling::kHollow ? make_hollow(value.device, value.bytes)
                                                       : allocate_storage(value.device, value.bytes);
   if (filling == Filling::kZeros) {
     as_bytes(stand_in).zero_();

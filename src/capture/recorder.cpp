@@ -4,11 +4,11 @@
 #include <torch/csrc/autograd/function.h>
 
 #include <algorithm>
-#include <chrono>
 #include <format>
 #include <string_view>
 #include <utility>
 
+#include "backend/backend.h"
 #include "capture/refusal.h"
 #include "program/op_call.h"
 #include "runtime/generators.h"
@@ -233,8 +233,10 @@ void Recorder::record(const c10::OperatorHandle& handle, c10::DispatchKeySet key
   op.mode = OpMode::current(device.type(), keys);
   plain_memory_.sweep();
   if (!sketcher_.sketch(op, stack) && (!reads_stand_ins(operands) || !rehearsal_.skip(op, stack))) {
+    sketcher_.require_safe_operands(op);
     run(op, operands, device, keys, stack);
   }
+  meter_.look();
 
   require_declared_writes(op, operands, checksums);
   const auto results = last(stack, handle.schema().returns().size());
@@ -350,13 +352,10 @@ void Recorder::run_measured(Op& op, const std::vector<Met>& operands, c10::Devic
   if (!device.is_cpu() && !traits.is_foreign && !traits.ignores_data) {
     warm_up(op, operands, generator, keys);
   }
-  synchronize(device);
   meter_.take_recent_peak();
   const std::int64_t live_before = meter_.live();
-  const auto start = std::chrono::steady_clock::now();
-  op.handle->redispatchBoxed(keys, &stack);
-  synchronize(device);
-  op.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  // The device is still busy with the first run, so the time leaves out the host's.
+  op.seconds = Backend::time(device, [&] { op.handle->redispatchBoxed(keys, &stack); });
   // Results are taken off as they are recorded.
   op.temporary_bytes = meter_.take_recent_peak() - live_before;
   if (op.draw) {

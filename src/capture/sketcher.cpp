@@ -3,8 +3,10 @@
 #include <c10/util/accumulate.h>
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 #include <set>
+#include <string_view>
 
 #include "capture/refusal.h"
 #include "program/axes.h"
@@ -78,6 +80,22 @@ c10::DimVector slab_sizes(const Op& op, const Axes& axes, std::int64_t most_byte
   return sizes;
 }
 
+bool moves_between_devices(const Op& op, c10::Device device) {
+  return std::ranges::any_of(op.arguments, [&](const c10::IValue& argument) {
+    return argument.isDevice() && argument.toDevice().type() != device.type();
+  });
+}
+
+/// Its kernel on a GPU asserts that floating-point operands lie in a range.
+bool asserts_on_numbers(const Op& op) {
+  constexpr std::array<std::string_view, 7> kStems{
+      "aten::_assert",  "aten::bernoulli",   "aten::binary_cross_entropy",
+      "aten::binomial", "aten::multinomial", "aten::normal",
+      "aten::poisson"};
+  return std::ranges::any_of(kStems, [&](auto stem) { return op.name.starts_with(stem); }) &&
+         op.name.find("with_logits") == std::string::npos;
+}
+
 }  // namespace
 
 Sketcher::Sketcher(const Program& program, std::int64_t wide_bytes, bool is_timed)
@@ -90,9 +108,12 @@ bool Sketcher::sketch(Op& op, torch::jit::Stack& stack) {
   const auto is_tensor = [](const c10::Argument& result) {
     return result.type()->kind() == c10::TypeKind::TensorType;
   };
-  const auto is_on_host = [](const Operand& operand) { return operand.device.is_cpu(); };
+  const auto is_on_device = [&](const Operand& operand) {
+    return operand.device == program_.device;
+  };
   if (wide_bytes_ == kUnlimitedBytes || !std::ranges::all_of(returns, is_tensor) ||
-      !std::ranges::all_of(op.operands, is_on_host) || op.mode.device != c10::kCPU) {
+      !std::ranges::all_of(op.operands, is_on_device) || op.mode.device != program_.device.type() ||
+      moves_between_devices(op, program_.device)) {
     return false;
   }
   const std::optional<Axes> axes = axes_of(op);
@@ -122,7 +143,7 @@ bool Sketcher::sketch(Op& op, torch::jit::Stack& stack) {
     }
     const Geometry whole =
         resized(probe.results[index].geometry, axes->results[index], axes->sizes);
-    const c10::Storage storage = make_hollow(whole.extent_bytes());
+    const c10::Storage storage = make_hollow(program_.device, whole.extent_bytes());
     if (whole.extent_bytes() <= wide_bytes_) {
       fill_hollow(*storage.unsafeGetStorageImpl());
     }
@@ -131,11 +152,28 @@ bool Sketcher::sketch(Op& op, torch::jit::Stack& stack) {
   return true;
 }
 
+bool Sketcher::is_nonsense(const Operand& operand) const {
+  const ValueId value = operand.ref.value;
+  return value != kNone && value < std::ssize(is_nonsense_) && is_nonsense_[value];
+}
+
 bool Sketcher::reads_nonsense(const Op& op) const {
-  return std::ranges::any_of(op.operands, [&](const Operand& operand) {
-    const ValueId value = operand.ref.value;
-    return value != kNone && value < std::ssize(is_nonsense_) && is_nonsense_[value];
-  });
+  return std::ranges::any_of(op.operands, [&](const Operand& own) { return is_nonsense(own); });
+}
+
+void Sketcher::require_safe_operands(const Op& op) const {
+  const auto may_be_index = [&](const Operand& operand) {
+    return is_nonsense(operand) &&
+           c10::isIntegralType(operand.ref.geometry.dtype, /*includeBool=*/false);
+  };
+  if (program_.device.is_cpu() || !reads_nonsense(op)) {
+    return;
+  }
+  const bool takes_any_integers = axes_of(op) && !op.name.starts_with("aten::nll_loss");
+  if (asserts_on_numbers(op) ||
+      (!takes_any_integers && std::ranges::any_of(op.operands, may_be_index))) {
+    throw Refusal("it checks or indexes with values that were not computed", "Capture it in full");
+  }
 }
 
 void Sketcher::require_real_operands(const Op& op) const {
@@ -153,10 +191,10 @@ void Sketcher::follow(const Op& op) {
   if (op.guard) {
     require_real_operands(op);
   }
-  const bool is_nonsense = op.is_sketched || reads_nonsense(op);
+  const bool makes_nonsense = op.is_sketched || reads_nonsense(op);
   is_nonsense_.resize(program_.values.size());
   for (const ValueId value : op.made) {
-    is_nonsense_[value] = is_nonsense;
+    is_nonsense_[value] = makes_nonsense;
   }
 }
 

@@ -24,14 +24,18 @@ class Sketcher {
   bool sketch(Op& op, torch::jit::Stack& stack);
   /// For an op that shows them to the user's code. Throws a Refusal if they may be nonsense.
   void require_real_operands(const Op& op) const;
+  /// For an op that is about to run. Throws a Refusal if nonsense could fail an assertion on the
+  /// device, since the process could not use the device again.
+  void require_safe_operands(const Op& op) const;
   /// Call with each op that is recorded.
   void follow(const Op& op);
   [[nodiscard]] bool has_sketched() const { return has_sketched_; }
   [[nodiscard]] bool is_wide(const Value& value) const {
-    return value.device.is_cpu() && value.bytes > wide_bytes_;
+    return value.device == program_.device && value.bytes > wide_bytes_;
   }
 
  private:
+  [[nodiscard]] bool is_nonsense(const Operand& operand) const;
   [[nodiscard]] bool reads_nonsense(const Op& op) const;
 
   const Program& program_;

@@ -209,13 +209,15 @@ class Run {
 std::variant<std::vector<at::Tensor>, GuardMiss> execute(const Program& program,
                                                          const Schedule& schedule,
                                                          std::span<const at::Tensor> inputs,
-                                                         const GradientSink& sink) {
+                                                         const GradientSink& sink,
+                                                         MemoryMeter& meter) {
   const KernelScope kernels;
   Run run(program, inputs, sink);
   for (const Instruction& instruction : schedule) {
     if (std::optional<GuardMiss> miss = run.step(instruction)) {
       return std::move(*miss);
     }
+    meter.look();
   }
   return run.commit();
 }

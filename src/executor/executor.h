@@ -12,6 +12,7 @@
 
 #include "program/program.h"
 #include "program/schedule.h"
+#include "runtime/memory_meter.h"
 
 namespace refleet::detail {
 
@@ -33,6 +34,7 @@ struct GradientSink {
 std::variant<std::vector<at::Tensor>, GuardMiss> execute(const Program& program,
                                                          const Schedule& schedule,
                                                          std::span<const at::Tensor> inputs,
-                                                         const GradientSink& sink);
+                                                         const GradientSink& sink,
+                                                         MemoryMeter& meter);
 
 }  // namespace refleet::detail

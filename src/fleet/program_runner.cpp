@@ -69,6 +69,18 @@ bool has_gradients(const Call& call) {
   });
 }
 
+std::string describe_fusion(const FusionNotes& notes) {
+  std::string text;
+  for (const std::string& failure : notes.failures) {
+    text += std::format("Runs on ATen's ops, because {}.\n", failure);
+  }
+  if (!notes.inexact_ops.empty()) {
+    text += std::format("Not fused, because our kernels would round otherwise: {}.\n",
+                        c10::Join(", ", notes.inexact_ops));
+  }
+  return text;
+}
+
 }  // namespace
 
 Returned ProgramRunner::run(const StepCall& described, StepFunction& function) {
@@ -111,7 +123,8 @@ Report ProgramRunner::report() const {
           .measured_peak_bytes = cached.measured_peak_bytes,
           .recomputed_ops = std::ssize(planned.schedule) - std::ssize(planned.program.ops),
           .predicted_overhead = planned.overhead(),
-          .details = describe_recomputation(*summary) + describe_peak(*summary),
+          .details = describe_recomputation(*summary) + describe_peak(*summary) +
+                     describe_fusion(planned.fusion_notes),
           .plan = summary};
 }
 
@@ -307,12 +320,15 @@ std::variant<Returned, GuardMiss> ProgramRunner::attempt(const Call& call, Cache
   const std::vector<at::Tensor> inputs = make_ready(call, cached);
   const PlannedProgram& planned = latest().second;
   const Program& program = planned.program;
+  if (capture_allowance() != kUnlimitedBytes && (cached.runs == 0 || !has_gradients(call))) {
+    reserve_device_memory(program.device, planned.plan.peak, /*is_new_plan=*/cached.runs == 0);
+  }
   const auto meter = MemoryMeter::start(
       program.device,
       cached.budget_bytes.value_or(std::max(capture_allowance(), planned.plan.peak)),
       program.device.is_cpu() ? cached.layout.begin_run(planned.plan.peak) : nullptr);
   has_added_gradients_ = options_.optimizer.core || has_gradients(call);
-  auto outcome = execute(program, planned.schedule, inputs, training_.sink());
+  auto outcome = execute(program, planned.schedule, inputs, training_.sink(), *meter);
   has_added_gradients_ = false;
   if (auto* miss = std::get_if<GuardMiss>(&outcome)) {
     return std::move(*miss);
@@ -334,6 +350,12 @@ void ProgramRunner::note_step(const Call& call, const CachedProgram& program, bo
         "or a plain value keeps changing. Pad batches to a few shapes, and pass changing numbers "
         "as tensors.",
         kCapturesInARowToWarnAt));
+  }
+  if (const auto& failures = latest().second.fusion_notes.failures;
+      !failures.empty() && !std::exchange(warned_of_kernels_, true)) {
+    call.function.warn(std::format(
+        "refleet runs ATen's ops in place of fused kernels, which is slower, because {}.",
+        *failures.begin()));
   }
   const bool is_smallest = rule_of(options_.memory_budget).kind == BudgetRule::Kind::kSmallest;
   const std::int64_t limit =

@@ -68,6 +68,7 @@ class ProgramRunner {
   bool has_added_gradients_ = false;
   int captures_in_a_row_ = 0;
   bool warned_of_overrun_ = false;
+  bool warned_of_kernels_ = false;
 };
 
 }  // namespace refleet::detail

@@ -1,5 +1,7 @@
-// Ops that tiled programs need, on any device.
+// Ops that tiled and fused programs need, on any device.
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/_assert_async.h>
+#include <ATen/ops/addmm.h>
 #include <ATen/ops/empty_strided.h>
 #include <torch/library.h>
 
@@ -26,7 +28,20 @@ at::Tensor total_weight(const at::Tensor& target, const std::optional<at::Tensor
   if (!weight || !weight->defined()) {
     return counts.sum().to(dtype);
   }
-  return weight->index_select(0, classes.mul(counts)).where(counts, 0).sum();
+  return weight->index_select(0, classes.mul(counts)).where(counts, 0).sum(dtype);
+}
+
+/// Fails as nll_loss would, without waiting for the device.
+void check_classes(const at::Tensor& target, std::int64_t count, std::int64_t ignore_index) {
+  const at::Tensor classes = target.to(at::kLong);
+  at::_assert_async(
+      classes.clamp(0, count - 1).eq(classes).logical_or_(classes.eq(ignore_index)).all(),
+      "a target of the loss is neither one of its classes nor ignore_index");
+}
+
+/// Adds the product of 16-bit matrices to a float32 sum, with no rounding between.
+at::Tensor& add_product(at::Tensor& sum, const at::Tensor& left, const at::Tensor& right) {
+  return at::addmm_out(sum, sum, left, right, at::kFloat);
 }
 
 }  // namespace
@@ -38,6 +53,10 @@ TORCH_LIBRARY_FRAGMENT(refleet, library) {
   library.def(
       "total_weight(Tensor target, Tensor? weight, int ignore_index, ScalarType dtype) -> Tensor",
       torch::dispatch(kAnyDevice, &total_weight));
+  library.def("check_classes(Tensor target, int count, int ignore_index) -> ()",
+              torch::dispatch(kAnyDevice, &check_classes));
+  library.def("add_product_(Tensor(a!) sum, Tensor left, Tensor right) -> Tensor(a!)",
+              torch::dispatch(kAnyDevice, &add_product));
 }
 
 }  // namespace refleet::detail

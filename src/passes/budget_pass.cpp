@@ -68,6 +68,7 @@ class Chooser {
         budget_(budget),
         options_{.weight_of_input = passes.weight_of_input, .reuses_buffers = passes.optimizes},
         earlier_(earlier),
+        is_on_device_(!captured.device.is_cpu()),
         prober_(captured, inputs, budget.value_or(0), most_probed_bytes,
                 passes.timing == Timing::kCareful),
         variants_(captured, passes, prober_) {
@@ -107,6 +108,11 @@ class Chooser {
     if (variants_.may_tile()) {
       const int suited = variants_.suited_to(budget);
       consider(suited);
+      // Each tile reads and writes whole weight gradients, and fusion makes a tile's values
+      // smaller.
+      if (is_on_device_ && suited - 1 > Variants::kCompact) {
+        consider(suited - 1);
+      }
       consider(Variants::kCompact);
       for (int form = suited + 1; !best && form < variants_.finest(); ++form) {
         consider(form);
@@ -168,6 +174,7 @@ class Chooser {
     const plan::Simulation simulation = plan::validate(planned.graph, planned.plan.schedule);
     planned.schedule = problem.to_schedule(planned.plan.schedule, simulation);
     describe_peak(planned, problem, simulation);
+    planned.fusion_notes = variants_.fusion_notes();
     planned.plain_memory = plain_memory_;
     for (std::size_t step = 0; const plan::NodeId node : planned.plan.schedule) {
       planned.memory.emplace_back(planned.graph.nodes[node].cost, simulation.bytes[step++]);
@@ -179,6 +186,7 @@ class Chooser {
   std::optional<std::int64_t> budget_;
   ProblemOptions options_;
   std::span<const PlannedProgram* const> earlier_;
+  bool is_on_device_;
   Prober prober_;
   Variants variants_;
   double plain_seconds_ = 0;

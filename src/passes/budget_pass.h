@@ -39,6 +39,8 @@ struct PlannedProgram {
   /// By input: whether the plan has room for making its gradient.
   std::vector<bool> room_for_gradient;
 
+  FusionNotes fusion_notes;
+
   MemoryOverTime memory;
   MemoryOverTime plain_memory;
   /// What the peak consists of. The op is kNone if the peak is the step's end.

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <format>
+#include <optional>
 #include <ranges>
+#include <set>
 #include <string>
 #include <unordered_map>
 #include <utility>
@@ -16,6 +18,8 @@ namespace refleet::detail {
 namespace {
 
 constexpr std::int64_t kLargestFoldedBytes = 4 << 10;
+/// All of them are held at once.
+constexpr std::int64_t kLargestBytesBehindGuard = 4 << 20;
 constexpr std::int64_t kMostFoldedBytes = 64 << 10;
 
 /// Its results can stand in for others, since nothing writes them or takes them out of the step.
@@ -34,19 +38,51 @@ bool share_a_reader(const Op& left, const Op& right, const Uses& uses) {
   });
 }
 
-void compute_now(Program& program, const Op& op) {
+using Storages = std::unordered_map<ValueId, c10::Storage>;
+
+/// Runs an op that writes nothing, and adds what it makes to `known`.
+void compute(const Program& program, const Op& op, Storages& known) {
   const KernelScope kernels;
   torch::jit::Stack stack = copy_arguments(op.arguments, op.operands);
   for (const Operand& operand : op.operands) {
     const auto& [value, geometry] = operand.ref;
     set_operand(stack, operand,
                 value == kNone ? make_dataless_tensor(operand.device, geometry)
-                               : make_tensor(program.values[value].constant, geometry));
+                               : make_tensor(known.contains(value) ? known[value]
+                                                                   : program.values[value].constant,
+                                             geometry));
   }
   op.mode.call(*op.handle, stack);
-  Value& value = program.values[op.made[0]];
-  value.origin = Value::Origin::kConstant;
-  value.constant = stack[0].toTensor().storage();
+  known[op.made[0]] = stack[0].toTensor().storage();
+}
+
+bool returns_one_tensor(const Op& op) {
+  return op.made.size() == 1 && op.results.size() == 1 &&
+         op.handle->schema().returns()[0].type()->kind() == c10::TypeKind::TensorType;
+}
+
+/// The ops behind a value in their order, or nothing if it depends on more than constants.
+std::optional<std::set<OpId>> ops_behind(const Program& program, ValueId last) {
+  std::set<OpId> ops;
+  for (std::vector<ValueId> open{last}; !open.empty();) {
+    const Value& value = program.values[open.back()];
+    open.pop_back();
+    if (value.origin == Value::Origin::kConstant) {
+      continue;
+    }
+    const Op* op = value.producer == kNone ? nullptr : &program.ops[value.producer];
+    if (op == nullptr || !is_pure(*op) || !op->writes.empty() || !returns_one_tensor(*op) ||
+        OpTraits(*op->handle).only_allocates || value.bytes > kLargestBytesBehindGuard) {
+      return std::nullopt;
+    }
+    const bool is_new = ops.insert(value.producer).second;
+    for (const Operand& operand : op->operands) {
+      if (is_new && operand.ref.value != kNone) {
+        open.push_back(operand.ref.value);
+      }
+    }
+  }
+  return ops;
 }
 
 }  // namespace
@@ -102,6 +138,35 @@ void merge_repeated_ops(Program& program) {
   remove_dead_ops(program);
 }
 
+void fold_guards(Program& program) {
+  for (Op& guard : program.ops) {
+    if (guard.name != "aten::_local_scalar_dense" || guard.operands.empty() ||
+        guard.operands[0].device.is_cpu()) {
+      continue;
+    }
+    Operand& operand = guard.operands[0];
+    const std::optional<std::set<OpId>> ops = ops_behind(program, operand.ref.value);
+    if (!ops) {
+      continue;
+    }
+    Storages known{{operand.ref.value, program.values[operand.ref.value].constant}};
+    for (const OpId id : *ops) {
+      compute(program, program.ops[id], known);
+    }
+    const KernelScope kernels;
+    const at::Tensor copy = make_tensor(known[operand.ref.value], operand.ref.geometry).cpu();
+    operand.device = c10::kCPU;
+    operand.ref = {.value = static_cast<ValueId>(program.values.size()),
+                   .geometry = Geometry::of(copy)};
+    program.values.push_back({.origin = Value::Origin::kConstant,
+                              .bytes = static_cast<std::int64_t>(copy.storage().nbytes()),
+                              .type_name = operand.ref.geometry.type_name(),
+                              .constant = copy.storage()});
+    guard.mode = {};
+  }
+  remove_dead_ops(program);
+}
+
 void fold_constants(Program& program) {
   const Uses uses(program);
   const auto is_known = [&](const Operand& operand) {
@@ -111,12 +176,14 @@ void fold_constants(Program& program) {
   std::int64_t room = kMostFoldedBytes;
   std::vector<Op> ops;
   for (Op& op : program.ops) {
-    if (op.made.size() == 1 && op.results.size() == 1 &&
-        op.handle->schema().returns()[0].type()->kind() == c10::TypeKind::TensorType &&
+    if (returns_one_tensor(op) &&
         program.values[op.made[0]].bytes <= std::min(room, kLargestFoldedBytes) &&
         std::ranges::all_of(op.operands, is_known) && makes_shareable_values(op, uses)) {
       room -= program.values[op.made[0]].bytes;
-      compute_now(program, op);
+      Storages known;
+      compute(program, op, known);
+      program.values[op.made[0]].origin = Value::Origin::kConstant;
+      program.values[op.made[0]].constant = known[op.made[0]];
     } else {
       ops.push_back(std::move(op));
     }

@@ -11,6 +11,10 @@ void remove_dead_ops(Program& program);
 /// Only within forward or within backward: a repeat across them is the user's own recomputation.
 void merge_repeated_ops(Program& program);
 
+/// A guard on a device whose operand depends on no input gets that operand as a constant on the
+/// host, and so waits for nothing.
+void fold_guards(Program& program);
+
 /// Computes small results that depend on no input now. Larger ones would hold memory between steps.
 void fold_constants(Program& program);
 

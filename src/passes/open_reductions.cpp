@@ -2,6 +2,7 @@
 
 #include <ATen/core/Reduction.h>
 
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -10,64 +11,96 @@
 namespace refleet::detail {
 namespace {
 
-/// In half precision the sum itself could overflow.
 bool reads_wide_value(const Program& program, const Op& op, std::int64_t wide_bytes) {
-  if (op.operands.empty() || op.results.empty() || op.operands[0].ref.value == kNone) {
-    return false;
-  }
-  const c10::ScalarType dtype = op.results[0].geometry.dtype;
-  return (dtype == at::kFloat || dtype == at::kDouble) &&
+  return op.operands[0].ref.value != kNone && c10::isFloatingType(op.results[0].geometry.dtype) &&
          program.values[op.operands[0].ref.value].bytes > wide_bytes;
 }
 
+/// Appends the ops that take the place of one, each with a scalar result.
+class Scalars {
+ public:
+  Scalars(Program& program, const Op& replaced, std::vector<Op>& ops)
+      : program_(program), replaced_(replaced), ops_(ops) {}
+
+  /// In half precision the sum itself could overflow.
+  [[nodiscard]] c10::ScalarType dtype() const {
+    return c10::promoteTypes(replaced_.results[0].geometry.dtype, at::kFloat);
+  }
+
+  TensorRef append(std::string_view name, const std::vector<NewArgument>& arguments) {
+    return add_result(program_, ops_.emplace_back(make_op(program_, replaced_, name, arguments)),
+                      contiguous_geometry(dtype(), {}), replaced_.operands[0].device);
+  }
+
+  /// Gives the latest result to the readers of `existing`, and returns it.
+  TensorRef hand_over(const TensorRef& existing) {
+    TensorRef latest = ops_.back().results[0];
+    if (existing.geometry.dtype == dtype()) {
+      latest = existing;
+    } else {
+      append("aten::_to_copy", {latest, existing.geometry.dtype});
+    }
+    take_over(ops_.back(), existing);
+    return latest;
+  }
+
+ private:
+  Program& program_;
+  const Op& replaced_;
+  std::vector<Op>& ops_;
+};
+
 void open_mean(Program& program, const Op& mean, std::vector<Op>& ops) {
   const TensorRef& operand = mean.operands[0].ref;
-  Op sum = make_op(program, mean, "aten::sum", {operand, mean.arguments[1]});
-  sum.seconds = mean.seconds;
-  const TensorRef total =
-      add_result(program, sum, mean.results[0].geometry, mean.operands[0].device);
-  Op divide = make_op(program, mean, "aten::div.Scalar", {total, operand.geometry.numel()});
-  take_over(divide, mean.results[0]);
-  ops.insert(ops.end(), {std::move(sum), std::move(divide)});
+  Scalars scalars(program, mean, ops);
+  const TensorRef total = scalars.append("aten::sum", {operand, scalars.dtype()});
+  ops.back().seconds = mean.seconds;
+  scalars.append("aten::div.Scalar", {total, operand.geometry.numel()});
+  scalars.hand_over(mean.results[0]);
 }
 
 void open_likelihood(Program& program, const Op& loss, std::vector<Op>& ops) {
   constexpr int kReduction = 3;
   const Geometry& input = loss.operands[0].ref.geometry;
   const c10::Device device = loss.operands[0].device;
-  const TensorRef& total_weight = loss.results[1];
-  Op count = make_op(program, loss, "refleet::total_weight",
-                     {argument_of(loss, 1), argument_of(loss, 2), loss.arguments[4], input.dtype});
-  take_over(count, total_weight);
-  Op by_row = loss;
+  Scalars scalars(program, loss, ops);
+  scalars.append("refleet::total_weight",
+                 {argument_of(loss, 1), argument_of(loss, 2), loss.arguments[4], scalars.dtype()});
+  const TensorRef total_weight = scalars.hand_over(loss.results[1]);
+  Op& by_row = ops.emplace_back(loss);
   by_row.arguments[kReduction] = static_cast<std::int64_t>(at::Reduction::None);
   by_row.made.clear();
   by_row.results.clear();
   const TensorRef rows =
       add_result(program, by_row, contiguous_geometry(input.dtype, {input.sizes[0]}), device);
-  add_result(program, by_row, total_weight.geometry, device);
-  Op last = make_op(program, loss, "aten::sum", {rows});
-  ops.insert(ops.end(), {std::move(count), std::move(by_row)});
+  add_result(program, by_row, loss.results[1].geometry, device);
+  const TensorRef sum = scalars.append("aten::sum", {rows, scalars.dtype()});
   if (loss.arguments[kReduction].toInt() == at::Reduction::Mean) {
-    const TensorRef sum = add_result(program, last, total_weight.geometry, device);
-    ops.push_back(
-        std::exchange(last, make_op(program, loss, "aten::div.Tensor", {sum, total_weight})));
+    scalars.append("aten::div.Tensor", {sum, total_weight});
   }
-  take_over(last, loss.results[0]);
-  ops.push_back(std::move(last));
+  scalars.hand_over(loss.results[0]);
 }
 
 }  // namespace
 
-void open_reductions(Program& program, std::int64_t wide_bytes) {
+void open_means(Program& program, std::int64_t wide_bytes) {
   std::vector<Op> ops;
   for (const Op& op : program.ops) {
-    const bool is_wide = reads_wide_value(program, op, wide_bytes);
-    if (is_wide && op.name == "aten::mean") {
+    if (op.name == "aten::mean" && reads_wide_value(program, op, wide_bytes)) {
       open_mean(program, op, ops);
-    } else if (is_wide && op.name == "aten::nll_loss_forward" &&
-               op.operands[0].ref.geometry.sizes.size() == 2 &&
-               op.arguments[3].toInt() != at::Reduction::None) {
+    } else {
+      ops.push_back(op);
+    }
+  }
+  program.set_ops(std::move(ops));
+}
+
+void open_likelihoods(Program& program, std::int64_t wide_bytes) {
+  std::vector<Op> ops;
+  for (const Op& op : program.ops) {
+    if (op.name == "aten::nll_loss_forward" && reads_wide_value(program, op, wide_bytes) &&
+        op.operands[0].ref.geometry.sizes.size() == 2 &&
+        op.arguments[3].toInt() != at::Reduction::None) {
       open_likelihood(program, op, ops);
     } else {
       ops.push_back(op);

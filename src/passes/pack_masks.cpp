@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "backend/backend.h"
 #include "kernels/bulk_draws.h"
 #include "kernels/mask_packing.h"
 #include "passes/clean_up.h"
@@ -133,6 +134,28 @@ void append_packed_indices(Program& program, const Op& pool, Op& reader, Prober&
   ops.insert(ops.end(), {std::move(narrow), std::move(widen)});
 }
 
+/// Packing and unpacking are cheap only as generated kernels.
+void append_packed_flags(Program& program, const Op& op, const TensorRef& mask, Op& reader,
+                         std::vector<Op>& ops) {
+  constexpr std::int64_t kBitsPerByte = 8;
+  const std::int64_t bytes = mask.geometry.numel() / kBitsPerByte;
+  if (mask.geometry.numel() % kBitsPerByte != 0 || !reader.writes.empty() ||
+      program.values[mask.value].device != program.device) {
+    return;
+  }
+  const Geometry rows = contiguous_geometry(at::kBool, {bytes, kBitsPerByte});
+  Op pack = make_op(program, op, "refleet::pack_bits", {TensorRef{mask.value, rows}});
+  pack.packs_bytes = rows.extent_bytes();
+  const TensorRef packed =
+      add_result(program, pack, contiguous_geometry(at::kByte, {bytes}), program.device);
+  Op unpack = make_op(program, op, "refleet::unpack_bits", {packed});
+  const ValueId unpacked = add_result(program, unpack, rows, program.device).value;
+  for (Operand& operand : reader.operands) {
+    operand.ref.value = operand.ref.value == mask.value ? unpacked : operand.ref.value;
+  }
+  ops.insert(ops.end(), {std::move(pack), std::move(unpack)});
+}
+
 }  // namespace
 
 void draw_packed_masks(Program& program) {
@@ -174,15 +197,21 @@ void pack_saved_values(Program& program, Prober& prober) {
       continue;
     }
     ops.push_back(op);
-    const bool is_relu = op.name == "aten::relu" || op.name == "aten::relu_";
-    if ((!is_relu && op.name != "aten::max_pool2d_with_indices") || op.in_backward ||
-        !is_worth_packing(program, op.results.back())) {
+    if (op.in_backward || op.results.empty() || !is_worth_packing(program, op.results.back())) {
       continue;
     }
-    if (const OpId reader = only_backward_reader(program, uses, op.results.back().value);
-        reader != kNone) {
-      (is_relu ? append_packed_signs : append_packed_indices)(program, op, program.ops[reader],
-                                                              prober, ops);
+    const TensorRef& saved = op.results.back();
+    const OpId reader = only_backward_reader(program, uses, saved.value);
+    if (reader == kNone) {
+      continue;
+    }
+    if (op.name == "aten::relu" || op.name == "aten::relu_") {
+      append_packed_signs(program, op, program.ops[reader], prober, ops);
+    } else if (op.name == "aten::max_pool2d_with_indices") {
+      append_packed_indices(program, op, program.ops[reader], prober, ops);
+    } else if (saved.geometry.dtype == at::kBool && !op.made.empty() &&
+               saved.value == op.made.back() && backend_for(program.device).generates_kernels()) {
+      append_packed_flags(program, op, saved, program.ops[reader], ops);
     }
   }
   program.set_ops(std::move(ops));

@@ -6,6 +6,7 @@
 #include <string>
 #include <unordered_map>
 
+#include "program/editing.h"
 #include "runtime/generators.h"
 
 namespace refleet::detail {
@@ -13,7 +14,7 @@ namespace {
 
 /// Rough figures for work that a capture does not time.
 constexpr double kSecondsPerInstruction = 1e-6;
-constexpr double kSecondsPerCopiedByte = 2e-10;
+constexpr double kHostSecondsPerCopiedByte = 2e-10;
 /// A gradient may be copied into its weight's layout. ATen transposes a matrix through one tile.
 constexpr plan::Bytes kTransposeTileElements = 60 * 60;
 /// For the scalars and short messages that go with handing a gradient to an optimizer.
@@ -44,6 +45,18 @@ std::vector<double> steady_seconds(const Program& program) {
   return seconds;
 }
 
+/// On a device a copy is as fast as the op that moves its bytes the fastest.
+double seconds_per_copied_byte(const Program& program) {
+  double best = kHostSecondsPerCopiedByte;
+  for (const Op& op : program.ops) {
+    if (!program.device.is_cpu() && is_pure(op) && op.seconds > 0 && !op.is_estimated &&
+        (op.name == "refleet::fused" || op.handle->hasTag(at::Tag::pointwise))) {
+      best = std::min(best, op.seconds / static_cast<double>(program.values[op.made[0]].bytes));
+    }
+  }
+  return best;
+}
+
 /// A gradient that goes into a sum may first be widened to float32, or laid out like its weight.
 plan::Bytes bytes_to_hand_over(const Geometry& gradient, const at::Tensor& weight) {
   const auto element_bytes = static_cast<plan::Bytes>(c10::elementSize(gradient.dtype));
@@ -58,7 +71,10 @@ plan::Bytes bytes_to_hand_over(const Geometry& gradient, const at::Tensor& weigh
 
 PlanProblem::PlanProblem(const Program& program, std::span<const at::Tensor> inputs,
                          const ProblemOptions& options)
-    : program_(program), options_(options), graph_values_(program.values.size(), kNone) {
+    : program_(program),
+      options_(options),
+      seconds_per_copied_byte_(seconds_per_copied_byte(program)),
+      graph_values_(program.values.size(), kNone) {
   for (const GeneratorUse& use : program.generators) {
     generator_state_bytes_ =
         std::max(generator_state_bytes_, std::ssize(state_bytes(use.generator)));
@@ -151,7 +167,8 @@ void PlanProblem::add_overwrite(plan::Node& node, std::span<const ValueId> candi
     overwrite.candidates.push_back(graph_values_[candidate]);
   }
   if (must_copy) {
-    overwrite.copy_cost = kSecondsPerCopiedByte * static_cast<double>(graph_.values[output].bytes);
+    overwrite.copy_cost =
+        seconds_per_copied_byte_ * static_cast<double>(graph_.values[output].bytes);
   }
 }
 

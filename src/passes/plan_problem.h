@@ -47,6 +47,7 @@ class PlanProblem {
 
   const Program& program_;
   ProblemOptions options_;
+  double seconds_per_copied_byte_;
   plan::Graph graph_;
   /// By the program's value: the graph's, or kNone for those that exist before the step.
   std::vector<plan::ValueId> graph_values_;

@@ -156,6 +156,28 @@ void split_convolutions(Program& program, Prober& prober) {
   program.set_ops(std::move(ops));
 }
 
+void split_layer_norms(Program& program) {
+  std::vector<Op> ops;
+  for (Op& op : program.ops) {
+    const auto has = [&](std::size_t result) { return op.results[result].value != kNone; };
+    if (op.name == "aten::native_layer_norm_backward" && has(0) && op.made.size() > 1) {
+      Op input = op;
+      input.arguments.back() = std::array{true, false, false};
+      input.results[1] = input.results[2] = {};
+      input.made = {op.results[0].value};
+      Op weights = op;
+      weights.arguments.back() = std::array{false, has(1), has(2)};
+      weights.results[0] = {};
+      std::erase(weights.made, input.made[0]);
+      weights.is_estimated = input.is_estimated = true;
+      ops.insert(ops.end(), {std::move(weights), std::move(input)});
+    } else {
+      ops.push_back(std::move(op));
+    }
+  }
+  program.set_ops(std::move(ops));
+}
+
 void drop_unread_operands(Program& program) {
   for (Op& op : program.ops) {
     if (ignores_second_operand(op)) {

@@ -13,6 +13,9 @@ void split_convolutions(Program& program, Prober& prober);
 /// fused and cheaply repeated. Rounding may differ.
 void split_batch_norms(Program& program, Prober& prober);
 
+/// Layer norm's gradient for its input becomes an op of its own, which can be fused.
+void split_layer_norms(Program& program);
+
 /// Kernels that take only the shape of an operand no longer keep its value alive.
 void drop_unread_operands(Program& program);
 

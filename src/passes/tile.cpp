@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "backend/backend.h"
 #include "passes/clean_up.h"
 #include "passes/open_reductions.h"
 #include "passes/tile_order.h"
@@ -110,6 +111,14 @@ class Tiler {
     return append(piece, "aten::add_.Tensor", {sum, term});
   }
 
+  /// Whether the pieces are 16-bit products that can add to a float32 sum as they are computed.
+  [[nodiscard]] bool sums_in_product(const Op& op, const TiledOp& tiled) const {
+    const Geometry& result = op.results[0].geometry;
+    return op.name == "aten::mm" && c10::isReducedFloatingType(result.dtype) &&
+           backend_for(program_.device).has_float32_products &&
+           cut(result, tiled.axes.results[0], tiled.tiles[0]).sizes == result.sizes;
+  }
+
   void append_tiles(const Op& op, const TiledOp& tiled) {
     std::vector<std::vector<Part>> parts(op.results.size());
     for (int index = 0; index < std::ssize(tiled.tiles); ++index) {
@@ -128,6 +137,15 @@ class Tiler {
         sum = append(piece, op.name == "aten::mm" ? "aten::addmm_" : "aten::baddbmm_",
                      {sum, piece.operands[0].ref, piece.operands[1].ref});
         continue;
+      }
+      if (sums_in_product(op, tiled)) {
+        const TensorRef& left = piece.operands[0].ref;
+        const TensorRef& right = piece.operands[1].ref;
+        if (TensorRef* sum = sum_so_far(0)) {
+          *sum = append(piece, "refleet::add_product_", {*sum, left, right});
+          continue;
+        }
+        piece = make_op(program_, piece, "aten::mm.dtype", {left, right, at::kFloat});
       }
       prober_.complete(program_, piece);
       ops_.push_back(piece);
@@ -184,7 +202,8 @@ class Tiler {
 }  // namespace
 
 bool tile(Program& program, Prober& prober, std::int64_t wide_bytes) {
-  open_reductions(program, wide_bytes);
+  open_means(program, wide_bytes);
+  open_likelihoods(program, wide_bytes);
   const std::vector<std::optional<TiledOp>> tiled = find_tiles(program, wide_bytes);
   std::size_t pieces = 0;
   for (const std::optional<TiledOp>& op : tiled) {

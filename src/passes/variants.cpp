@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <utility>
 
+#include "backend/backend.h"
 #include "passes/clean_up.h"
 #include "passes/defer_gradients.h"
-#include "passes/fuse_elementwise.h"
+#include "passes/fusion/fuse.h"
 #include "passes/mark_segments.h"
+#include "passes/open_reductions.h"
 #include "passes/pack_masks.h"
 #include "passes/retime.h"
 #include "passes/split_attention.h"
@@ -41,7 +43,8 @@ Variants::Variants(Program captured, const PassOptions& passes, Prober& prober)
     : passes_(passes), prober_(prober), plain_(std::move(captured)) {
   mark_segments(plain_, passes.recompute);
   defer_gradients(plain_);
-  if (passes.timing == Timing::kCareful) {
+  // On a device, the capture has timed each op's second run.
+  if (passes.timing == Timing::kCareful && plain_.device.is_cpu()) {
     retime(plain_, prober);
   } else if (passes.timing == Timing::kQuick) {
     retime_convolutions(plain_, prober);
@@ -51,14 +54,18 @@ Variants::Variants(Program captured, const PassOptions& passes, Prober& prober)
   }
   cleaned_ = plain_;
   if (passes.optimizes) {
-    for (const auto pass :
-         {merge_repeated_ops, fold_constants, draw_packed_masks, drop_unread_operands}) {
+    for (const auto pass : {merge_repeated_ops, fold_guards, fold_constants, draw_packed_masks,
+                            drop_unread_operands}) {
       pass(cleaned_);
       verify(cleaned_);
     }
     if (!passes.exact) {
       split_batch_norms(cleaned_, prober);
       split_causal_attention(cleaned_, prober);
+      if (backend_for(cleaned_.device).generates_kernels()) {
+        split_layer_norms(cleaned_);
+        open_likelihoods(cleaned_, 0);
+      }
       merge_repeated_ops(cleaned_);
     }
   }
@@ -100,14 +107,14 @@ std::optional<Program> Variants::make(int form, std::int64_t most_bytes) {
     return std::nullopt;
   }
   verify(program);
+  if (passes_.optimizes) {
+    fuse_safe_softmax(program);
+    fuse(program, passes_.exact, fusion_notes_);
+  }
   if (std::ranges::any_of(program.ops, [&](const Op& op) {
         return op.is_estimated && bytes_to_measure(program, op) > most_bytes;
       })) {
     return std::nullopt;
-  }
-  if (passes_.optimizes) {
-    fuse_safe_softmax(program);
-    fuse_elementwise(program, prober_, passes_.exact);
   }
   for (Op& op : program.ops) {
     if (op.is_estimated) {

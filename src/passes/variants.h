@@ -9,6 +9,7 @@
 #include <span>
 #include <vector>
 
+#include "passes/fusion/notes.h"
 #include "program/prober.h"
 #include "program/program.h"
 
@@ -52,6 +53,8 @@ class Variants {
   /// Nothing if the options rule the form out, if it has nothing to tile, or if merely measuring
   /// one of its ops would take more than `most_bytes`.
   std::optional<Program> make(int form, std::int64_t most_bytes);
+  /// Of all forms made so far.
+  [[nodiscard]] const FusionNotes& fusion_notes() const { return fusion_notes_; }
 
  private:
   [[nodiscard]] std::int64_t wide_bytes(int form) const;
@@ -63,6 +66,7 @@ class Variants {
   Program plain_;
   Program cleaned_;
   std::optional<Program> compact_;
+  FusionNotes fusion_notes_;
 };
 
 }  // namespace refleet::detail

@@ -160,13 +160,14 @@ std::optional<Axes> layer_norm(const Op& op) {
     return std::nullopt;
   }
   std::fill(rows.end() - normalized, rows.end(), kNone);
-  Axes axes{.sizes = sizes_of(op, 0), .results = {rows, rows, rows}};
+  Axes axes{.sizes = sizes_of(op, 0),
+            .results = std::vector(op.handle->schema().returns().size(), rows)};
   for (const Operand& operand : op.operands) {
     const std::string& name = op.handle->schema().arguments()[operand.argument].name();
     axes.operands.push_back(name == "weight" || name == "bias" ? whole(normalized) : rows);
   }
   if (op.name.ends_with("backward")) {
-    axes.results[1] = axes.results[2] = whole(normalized);
+    std::fill(axes.results.begin() + 1, axes.results.end(), whole(normalized));
   }
   return axes;
 }
@@ -204,14 +205,16 @@ Rule rule_for(const Op& op) {
         table[name] = rule;
       }
     };
-    add(pointwise, {"_to_copy", "clone", "masked_fill.Scalar", "masked_fill_.Scalar", "gelu",
-                    "gelu_backward", "silu", "silu_backward", "zeros_like", "ones_like"});
+    add(pointwise,
+        {"_to_copy", "clone", "masked_fill.Scalar", "masked_fill_.Scalar", "gelu", "gelu_backward",
+         "silu", "silu_backward", "zeros_like", "ones_like", "native_dropout_backward"});
     add(product, {"mm", "addmm", "bmm", "baddbmm"});
     add(along_dim, {"_softmax", "_safe_softmax", "_log_softmax", "_softmax_backward_data",
                     "_log_softmax_backward_data", "cat"});
     add(reduction, {"sum", "sum.dim_IntList", "mean", "mean.dim", "amax", "amin", "max.dim",
                     "argmax", "logsumexp"});
-    add(layer_norm, {"native_layer_norm", "native_layer_norm_backward"});
+    add(layer_norm, {"native_layer_norm", "native_layer_norm_backward", "_fused_rms_norm",
+                     "_fused_rms_norm_backward"});
     add(negative_log_likelihood, {"nll_loss_forward", "nll_loss_backward"});
     return table;
   }();

@@ -6,6 +6,8 @@
 #include <format>
 #include <vector>
 
+#include "backend/backend.h"
+
 namespace refleet::detail {
 namespace {
 
@@ -37,6 +39,9 @@ std::string print_argument(const Program& program, const Op& op, const c10::IVal
   if (item.isTensor() && item.toTensor().defined() &&
       item.toTensor().unsafeGetTensorImpl()->is_wrapped_number()) {
     return describe_outcome(std::vector<c10::IValue>{item.toTensor().item()});
+  }
+  if (const FusedKernel* kernel = fused_kernel_in(item)) {
+    return kernel->expr().summary();
   }
   return item.isGenerator() ? "generator" : describe_outcome({&item, 1});
 }

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <bit>
-#include <chrono>
 #include <limits>
 
+#include "backend/backend.h"
 #include "program/comparison.h"
 #include "runtime/memory_meter.h"
 #include "runtime/op_traits.h"
@@ -17,11 +17,15 @@ constexpr int kMostRuns = 3;
 constexpr double kEnoughSeconds = 5e-3;
 constexpr unsigned kAsksBeforeRetiming = 4;
 
-at::Tensor ones(c10::Device device, Geometry geometry) {
+/// Ones suit a divisor, and zeros an index.
+at::Tensor filled(const Op& op, const Operand& operand) {
+  Geometry geometry = operand.ref.geometry;
   geometry.offset = 0;
-  const c10::Storage storage = allocate_storage(device, geometry.extent_bytes());
+  const c10::Storage storage = allocate_storage(operand.device, geometry.extent_bytes());
   const auto numel = static_cast<std::int64_t>(storage.nbytes() / c10::elementSize(geometry.dtype));
-  make_tensor(storage, {.dtype = geometry.dtype, .sizes = {numel}, .strides = {1}}).fill_(1);
+  const bool is_index = op.handle->schema().arguments()[operand.argument].name() == "target";
+  make_tensor(storage, {.dtype = geometry.dtype, .sizes = {numel}, .strides = {1}})
+      .fill_(is_index ? 0 : 1);
   return make_tensor(storage, geometry);
 }
 
@@ -62,7 +66,8 @@ Probe Prober::probe(const Op& op) {
   Known& known = found->second;
   ++known.asked;
   // One unlucky timing would count once for each of the call's tiles and layers.
-  if (known.asked >= kAsksBeforeRetiming && std::has_single_bit(known.asked) && is_careful_) {
+  if (known.asked >= kAsksBeforeRetiming && std::has_single_bit(known.asked) && is_careful_ &&
+      device_.is_cpu()) {
     known.probe.seconds = std::min(known.probe.seconds, run(op, /*needs_warming=*/false).seconds);
   }
   return known.probe;
@@ -78,7 +83,7 @@ Probe Prober::run(const Op& op, bool needs_warming) {
     set_operand(
         arguments, operand,
         operand.ref.value == kNone ? make_dataless_tensor(operand.device, operand.ref.geometry)
-        : input == inputs_.end() || is_written ? ones(operand.device, operand.ref.geometry)
+        : input == inputs_.end() || is_written ? filled(op, operand)
                                                : make_tensor(input->second, operand.ref.geometry));
   }
   Probe probe{.seconds = std::numeric_limits<double>::infinity()};
@@ -86,13 +91,9 @@ Probe Prober::run(const Op& op, bool needs_warming) {
   for (int run = 0; run < fewest_runs || (run < kMostRuns && run * probe.seconds < kEnoughSeconds);
        ++run) {
     torch::jit::Stack stack = arguments;
-    synchronize(device_);
     meter->take_recent_peak();
-    const auto start = std::chrono::steady_clock::now();
-    op.mode.call(*op.handle, stack);
-    synchronize(device_);
-    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
-    probe.seconds = std::min(probe.seconds, taken.count());
+    probe.seconds =
+        std::min(probe.seconds, Backend::time(device_, [&] { op.mode.call(*op.handle, stack); }));
     probe.temporary_bytes = meter->take_recent_peak() - meter->live();
     probe.results.clear();
     for_each_tensor(stack, [&](const at::Tensor& tensor, int /*position*/, int /*element*/) {

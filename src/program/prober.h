@@ -28,7 +28,7 @@ struct Probe {
 };
 
 /// Calls that look alike share their runs. The op draws nothing. Operands that it writes, or that
-/// are no inputs of the program, hold ones.
+/// are no inputs of the program, hold ones, or the class 0.
 class Prober {
  public:
   /// `resident_bytes` is as for a MemoryMeter. measure() leaves an op as it is if its tensors take

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "backend/backend.h"
 #include "program/editing.h"
 #include "runtime/op_traits.h"
 
@@ -20,12 +21,36 @@ std::optional<Reuse> reuse_as_gradient(const Program& program, const Operand& gr
   return std::nullopt;
 }
 
+/// Only its first result can take an operand's place.
+std::optional<Reuse> reuse_in_kernel(const Program& program, const Op& op, const FusedExpr& expr) {
+  const Geometry& result = op.results[0].geometry;
+  Reuse reuse{.overload = c10::Dispatcher::singleton().findSchema({"refleet::fused", "out"})};
+  for (const Operand& operand : op.operands) {
+    const ValueId value = operand.ref.value;
+    const auto lines_up = [&](const Operand& other) {
+      const FusedExpr::Load& load = expr.loads[other.element];
+      return other.ref.value != value ||
+             (expr.reads_in_order(load) &&
+              other.ref.geometry.extent_bytes() == result.extent_bytes());
+    };
+    if (!expr.results[0].is_per_row && is_whole_intermediate(program, operand.ref) &&
+        std::ranges::all_of(op.operands, lines_up) &&
+        std::ranges::count(reuse.candidates, value) == 0) {
+      reuse.candidates.push_back(value);
+    }
+  }
+  return reuse.candidates.empty() ? std::nullopt : std::optional(reuse);
+}
+
 }  // namespace
 
 std::optional<Reuse> find_reuse(const Program& program, const Op& op,
                                 std::span<const at::Tensor> inputs) {
   if (!op.handle) {
     return reuse_as_gradient(program, op.operands[0], inputs[op.leaf]);
+  }
+  if (op.name == "refleet::fused") {
+    return reuse_in_kernel(program, op, fused_kernel_in(op.arguments[1])->expr());
   }
   if (op.guard || op.draw || !op.writes.empty() || op.made.size() != 1 || op.results.size() != 1 ||
       !is_whole_intermediate(program, op.results[0])) {

@@ -6,6 +6,7 @@
 
 #include "plan/interruption.h"
 #include "python/bindings.h"
+#include "runtime/memory_meter.h"
 
 namespace py = pybind11;
 
@@ -37,6 +38,14 @@ void raise_if_interrupted() {
   }
 }
 
+double memory_fraction(c10::Device device) {
+  const py::gil_scoped_acquire gil;
+  const py::object module = py::module_::import("torch").attr("get_device_module")(
+      c10::DeviceTypeName(device.type(), /*lower_case=*/true));
+  const py::object getter = py::getattr(module, "get_per_process_memory_fraction", py::none());
+  return getter.is_none() ? 1 : getter(static_cast<int>(device.index())).cast<double>();
+}
+
 }  // namespace
 }  // namespace refleet::python
 
@@ -44,6 +53,7 @@ PYBIND11_MODULE(_native, module) {
   using namespace refleet::python;
   py::register_local_exception_translator(&translate_error);
   refleet::detail::plan::set_interruption_check(&raise_if_interrupted);
+  refleet::detail::set_memory_fraction_source(&memory_fraction);
   module.def("hold_interruptions", &refleet::detail::plan::hold_interruptions);
   module.def("holds_interruptions", &refleet::detail::plan::holds_interruptions);
   bind_strategy(module);

@@ -1,29 +1,32 @@
 #include "runtime/hollow.h"
 
-#include <c10/core/CPUAllocator.h>
-
-#include <cstring>
+#include "runtime/op_mode.h"
+#include "runtime/op_tap.h"
+#include "runtime/storages.h"
 
 namespace refleet::detail {
 
-c10::Storage make_hollow(std::int64_t bytes) {
+c10::Storage make_hollow(c10::Device device, std::int64_t bytes) {
   return {c10::Storage::use_byte_size_t(), static_cast<std::size_t>(bytes),
-          c10::DataPtr(nullptr, c10::kCPU), c10::GetCPUAllocator(), /*resizable=*/true};
+          c10::DataPtr(nullptr, device), c10::GetAllocator(device.type()), /*resizable=*/true};
 }
 
 bool fill_hollow(c10::StorageImpl& storage) {
-  const c10::DataPtr& held = storage._mutable_data_ptr_no_checks();
-  if (!held.device().is_cpu() || held.get() != nullptr || storage.nbytes() == 0) {
+  if (storage._mutable_data_ptr_no_checks().get() != nullptr || storage.nbytes() == 0 ||
+      storage.device().is_meta()) {
     return false;
   }
-  c10::DataPtr data = c10::GetCPUAllocator()->allocate(storage.nbytes());
-  std::memset(data.get(), 0, storage.nbytes());
-  storage.set_data_ptr_noswap(std::move(data));
+  const KernelScope kernels;
+  const PausedTap paused;
+  const c10::Storage zeros =
+      allocate_storage(storage.device(), static_cast<std::int64_t>(storage.nbytes()));
+  as_bytes(zeros).zero_();
+  storage.set_data_ptr_noswap(zeros.set_data_ptr(c10::DataPtr(nullptr, storage.device())));
   return true;
 }
 
 void hollow_out(c10::StorageImpl& storage) {
-  storage.set_data_ptr_noswap(c10::DataPtr(nullptr, c10::kCPU));
+  storage.set_data_ptr_noswap(c10::DataPtr(nullptr, storage.device()));
 }
 
 }  // namespace refleet::detail

@@ -36,11 +36,12 @@ class Reclaimer {
 };
 
 /// Counts what has been allocated on a device since the meter was made, less what of that is freed.
-/// On the CPU it counts this thread and its kernels' workers; on a device, every thread.
+/// On the CPU it counts this thread and its kernels' workers; on a device, every thread. Meters may
+/// nest.
 class MemoryMeter {
  public:
-  /// On the CPU, memory that the C library holds free goes back to the system when it would take
-  /// the process well past `resident_bytes`, or past the meter's peak if that is higher.
+  /// Memory that the C library or a device's allocator holds free goes back to the system when it
+  /// would take the process well past `resident_bytes`, or past the meter's peak if that is higher.
   static std::unique_ptr<MemoryMeter> start(c10::Device device, std::int64_t resident_bytes,
                                             std::shared_ptr<BlockPool> pool = nullptr);
 
@@ -49,6 +50,9 @@ class MemoryMeter {
   [[nodiscard]] virtual std::int64_t peak() const = 0;
   /// The peak since this was last called, with room for what depends on threads' timing.
   virtual std::int64_t take_recent_peak() = 0;
+  /// Call after each op. A device's meter takes all that is allocated between two looks to be live
+  /// at once.
+  virtual void look() {}
 
   /// These three do nothing on a device. Call the first before any allocation.
   virtual void announce_to(const std::shared_ptr<Reclaimer>& /*reclaimer*/) {}
@@ -59,6 +63,14 @@ class MemoryMeter {
 
 /// What the device, or this process's share of the machine, has free.
 std::int64_t available_memory(c10::Device device);
+
+/// Tells the share of a device that its allocator may use, which only Python can ask torch for.
+void set_memory_fraction_source(double (*source)(c10::Device));
+
+/// Call before a step that takes `bytes`. Unless a device's allocator has cached about that much,
+/// or always for a new plan, it replaces the free segments with one of that size. Blocks that are
+/// cut from one segment join again when freed, so little more is ever reserved.
+void reserve_device_memory(c10::Device device, std::int64_t bytes, bool is_new_plan);
 
 /// Waits for the work queued on the device's current stream.
 void synchronize(c10::Device device);

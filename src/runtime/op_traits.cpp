@@ -28,12 +28,14 @@ bool has_mask_index(const c10::IValue& indices) {
   });
 }
 
-/// The CPU's softmax kernels read a whole row before they write it, if it lies along the last axis.
+/// The softmax kernels of the CPU and of CUDA read an element for the last time just before they
+/// write it, if the rows lie along the last axis.
 bool works_row_by_row(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments,
                       c10::IntArrayRef sizes, c10::Device device) {
-  if (!device.is_cpu() || !is_one_of(op.schema().name(), {"aten::_softmax", "aten::_log_softmax",
-                                                          "aten::_softmax_backward_data",
-                                                          "aten::_log_softmax_backward_data"})) {
+  if (!(device.is_cpu() || device.is_cuda()) ||
+      !is_one_of(op.schema().name(),
+                 {"aten::_softmax", "aten::_log_softmax", "aten::_softmax_backward_data",
+                  "aten::_log_softmax_backward_data"})) {
     return false;
   }
   const std::int64_t axis = arguments[op.schema().argumentIndexWithName("dim").value_or(0)].toInt();
@@ -117,9 +119,6 @@ std::optional<c10::OperatorHandle> overwriting_overload(const c10::OperatorHandl
                                                         std::span<const c10::IValue> arguments,
                                                         c10::IntArrayRef result_sizes,
                                                         c10::Device device) {
-  if (op.schema().name() == "refleet::fused") {
-    return c10::Dispatcher::singleton().findSchema({op.schema().name(), "out"});
-  }
   // This kernel marks a structured op: one whose overloads all share one loop.
   const bool is_structured =
       op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutogradNonFunctional);

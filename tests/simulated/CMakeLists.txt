@@ -14,3 +14,7 @@ set(package ${PROJECT_BINARY_DIR}/python/simulated_device)
 set_target_properties(simulated_device PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
 file(MAKE_DIRECTORY ${package})
 file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/simulated_device.py ${package}/__init__.py SYMBOLIC)
+file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/simulated_kernels.py ${package}/kernels.py SYMBOLIC)
+
+set_source_files_properties(kernels_on_host.cpp PROPERTIES COMPILE_DEFINITIONS
+  "KERNEL_COMPILER=\"${CMAKE_CXX_COMPILER}\";KERNEL_FOLDER=\"${CMAKE_CURRENT_BINARY_DIR}/kernels\"")
