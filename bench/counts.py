@@ -24,8 +24,8 @@ class Count:
     """Of the last step. Peaks are above what exists between steps, gradients included."""
 
     peak: int
+    # These two are of all steps, capture included.
     reserved: int
-    # Of all steps, capture included.
     highest_peak: int
     launches: int
     flops: int
@@ -42,6 +42,7 @@ class Limits:
     def missed_by(self, ours: Count, eager: Count) -> list[str]:
         kept = {
             "peak": ours.highest_peak <= self.peak,
+            "reserved": ours.reserved <= 1.1 * self.peak + GIB / 4,
             "traffic": ours.traffic <= self.traffic,
             "arithmetic": ours.flops <= (1 + self.more_flops) * eager.flops,
         }
@@ -74,21 +75,22 @@ def count(sim: Any, workload: workloads.Workload, step: Callable[..., object]) -
     def read(statistic: str) -> int:
         return int(sim.memory_stats()[statistic])
 
-    batch, peaks = workload.batch(0), []
+    batch, peaks, most_reserved = workload.batch(0), [], 0
+    gc.collect()
+    sim.empty_cache()
+    requested = read("requested_bytes.all.current")
+    reserved = read("reserved_bytes.all.current")
     for _ in range(STEPS):
         workload.model.zero_grad()
-        gc.collect()
-        sim.empty_cache()
         sim.reset_peak_memory_stats()
-        requested = read("requested_bytes.all.current")
-        reserved = read("reserved_bytes.all.current")
         before = sim.counts()
         step(*batch)
         spent = sim.counts() - before
         peaks.append(read("requested_bytes.all.peak") - requested)
+        most_reserved = max(most_reserved, read("reserved_bytes.all.peak") - reserved)
     return Count(
         peak=peaks[-1],
-        reserved=read("reserved_bytes.all.peak") - reserved,
+        reserved=most_reserved,
         highest_peak=max(peaks),
         launches=spent.launches,
         flops=spent.flops,

@@ -16,6 +16,7 @@
 #include "program/printer.h"
 #include "report/program_summary.h"
 #include "report/report_text.h"
+#include "runtime/device_meter.h"
 #include "runtime/memory_meter.h"
 
 namespace refleet::detail {
@@ -320,8 +321,8 @@ std::variant<Returned, GuardMiss> ProgramRunner::attempt(const Call& call, Cache
   const std::vector<at::Tensor> inputs = make_ready(call, cached);
   const PlannedProgram& planned = latest().second;
   const Program& program = planned.program;
-  if (capture_allowance() != kUnlimitedBytes && (cached.runs == 0 || !has_gradients(call))) {
-    reserve_device_memory(program.device, planned.plan.peak, /*is_new_plan=*/cached.runs == 0);
+  if (cached.runs == 0 || !has_gradients(call)) {
+    reserve_device_memory(program.device, planned.segments, /*is_new_plan=*/cached.runs == 0);
   }
   const auto meter = MemoryMeter::start(
       program.device,

@@ -7,6 +7,7 @@
 #include "passes/clone_segments.h"
 #include "passes/plan_problem.h"
 #include "passes/tile_order.h"
+#include "plan/fragmentation.h"
 #include "plan/planner.h"
 #include "plan/validator.h"
 #include "runtime/memory_meter.h"
@@ -18,6 +19,13 @@ namespace {
 constexpr double kRefiningMovesPerSecond = 80'000;
 /// In plain steps. A form that costs more leaves "min" too little time for recomputation.
 constexpr double kDearestForm = 1.5;
+/// A device's allocator may reserve a tenth more than the budget, and this many bytes.
+constexpr plan::Bytes kBudgetPerSpareByte = 10;
+constexpr plan::Bytes kSpareBytes = 128 << 20;
+/// Of a plan's peak: the room for gaps, and by how much each try lowers a peak that leaves too many.
+constexpr plan::Bytes kPeakPerGapByte = 12;
+constexpr plan::Bytes kPeakPerLoweredByte = 24;
+constexpr int kMostLowerings = 6;
 
 bool same_sizes(const plan::Graph& left, const plan::Graph& right) {
   return std::ranges::equal(left.values, right.values, {}, &plan::Value::bytes,
@@ -85,7 +93,12 @@ class Chooser {
   }
 
   PlannedProgram run() {
-    return completed(budget_ ? fit(*budget_) : searched(finest(kDearestForm * plain_seconds_)));
+    PlannedProgram planned =
+        budget_ ? fit(*budget_) : searched(finest(kDearestForm * plain_seconds_));
+    if (is_on_device_ && budget_ != kUnlimitedBytes) {
+      leave_room_for_gaps(planned);
+    }
+    return completed(std::move(planned));
   }
 
  private:
@@ -160,6 +173,28 @@ class Chooser {
                              : plan::minimize_peak(planned.graph, plain_seconds_, options);
     }
     return planned;
+  }
+
+  /// One segment of both sizes would show as a higher peak in the allocator's statistics.
+  void leave_room_for_gaps(PlannedProgram& planned) const {
+    const plan::Bytes peak = planned.plan.peak;
+    planned.segments = {peak / kPeakPerGapByte, peak};
+    if (!budget_ || peak > *budget_) {
+      return;
+    }
+    const auto leaves_room = [&](const plan::Plan& plan) {
+      return plan::reserved_bytes(planned.graph, plan.schedule, planned.segments) <=
+             *budget_ + (*budget_ / kBudgetPerSpareByte) + kSpareBytes;
+    };
+    plan::Plan lower = planned.plan;
+    for (int tries = 1; !leaves_room(lower); ++tries) {
+      const plan::Bytes limit = lower.peak - (peak / kPeakPerLoweredByte);
+      lower = plan::fit_budget(planned.graph, limit, {.start = lower.schedule, .persists = false});
+      if (tries > kMostLowerings || lower.peak > limit) {
+        return;
+      }
+    }
+    planned.plan = std::move(lower);
   }
 
   [[nodiscard]] PlannedProgram completed(PlannedProgram planned) const {

@@ -39,6 +39,8 @@ struct PlannedProgram {
   /// By input: whether the plan has room for making its gradient.
   std::vector<bool> room_for_gradient;
 
+  /// What a device's allocator should have free when the step starts. None without a budget.
+  std::vector<plan::Bytes> segments;
   FusionNotes fusion_notes;
 
   MemoryOverTime memory;

@@ -65,7 +65,7 @@ Tally ProgramSummary::tiled() const {
   };
   std::map<int, Region> regions;
   for (const Op& op : planned_->program.ops) {
-    if (op.tile.region != kNone) {
+    if (op.tile.region != kNone && !op.made.empty()) {
       Region& region = regions[op.tile.region];
       region.modules.insert(module_of(op));
       region.tiles = std::max(region.tiles, op.tile.index + 1);

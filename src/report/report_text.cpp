@@ -56,8 +56,7 @@ std::ostream& operator<<(std::ostream& stream, const Report& report) {
   row("Recomputed ops", std::to_string(report.recomputed_ops));
   row("Predicted time", std::format("{:.2f} of the plain step's", 1 + report.predicted_overhead));
   return stream << report.details
-                << "Sizes are allocated tensor bytes. What an allocator reserves beyond them is "
-                   "not limited.\n";
+                << "Sizes are allocated tensor bytes. An allocator reserves somewhat more.\n";
 }
 
 }  // namespace refleet

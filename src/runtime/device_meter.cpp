@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <mutex>
+#include <numeric>
 #include <stdexcept>
 #include <unordered_set>
 #include <utility>
@@ -18,8 +19,6 @@ namespace {
 constexpr std::int64_t kSmallestManagedBytes = 128 << 20;
 /// Giving segments back waits for the device, so they must be this share of the limit.
 constexpr std::int64_t kLimitPerReleasedByte = 16;
-/// For the gaps between blocks.
-constexpr std::int64_t kBytesPerSpareByte = 20;
 
 double (*memory_fraction_source)(c10::Device) = nullptr;
 
@@ -165,8 +164,10 @@ std::int64_t available_device_memory(c10::Device device) {
   return std::max<std::int64_t>(most_reserved - now.allocated, 0);
 }
 
-void reserve_device_memory(c10::Device device, std::int64_t bytes, bool is_new_plan) {
-  if (device.is_cpu() || bytes < kSmallestManagedBytes) {
+void reserve_device_memory(c10::Device device, std::span<const std::int64_t> segments,
+                           bool is_new_plan) {
+  const std::int64_t bytes = std::reduce(segments.begin(), segments.end());
+  if (bytes < kSmallestManagedBytes) {
     return;
   }
   if (const Reading now = Reading::of(device);
@@ -178,7 +179,9 @@ void reserve_device_memory(c10::Device device, std::int64_t bytes, bool is_new_p
     return;
   }
   try {
-    allocate_storage(device, bytes + (bytes / kBytesPerSpareByte));
+    for (const std::int64_t segment : segments) {
+      allocate_storage(device, segment);
+    }
   } catch (const c10::OutOfMemoryError&) {  // NOLINT(bugprone-empty-catch): separate blocks may fit
   }
 }

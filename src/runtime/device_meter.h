@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 
 #include "runtime/memory_meter.h"
 
@@ -11,5 +12,11 @@ namespace refleet::detail {
 std::unique_ptr<MemoryMeter> start_device_meter(c10::Device device, std::int64_t resident_bytes);
 
 std::int64_t available_device_memory(c10::Device device);
+
+/// Call before a step. Unless the allocator has cached about as much, or always for a new plan, it
+/// replaces its free segments with these, which grow in size. Blocks that are cut from one segment
+/// join again when freed, so little more is ever reserved.
+void reserve_device_memory(c10::Device device, std::span<const std::int64_t> segments,
+                           bool is_new_plan);
 
 }  // namespace refleet::detail

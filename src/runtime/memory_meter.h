@@ -67,11 +67,6 @@ std::int64_t available_memory(c10::Device device);
 /// Tells the share of a device that its allocator may use, which only Python can ask torch for.
 void set_memory_fraction_source(double (*source)(c10::Device));
 
-/// Call before a step that takes `bytes`. Unless a device's allocator has cached about that much,
-/// or always for a new plan, it replaces the free segments with one of that size. Blocks that are
-/// cut from one segment join again when freed, so little more is ever reserved.
-void reserve_device_memory(c10::Device device, std::int64_t bytes, bool is_new_plan);
-
 /// Waits for the work queued on the device's current stream.
 void synchronize(c10::Device device);
 

@@ -28,11 +28,9 @@ bool has_mask_index(const c10::IValue& indices) {
   });
 }
 
-/// The softmax kernels of the CPU and of CUDA read an element for the last time just before they
-/// write it, if the rows lie along the last axis.
 bool works_row_by_row(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments,
                       c10::IntArrayRef sizes, c10::Device device) {
-  if (!(device.is_cpu() || device.is_cuda()) ||
+  if (!devices_with_row_kernels().contains(device.type()) ||
       !is_one_of(op.schema().name(),
                  {"aten::_softmax", "aten::_log_softmax", "aten::_softmax_backward_data",
                   "aten::_log_softmax_backward_data"})) {
@@ -113,6 +111,11 @@ bool shapes_depend_on_values(const c10::OperatorHandle& op,
 bool has_dropout_off(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments) {
   const std::optional<int> rate = op.schema().argumentIndexWithName("dropout_p");
   return op.schema().name().starts_with("aten::") && rate && arguments[*rate].toDouble() == 0;
+}
+
+std::set<c10::DeviceType>& devices_with_row_kernels() {
+  static std::set<c10::DeviceType> types{c10::kCPU, c10::kCUDA};
+  return types;
 }
 
 std::optional<c10::OperatorHandle> overwriting_overload(const c10::OperatorHandle& op,

@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <optional>
+#include <set>
 #include <span>
 
 namespace refleet::detail {
@@ -42,6 +43,10 @@ bool shapes_depend_on_values(const c10::OperatorHandle& op, std::span<const c10:
 
 /// Attention is tagged as random even when it draws nothing.
 bool has_dropout_off(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments);
+
+/// Their softmax kernels read an element for the last time just before they write it, if the rows
+/// lie along the last axis.
+std::set<c10::DeviceType>& devices_with_row_kernels();
 
 /// The overload that writes the same bits into a tensor appended to the arguments, even if that
 /// tensor is also an argument with the result's geometry.

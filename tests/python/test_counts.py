@@ -44,5 +44,5 @@ def test_each_limit_is_checked():
     eager = counts.Count(100, 100, 100, launches=1, flops=100, traffic=100, waits=0)
     limits = counts.Limits(peak=100, traffic=100, more_flops=0.05)
     assert limits.missed_by(dataclasses.replace(eager, flops=105), eager) == []
-    worse = dataclasses.replace(eager, highest_peak=101, flops=106, traffic=101)
-    assert limits.missed_by(worse, eager) == ["peak", "traffic", "arithmetic"]
+    worse = dataclasses.replace(eager, highest_peak=101, reserved=2**29, flops=106, traffic=101)
+    assert limits.missed_by(worse, eager) == ["peak", "reserved", "traffic", "arithmetic"]

@@ -58,7 +58,8 @@ def test_the_workloads_kernels_compile_with_no_spills_and_wide_loads():
         body = source.split('extern "C"')[1]
         for architecture in (80, 90):
             output = kernels.compile_with_nvrtc(source, architecture)
-            assert " 0 bytes stack frame, 0 bytes spill stores" in output or "sin" in body, output
+            # CUDA's own sine and cosine keep a table on the stack, for huge arguments.
+            assert " 0 bytes stack frame" in output or re.search("op_(sin|cos)", body), output
             assert "0 bytes spill stores, 0 bytes spill loads" in output
             if "kWidth = 8" in source and re.search(r"load_vector.*const (bf16|f32)", body):
                 assert re.search(r"ld\.global(\.nc)?\.(v4\.[ubf]32|v2\.[ub]64)", output), body
@@ -92,8 +93,8 @@ def test_other_sizes_and_numbers_need_no_new_kernel():
     assert len(set(counts)) == 1
 
 
-@pytest.mark.device_fault
-def test_a_class_that_does_not_exist_is_an_error():
+@pytest.mark.parametrize("no_device_faults", [None])
+def test_a_class_that_does_not_exist_is_an_error(no_device_faults):
     model = torch.nn.Linear(8, 16, device="sim")
     step = fleet.compile(lambda x, y: F.cross_entropy(model(x), y), model, exact=False)
     x, y = torch.randn(4, 8, device="sim"), torch.tensor([1, 2, -100, 15], device="sim")

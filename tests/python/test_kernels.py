@@ -78,18 +78,20 @@ def run_both(function, dtype, exact):
 
 @pytest.mark.device
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("name", [*ARITHMETIC, *(["silu"] if IS_SIMULATED else FUNCTIONS)])
+@pytest.mark.parametrize("name", [*ARITHMETIC, *FUNCTIONS])
 def test_each_op_keeps_atens_bits_on_hard_numbers(name, dtype):
     step, ours, theirs = run_both((ARITHMETIC | FUNCTIONS)[name], dtype, exact=True)
     assert_same(*([t.nan_to_num(7, torch.inf, -torch.inf) for t in ts] for ts in (ours, theirs)))
-    assert kernels_of(step)
-    if not IS_SIMULATED:
+    if name in ARITHMETIC or not IS_SIMULATED:
+        assert kernels_of(step)
         assert "Not fused" not in str(step.report())
 
 
 @pytest.mark.device
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_functions_are_close_to_atens(name):
+def test_functions_are_close_to_atens(name, monkeypatch):
+    # oneDNN's GELU, which the simulated device would run, makes NaN of inf.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     step, ours, theirs = run_both(FUNCTIONS[name], torch.float32, exact=False)
     assert name in " ".join(kernels_of(step)).split()
     # Where a product overflows, the order of the factors decides between inf and NaN.
@@ -142,13 +144,13 @@ def test_views_and_broadcasts_keep_atens_bits(device, seed):
 
 @pytest.mark.device
 def test_one_program_serves_a_batch_at_any_address():
-    twins = Twins(
-        lambda: weights(DEVICE, torch.bfloat16, 4096), lambda m, x: ((x * m[0] + 1) * x).sum()
-    )
+    model = weights(DEVICE, torch.bfloat16, 4096)
+    step = fleet.compile(lambda x: (model[0].sum(), (x * model[0] + 1) * x), model, fallback=False)
     data = torch.randn(5000).to(DEVICE, torch.bfloat16)
     for first in (0, 8, 16, 1, 4, 7):
-        twins.check_step(data[first : first + 4096])
-    assert kernels_of(twins.step)
+        x = data[first : first + 4096]
+        assert_same(step(x)[1], (x * model[0] + 1) * x)
+    assert kernels_of(step)
 
 
 @pytest.mark.device
@@ -222,13 +224,11 @@ def test_blocks_become_few_kernels_that_are_as_accurate(name, width, dtype):
     loss_fn(precise, *(t.cpu().double() for t in batch)).backward()
     ours, theirs = ((gradients(m) - gradients(precise)).norm() for m in (model, plain))
     assert ours <= 2 * theirs
-    large = [line for line in step.program.splitlines() if re.match(rf"[^=]*, {width}\]", line)]
-    assert not [
-        line
-        for line in large
-        if re.search(ELEMENTWISE, line) and "131" in line.split("=")[0] and "[131, 131]" not in line
-    ]
-    assert 0 < sum("refleet::fused" in line for line in large) <= most_kernels
+    # Activations have a row for each of the 4 x 131 tokens.
+    is_activation = re.compile(rf"[^=]*\[(4, 131|524), {width}\]").match
+    large = "\n".join(filter(is_activation, step.program.splitlines()))
+    assert not re.search(ELEMENTWISE, large)
+    assert 0 < large.count("refleet::fused") <= most_kernels
 
 
 @pytest.mark.device

@@ -12,6 +12,7 @@
 
 #include "backend/backend.h"
 #include "backend/nvrtc.h"
+#include "runtime/op_traits.h"
 #include "simulated/launch.h"
 
 namespace refleet::simulated {
@@ -100,6 +101,7 @@ detail::Launcher compile(const std::string& source, c10::Device /*device*/) {
 
 [[maybe_unused]] const bool kIsRegistered = [] {
   detail::register_backend(c10::kPrivateUse1, {.compiler = &compile, .has_float32_products = true});
+  detail::devices_with_row_kernels().insert(c10::kPrivateUse1);
   return true;
 }();
 

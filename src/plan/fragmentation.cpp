@@ -1,0 +1,98 @@
+#include "plan/fragmentation.h"
+
+#include <algorithm>
+#include <iterator>
+#include <map>
+#include <utility>
+#include <vector>
+
+#include "plan/validator.h"
+
+namespace refleet::detail::plan {
+namespace {
+
+/// torch keeps such blocks in small segments of their own.
+constexpr Bytes kLargestSmallBlock = 1 << 20;
+
+struct Block {
+  Bytes start = 0;
+  Bytes bytes = 0;
+};
+
+class BestFit {
+ public:
+  [[nodiscard]] Bytes reserved() const { return reserved_; }
+
+  /// Segments lie a byte apart, so that their gaps never join.
+  Block add_segment(Bytes bytes) {
+    return {.start = std::exchange(reserved_, reserved_ + bytes) + segments_++, .bytes = bytes};
+  }
+
+  Block take(Bytes bytes) {
+    if (bytes <= kLargestSmallBlock) {
+      return {};
+    }
+    const auto gap = std::ranges::min_element(
+        gaps_, {}, [&](const auto& own) { return std::pair(own.second < bytes, own.second); });
+    if (gap == gaps_.end() || gap->second < bytes) {
+      return add_segment(bytes);
+    }
+    const auto [start, size] = *gap;
+    gaps_.erase(gap);
+    give_back({.start = start + bytes, .bytes = size - bytes});
+    return {.start = start, .bytes = bytes};
+  }
+
+  void give_back(Block block) {
+    if (block.bytes == 0) {
+      return;
+    }
+    if (const auto next = gaps_.extract(block.start + block.bytes)) {
+      block.bytes += next.mapped();
+    }
+    const auto gap = gaps_.emplace(block.start, block.bytes).first;
+    if (gap != gaps_.begin() && std::prev(gap)->first + std::prev(gap)->second == block.start) {
+      std::prev(gap)->second += block.bytes;
+      gaps_.erase(gap);
+    }
+  }
+
+ private:
+  /// Sizes by start.
+  std::map<Bytes, Bytes> gaps_;
+  Bytes reserved_ = 0;
+  Bytes segments_ = 0;
+};
+
+}  // namespace
+
+Bytes reserved_bytes(const Graph& graph, const Schedule& schedule,
+                     std::span<const Bytes> segments) {
+  BestFit allocator;
+  for (const Bytes bytes : segments) {
+    allocator.give_back(allocator.add_segment(bytes));
+  }
+  const std::vector<std::vector<ValueId>> freed = validate(graph, schedule).freed;
+  std::vector<Block> blocks(graph.values.size());
+  for (std::size_t step = 0; step < schedule.size(); ++step) {
+    const Node& node = graph.nodes[schedule[step]];
+    for (const Overwrite& overwrite : node.overwrites) {
+      if (const auto dying = std::ranges::find_first_of(overwrite.candidates, freed[step]);
+          dying != overwrite.candidates.end()) {
+        blocks[overwrite.output] = std::exchange(blocks[*dying], {});
+      }
+    }
+    for (const ValueId output : node.outputs) {
+      if (blocks[output].bytes == 0) {
+        blocks[output] = allocator.take(graph.values[output].bytes);
+      }
+    }
+    allocator.give_back(allocator.take(node.temporary));
+    for (const ValueId value : freed[step]) {
+      allocator.give_back(std::exchange(blocks[value], {}));
+    }
+  }
+  return allocator.reserved();
+}
+
+}  // namespace refleet::detail::plan
