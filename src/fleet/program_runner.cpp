@@ -94,7 +94,7 @@ Returned ProgramRunner::run(const StepCall& described, StepFunction& function) {
       program = &capture_and_match(call, program);
       captured = true;
     }
-    auto outcome = attempt(call, *program);
+    auto outcome = attempt(call, *program, captured);
     if (auto* returned = std::get_if<Returned>(&outcome)) {
       ++call.family->steps;
       note_step(call, *program, captured);
@@ -317,17 +317,23 @@ std::vector<at::Tensor> ProgramRunner::make_ready(const Call& call, CachedProgra
   return std::move(*inputs);
 }
 
-std::variant<Returned, GuardMiss> ProgramRunner::attempt(const Call& call, CachedProgram& cached) {
+std::variant<Returned, GuardMiss> ProgramRunner::attempt(const Call& call, CachedProgram& cached,
+                                                         bool follows_capture) {
   const std::vector<at::Tensor> inputs = make_ready(call, cached);
   const PlannedProgram& planned = latest().second;
   const Program& program = planned.program;
-  if (cached.runs == 0 || !has_gradients(call)) {
-    reserve_device_memory(program.device, planned.segments, /*is_new_plan=*/cached.runs == 0);
+  const bool is_fresh = follows_capture || cached.runs == 0;
+  if (is_fresh || !has_gradients(call)) {
+    reserve_device_memory(program.device, planned.segments, is_fresh);
   }
-  const auto meter = MemoryMeter::start(
-      program.device,
-      cached.budget_bytes.value_or(std::max(capture_allowance(), planned.plan.peak)),
-      program.device.is_cpu() ? cached.layout.begin_run(planned.plan.peak) : nullptr);
+  // A device's meter gets no limit, since it would wait for the device to give segments back.
+  const auto meter =
+      program.device.is_cpu()
+          ? MemoryMeter::start(
+                program.device,
+                cached.budget_bytes.value_or(std::max(capture_allowance(), planned.plan.peak)),
+                cached.layout.begin_run(planned.plan.peak))
+          : MemoryMeter::start(program.device, kUnlimitedBytes);
   has_added_gradients_ = options_.optimizer.core || has_gradients(call);
   auto outcome = execute(program, planned.schedule, inputs, training_.sink(), *meter);
   has_added_gradients_ = false;

@@ -59,7 +59,8 @@ class ProgramRunner {
   [[nodiscard]] std::optional<std::int64_t> budget_for(const Capture& capture) const;
   /// Gives the program a plan that suits the call, and returns its inputs.
   std::vector<at::Tensor> make_ready(const Call& call, CachedProgram& cached);
-  std::variant<Returned, GuardMiss> attempt(const Call& call, CachedProgram& cached);
+  std::variant<Returned, GuardMiss> attempt(const Call& call, CachedProgram& cached,
+                                            bool follows_capture);
   void note_step(const Call& call, const CachedProgram& program, bool captured);
 
   const CompileOptions& options_;

@@ -22,7 +22,8 @@ constexpr double kDearestForm = 1.5;
 /// A device's allocator may reserve a tenth more than the budget, and this many bytes.
 constexpr plan::Bytes kBudgetPerSpareByte = 10;
 constexpr plan::Bytes kSpareBytes = 128 << 20;
-/// Of a plan's peak: the room for gaps, and by how much each try lowers a peak that leaves too many.
+/// Of a plan's peak: the room for gaps, and by how much each try lowers a peak that leaves too
+/// many.
 constexpr plan::Bytes kPeakPerGapByte = 12;
 constexpr plan::Bytes kPeakPerLoweredByte = 24;
 constexpr int kMostLowerings = 6;

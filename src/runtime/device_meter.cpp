@@ -165,13 +165,13 @@ std::int64_t available_device_memory(c10::Device device) {
 }
 
 void reserve_device_memory(c10::Device device, std::span<const std::int64_t> segments,
-                           bool is_new_plan) {
+                           bool always) {
   const std::int64_t bytes = std::reduce(segments.begin(), segments.end());
   if (bytes < kSmallestManagedBytes) {
     return;
   }
   if (const Reading now = Reading::of(device);
-      !is_new_plan && 2 * (now.reserved - now.allocated) >= bytes) {
+      !always && 2 * (now.reserved - now.allocated) >= bytes) {
     return;
   }
   empty_cache(device);

@@ -13,10 +13,9 @@ std::unique_ptr<MemoryMeter> start_device_meter(c10::Device device, std::int64_t
 
 std::int64_t available_device_memory(c10::Device device);
 
-/// Call before a step. Unless the allocator has cached about as much, or always for a new plan, it
+/// Call before a step. Unless the allocator has cached about as much, or if `always`, it
 /// replaces its free segments with these, which grow in size. Blocks that are cut from one segment
 /// join again when freed, so little more is ever reserved.
-void reserve_device_memory(c10::Device device, std::span<const std::int64_t> segments,
-                           bool is_new_plan);
+void reserve_device_memory(c10::Device device, std::span<const std::int64_t> segments, bool always);
 
 }  // namespace refleet::detail
