@@ -15,6 +15,8 @@ import workloads
 from tables import header, row
 
 GIB = 1 << 30
+# Eager PyTorch is counted even where no card would hold it.
+CAPACITY = 4096 * GIB
 # The third step is the first that runs with no capture.
 STEPS = 3
 
@@ -149,7 +151,7 @@ def main(arguments: list[str] | None = None) -> int:
     limits = {} if options.small else LIMITS.get(options.workload, {})
 
     def count_way(way: str) -> Count:
-        with sim.counting():
+        with sim.counting(), sim.capacity(CAPACITY):
             workload = workloads.build(options.workload, "sim", options.small)
             step = make_step(workload, way)
             counted = count(sim, workload, step)

@@ -1,11 +1,7 @@
 #include "capture/sketcher.h"
 
-#include <c10/util/accumulate.h>
-
 #include <algorithm>
 #include <array>
-#include <numeric>
-#include <set>
 #include <string_view>
 
 #include "capture/refusal.h"
@@ -16,69 +12,6 @@
 
 namespace refleet::detail {
 namespace {
-
-/// With other sizes, and strides in the same order with no gaps.
-Geometry resized(Geometry geometry, const AxisMap& map, const c10::DimVector& sizes) {
-  std::vector<int> order(map.size());
-  std::iota(order.rbegin(), order.rend(), 0);
-  std::ranges::stable_sort(order, {}, [&](int at) { return geometry.strides[at]; });
-  std::int64_t stride = 1;
-  for (const int at : order) {
-    geometry.sizes[at] = map[at] == kNone ? geometry.sizes[at] : sizes[map[at]];
-    if (geometry.strides[at] != 0) {
-      geometry.strides[at] = std::exchange(stride, stride * geometry.sizes[at]);
-    }
-  }
-  geometry.offset = 0;
-  return geometry;
-}
-
-/// ATen then orders a result's dimensions by their sizes, which a slab does not keep.
-bool has_equal_strides(const Operand& operand) {
-  const auto& [dtype, sizes, strides, offset, conjugated, negated] = operand.ref.geometry;
-  std::set<std::int64_t> seen;
-  for (std::size_t at = 0; at < sizes.size(); ++at) {
-    if (sizes[at] > 1 && strides[at] != 0 && !seen.insert(strides[at]).second) {
-      return true;
-    }
-  }
-  return false;
-}
-
-/// Of the largest tensor. A result is taken to be of float32, and as long along other dimensions as
-/// the first operand.
-std::int64_t widest_bytes(const Op& op, const Axes& axes, const c10::DimVector& sizes) {
-  std::int64_t widest = 0;
-  for (std::size_t index = 0; index < op.operands.size(); ++index) {
-    const Geometry& operand = op.operands[index].ref.geometry;
-    widest = std::max(widest, resized(operand, axes.operands[index], sizes).extent_bytes());
-  }
-  std::int64_t result = sizeof(float);
-  for (const int axis : axes.results[0]) {
-    result *= axis == kNone ? 1 : sizes[axis];
-  }
-  return std::max(widest, result);
-}
-
-/// An axis of size 1 would say nothing of the layout.
-c10::DimVector slab_sizes(const Op& op, const Axes& axes, std::int64_t most_bytes) {
-  c10::DimVector sizes = axes.sizes;
-  while (widest_bytes(op, axes, sizes) > most_bytes) {
-    int longest = kNone;
-    for (const AxisMap& map : axes.operands) {
-      for (const int axis : map) {
-        if (axis != kNone && sizes[axis] > (longest == kNone ? 2 : sizes[longest])) {
-          longest = axis;
-        }
-      }
-    }
-    if (longest == kNone) {
-      break;
-    }
-    sizes[longest] = (sizes[longest] + 1) / 2;
-  }
-  return sizes;
-}
 
 bool moves_between_devices(const Op& op, c10::Device device) {
   return std::ranges::any_of(op.arguments, [&](const c10::IValue& argument) {
@@ -116,22 +49,14 @@ bool Sketcher::sketch(Op& op, torch::jit::Stack& stack) {
       moves_between_devices(op, program_.device)) {
     return false;
   }
-  const std::optional<Axes> axes = axes_of(op);
-  if (!axes || widest_bytes(op, *axes, axes->sizes) <= wide_bytes_ ||
-      std::ranges::any_of(op.operands, has_equal_strides)) {
+  const std::optional<Slab> slab = Slab::of(op, wide_bytes_);
+  if (!slab) {
     return false;
-  }
-  const c10::DimVector sizes = slab_sizes(op, *axes, wide_bytes_);
-  Op slab = op;
-  for (std::size_t index = 0; index < op.operands.size(); ++index) {
-    Geometry& geometry = slab.operands[index].ref.geometry;
-    geometry = resized(geometry, axes->operands[index], sizes);
   }
   // Already, so that an error about the slab leads to a capture in full.
   has_sketched_ = true;
-  const Probe probe = prober_.probe(slab);
-  op.seconds = probe.seconds * static_cast<double>(c10::multiply_integers(axes->sizes)) /
-               static_cast<double>(c10::multiply_integers(sizes));
+  const Probe probe = prober_.probe(*slab);
+  op.seconds = probe.seconds;
   op.is_estimated = op.is_sketched = true;
   // One that writes its first argument returns that.
   const bool writes = op.handle->schema().is_mutable();
@@ -141,8 +66,7 @@ bool Sketcher::sketch(Op& op, torch::jit::Stack& stack) {
       stack.emplace_back(at::Tensor());
       continue;
     }
-    const Geometry whole =
-        resized(probe.results[index].geometry, axes->results[index], axes->sizes);
+    const Geometry& whole = probe.results[index].geometry;
     const c10::Storage storage = make_hollow(program_.device, whole.extent_bytes());
     if (whole.extent_bytes() <= wide_bytes_) {
       fill_hollow(*storage.unsafeGetStorageImpl());

@@ -12,6 +12,7 @@
 #include "passes/pack_masks.h"
 #include "passes/retime.h"
 #include "passes/split_attention.h"
+#include "passes/split_norms.h"
 #include "passes/split_ops.h"
 #include "passes/tile.h"
 #include "program/verifier.h"
@@ -59,8 +60,8 @@ Variants::Variants(Program captured, const PassOptions& passes, Prober& prober)
       pass(cleaned_);
       verify(cleaned_);
     }
+    split_batch_norms(cleaned_, prober, passes.exact);
     if (!passes.exact) {
-      split_batch_norms(cleaned_, prober);
       split_causal_attention(cleaned_, prober);
       if (backend_for(cleaned_.device).generates_kernels()) {
         split_layer_norms(cleaned_);

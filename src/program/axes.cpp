@@ -65,7 +65,7 @@ std::optional<Axes> pointwise(const Op& op) {
 /// The axes are the batch, the rows, the columns and the inner one.
 std::optional<Axes> product(const Op& op) {
   const std::size_t count = op.operands.size();
-  const bool adds = op.arguments.size() > 2;
+  const bool adds = op.name.find("add") != std::string::npos;
   if (count != (adds ? 3U : 2U)) {
     return std::nullopt;
   }
@@ -208,7 +208,7 @@ Rule rule_for(const Op& op) {
     add(pointwise,
         {"_to_copy", "clone", "masked_fill.Scalar", "masked_fill_.Scalar", "gelu", "gelu_backward",
          "silu", "silu_backward", "zeros_like", "ones_like", "native_dropout_backward"});
-    add(product, {"mm", "addmm", "bmm", "baddbmm"});
+    add(product, {"mm", "mm.dtype", "addmm", "bmm", "baddbmm"});
     add(along_dim, {"_softmax", "_safe_softmax", "_log_softmax", "_softmax_backward_data",
                     "_log_softmax_backward_data", "cat"});
     add(reduction, {"sum", "sum.dim_IntList", "mean", "mean.dim", "amax", "amin", "max.dim",

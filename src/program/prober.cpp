@@ -15,6 +15,9 @@ namespace {
 /// A first run loads the kernel and faults its memory in, which matters less to a long one.
 constexpr int kMostRuns = 3;
 constexpr double kEnoughSeconds = 5e-3;
+/// An op's few tensors must fit beside each other.
+constexpr std::int64_t kBytesPerSlabByte = 8;
+constexpr std::int64_t kSmallestSlabBytes = 16 << 20;
 constexpr unsigned kAsksBeforeRetiming = 4;
 
 /// Ones suit a divisor, and zeros an index.
@@ -27,6 +30,17 @@ at::Tensor filled(const Op& op, const Operand& operand) {
   make_tensor(storage, {.dtype = geometry.dtype, .sizes = {numel}, .strides = {1}})
       .fill_(is_index ? 0 : 1);
   return make_tensor(storage, geometry);
+}
+
+std::int64_t bytes_of(const Op& op) {
+  std::int64_t bytes = 0;
+  for (const Operand& operand : op.operands) {
+    bytes += operand.ref.geometry.extent_bytes();
+  }
+  for (const TensorRef& result : op.results) {
+    bytes += result.geometry.extent_bytes();
+  }
+  return bytes;
 }
 
 bool writes_first(const Op& op) {
@@ -73,6 +87,18 @@ Probe Prober::probe(const Op& op) {
   return known.probe;
 }
 
+Probe Prober::probe(const Slab& slab) {
+  Probe whole = probe(slab.op);
+  whole.seconds *= slab.scale;
+  for (std::size_t index = 0; index < whole.results.size(); ++index) {
+    if (Probe::Result& result = whole.results[index]; result.bytes > 0) {
+      result.geometry = slab.whole_result(index, result.geometry);
+      result.bytes = result.geometry.extent_bytes();
+    }
+  }
+  return whole;
+}
+
 Probe Prober::run(const Op& op, bool needs_warming) {
   const KernelScope kernels;
   const auto meter = MemoryMeter::start(device_, resident_bytes_);
@@ -113,14 +139,11 @@ Probe Prober::run(const Op& op, bool needs_warming) {
 }
 
 void Prober::measure(Op& op) {
-  std::int64_t bytes = 0;
-  for (const Operand& operand : op.operands) {
-    bytes += operand.ref.geometry.extent_bytes();
-  }
-  for (const TensorRef& result : op.results) {
-    bytes += result.geometry.extent_bytes();
-  }
-  if (bytes > most_bytes_) {
+  // A generated kernel has no temporaries, and a plan may fit it by writing over an operand.
+  const bool is_over_budget = op.name == "refleet::fused" && !device_.is_cpu() &&
+                              bytes_of(op) > std::max(resident_bytes_, kSmallestSlabBytes) &&
+                              resident_bytes_ > 0;
+  if (bytes_of(op) > most_bytes_ || is_over_budget) {
     return;
   }
   const Probe found = probe(op);
@@ -133,7 +156,16 @@ TensorRef Prober::complete(Program& program, Op& op) {
   op.results.clear();
   op.made.clear();
   op.writes.clear();
-  measure(op);
+  const std::int64_t most_bytes =
+      device_.is_cpu() ? kUnlimitedBytes
+                       : std::max(resident_bytes_ / kBytesPerSlabByte, kSmallestSlabBytes);
+  const std::optional<Slab> slab = Slab::of(op, most_bytes);
+  if (slab) {
+    op.seconds = probe(*slab).seconds;
+    op.is_estimated = true;
+  } else if (!writes_first(op) || bytes_of(op) <= most_bytes) {
+    measure(op);
+  }
   const auto add = [&](const Value& value, const Geometry& geometry) {
     op.made.push_back(static_cast<ValueId>(program.values.size()));
     op.results.push_back({.value = op.made.back(), .geometry = geometry});
@@ -145,7 +177,8 @@ TensorRef Prober::complete(Program& program, Op& op) {
     op.writes.push_back({.before = written.value, .after = op.made[0]});
     return op.results[0];
   }
-  for (const auto& [bytes, geometry, device] : probe(op).results) {
+  const Probe found = slab ? probe(*slab) : probe(op);
+  for (const auto& [bytes, geometry, device] : found.results) {
     if (bytes == 0) {
       op.results.emplace_back();
     } else {

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "program/program.h"
+#include "program/slab.h"
 #include "program/speed_gauge.h"
 
 namespace refleet::detail {
@@ -38,8 +39,11 @@ class Prober {
          std::int64_t most_bytes, bool is_careful = false);
 
   Probe probe(const Op& op);
+  /// Scaled to the whole op.
+  Probe probe(const Slab& slab);
   /// Gives the op new results and its measurements, and returns the first result. It writes at
-  /// most its first operand.
+  /// most its first operand. On a device a large op's time stays an estimate, since it may yet be
+  /// fused into one that fits where it does not.
   TensorRef complete(Program& program, Op& op);
   /// For an op that has its results.
   void measure(Op& op);

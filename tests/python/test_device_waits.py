@@ -85,8 +85,8 @@ def test_a_capture_drops_a_saved_tensor_that_a_side_stream_reads():
     def loss_fn(model, x):
         main, hidden = accelerator.current_stream(), model(x).tanh()
         side.wait_stream(main)
-        with accelerator.stream(side):
-            largest = hidden.detach().max()
+        with accelerator.stream(side), torch.no_grad():
+            largest = hidden.max()
         loss = hidden.square().mean()
         del hidden
         main.wait_stream(side)

@@ -182,7 +182,7 @@ def test_workloads_under_a_budget(name, autocast):
     assert report.recomputed_ops > 0
 
 
-@pytest.mark.parametrize("name", ["gpt2", *only_on_cuda("llama-eager", "bert")])
+@pytest.mark.parametrize("name", ["llama-eager", *only_on_cuda("gpt2", "bert")])
 def test_tiled_steps_agree_with_plain_to_rounding(name):
     make_model, make_batch = ARCHITECTURES[name]
     model = make_model().to(DEVICE)
@@ -198,8 +198,8 @@ def test_tiled_steps_agree_with_plain_to_rounding(name):
         step(batch)
         torch.testing.assert_close(tuple(p.grad for p in model.parameters()), expected)
         model.zero_grad()
-    # With fused attention, BERT's smallest form may be the untiled one.
-    assert "tile=" in step.program or name == "bert"
+    # With fused attention, the smallest form may be the untiled one.
+    assert "tile=" in step.program or name != "llama-eager"
     assert step.report().measured_peak_bytes <= budget
 
 

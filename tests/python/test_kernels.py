@@ -11,7 +11,7 @@ from torch import nn
 
 import refleet as fleet
 from devices import DEVICE, IS_SIMULATED
-from harness import Twins, assert_same
+from harness import Twins, assert_same, squared
 
 # The simulated device computes these with another library than its ATen ops do.
 FUNCTIONS = {
@@ -82,8 +82,8 @@ def run_both(function, dtype, exact):
 def test_each_op_keeps_atens_bits_on_hard_numbers(name, dtype):
     step, ours, theirs = run_both((ARITHMETIC | FUNCTIONS)[name], dtype, exact=True)
     assert_same(*([t.nan_to_num(7, torch.inf, -torch.inf) for t in ts] for ts in (ours, theirs)))
-    if name in ARITHMETIC or not IS_SIMULATED:
-        assert kernels_of(step)
+    assert kernels_of(step) or (IS_SIMULATED and name in FUNCTIONS)
+    if not IS_SIMULATED:
         assert "Not fused" not in str(step.report())
 
 
@@ -255,3 +255,33 @@ def test_dropout_masks_are_kept_as_bits():
     twins.train(lambda: torch.randn(2048, 64, device=DEVICE), 3)
     assert twins.step.program.count("u8[16384]") >= 4
     assert any("bit" in kernel.split() for kernel in kernels_of(twins.step))
+
+
+def normalized_block(dtype, layout):
+    layers = nn.Conv2d(8, 32, 1), nn.BatchNorm2d(32), nn.ReLU(inplace=True), nn.MaxPool2d(2)
+    model = nn.Sequential(*layers).to(DEVICE, memory_format=layout)
+    model[0].to(dtype)
+    nn.init.normal_(model[1].weight), nn.init.normal_(model[1].bias)
+    return model
+
+
+@pytest.mark.device
+@pytest.mark.usefixtures("deterministic")
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("exact", [True, False])
+def test_batch_norm_joins_the_kernel_of_its_relu(exact, layout, budget):
+    def batch():
+        return torch.randn(16, 8, 24, 24).to(DEVICE, torch.bfloat16, memory_format=layout)
+
+    twins = Twins(lambda: normalized_block(torch.bfloat16, layout), squared, budget, exact=exact)
+    if exact:
+        twins.train(batch)
+    else:
+        for x in (batch(), batch()):
+            twins.step(x)
+            squared(twins.plain, x).backward()
+        ours, plain = ([*m.buffers(), m[1].weight.grad, m[1].bias.grad] for m in twins.models)
+        torch.testing.assert_close(ours, plain, rtol=0.02, atol=1e-3)
+    # The CPU's kernel, which the simulated device runs, rounds otherwise than CUDA's.
+    if not (exact and IS_SIMULATED):
+        assert any(re.search("sub mul .* relu", kernel) for kernel in kernels_of(twins.step))

@@ -54,6 +54,11 @@ void queue_cpu_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     if (is_written) {
       resize_to(tensor, layout->operands[operands.size()]);
     }
+    // CUDA's kernel, like the CPU's, takes only the shape of the pool's input.
+    if (op.schema().name() == "aten::max_pool2d_with_indices_backward" && operands.size() == 1) {
+      operands.push_back(detail::make_dataless_tensor(c10::kCPU, Geometry::of(tensor)));
+      continue;
+    }
     operands.push_back(on_host(tensor, is_written));
     touched.insert(touched.end(), is_read && is_written ? 2 : 1, tensor);
   }

@@ -86,6 +86,10 @@ def is_initialized() -> bool:
     return True
 
 
+def _lazy_init() -> None:
+    """Without it torch takes the device for unused, and `synchronize` does nothing."""
+
+
 def _is_in_bad_fork() -> bool:
     return False
 
@@ -122,6 +126,12 @@ max_memory_allocated = torch.accelerator.max_memory_allocated
 max_memory_reserved = torch.accelerator.max_memory_reserved
 reset_peak_memory_stats = torch.accelerator.reset_peak_memory_stats
 mem_get_info = torch.accelerator.get_memory_info
+
+# torch has no Meta kernel for this op, and counting needs one.
+_meta_kernels = torch.library.Library("aten", "IMPL", "Meta")  # type: ignore[no-untyped-call]
+_meta_kernels.impl(  # type: ignore[no-untyped-call]
+    "batch_norm_update_stats", lambda x, mean, variance, _: (mean.clone(), variance.clone())
+)
 
 torch.utils.rename_privateuse1_backend("sim")
 torch._register_device_module("sim", sys.modules[__name__])
