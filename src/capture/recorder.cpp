@@ -242,7 +242,9 @@ void Recorder::record(const c10::OperatorHandle& handle, c10::DispatchKeySet key
   const auto results = last(stack, handle.schema().returns().size());
   record_writes(op, operands);
   record_results(op, traits, results);
-  const bool leaks_values = !std::ranges::all_of(results, holds_only_tensors);
+  // The integers that fused attention returns are its operands' lengths.
+  const bool leaks_values = !std::ranges::all_of(results, holds_only_tensors) &&
+                            !op.name.starts_with("aten::_scaled_dot_product_");
   if (!traits.ignores_data && (shapes_vary || leaks_values)) {
     op.guard = describe_outcome(results);
   }

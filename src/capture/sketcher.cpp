@@ -93,7 +93,11 @@ void Sketcher::require_safe_operands(const Op& op) const {
   if (program_.device.is_cpu() || !reads_nonsense(op)) {
     return;
   }
-  const bool takes_any_integers = axes_of(op) && !op.name.starts_with("aten::nll_loss");
+  // Attention's seeds and pooling's indices come from their own forward, and are valid for any
+  // data.
+  const bool takes_any_integers = (axes_of(op) && !op.name.starts_with("aten::nll_loss")) ||
+                                  op.name.starts_with("aten::_scaled_dot_product_") ||
+                                  op.name.starts_with("aten::max_pool");
   if (asserts_on_numbers(op) ||
       (!takes_any_integers && std::ranges::any_of(op.operands, may_be_index))) {
     throw Refusal("it checks or indexes with values that were not computed", "Capture it in full");

@@ -6,6 +6,7 @@
 
 #include "backend/backend.h"
 #include "program/comparison.h"
+#include "runtime/device_meter.h"
 #include "runtime/memory_meter.h"
 #include "runtime/op_traits.h"
 
@@ -101,6 +102,9 @@ Probe Prober::probe(const Slab& slab) {
 
 Probe Prober::run(const Op& op, bool needs_warming) {
   const KernelScope kernels;
+  if (!device_.is_cpu()) {
+    make_room_on_device(device_, bytes_of(op), resident_bytes_);
+  }
   const auto meter = MemoryMeter::start(device_, resident_bytes_);
   torch::jit::Stack arguments = copy_arguments(op.arguments, op.operands);
   for (const Operand& operand : op.operands) {

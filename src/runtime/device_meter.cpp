@@ -164,6 +164,12 @@ std::int64_t available_device_memory(c10::Device device) {
   return std::max<std::int64_t>(most_reserved - now.allocated, 0);
 }
 
+void make_room_on_device(c10::Device device, std::int64_t bytes, std::int64_t limit) {
+  if (Reading::of(device).releasable() > std::max(limit, kSmallestManagedBytes) - bytes) {
+    empty_cache(device);
+  }
+}
+
 void reserve_device_memory(c10::Device device, std::span<const std::int64_t> segments,
                            bool always) {
   const std::int64_t bytes = std::reduce(segments.begin(), segments.end());

@@ -13,6 +13,9 @@ std::unique_ptr<MemoryMeter> start_device_meter(c10::Device device, std::int64_t
 
 std::int64_t available_device_memory(c10::Device device);
 
+/// Gives the allocator's free segments back if they and a new block could pass the limit together.
+void make_room_on_device(c10::Device device, std::int64_t bytes, std::int64_t limit);
+
 /// Call before a step. Unless the allocator has cached about as much, or if `always`, it
 /// replaces its free segments with these, which grow in size. Blocks that are cut from one segment
 /// join again when freed, so little more is ever reserved.

@@ -97,6 +97,20 @@ def test_logits_larger_than_the_card_compile_within_the_budget():
             model.zero_grad()
 
 
+def test_attention_on_uncomputed_values_needs_no_capture_in_full():
+    def loss_fn(tokens):
+        # Each of these is wide, so the capture does not compute it.
+        heads = model[0](tokens).repeat(1, 32).view(16, 32, -1, 64)
+        mixed = F.scaled_dot_product_attention(heads, heads, heads).mean(1).flatten(0, 1)
+        return F.cross_entropy(model[2](mixed).float(), tokens)
+
+    tokens, budget = torch.randint(1 << 16, (1 << 15,)).to(DEVICE), 1024 * MIB
+    with without_data():
+        model = language_model(1 << 16, 64)
+        step = fleet.compile(loss_fn, model, budget, exact=False, fallback=False)
+        assert device_peak(lambda: step(tokens)) <= budget
+
+
 def test_a_tiled_bfloat16_loss_is_as_accurate_as_the_plain_one():
     """Rounding the weight's gradient after each tile would make it less so."""
     twins = Twins(lambda: language_model(4096, 32), next_token_loss, "4MiB", exact=False)
