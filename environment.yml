@@ -27,6 +27,7 @@ dependencies:
   - peft=0.18
   - matplotlib-base=3
   - highspy=1
+  - cuda-nvrtc=13  # compiles the generated kernels, with no GPU
   # Linters
   - clang-format=22.1
   - clang-tools=22.1
