@@ -19,8 +19,7 @@ Backend& entry_for(c10::DeviceType type) {
   static auto backends = [] {
     std::array<Backend, c10::COMPILE_TIME_MAX_DEVICE_TYPES> all;
     all[static_cast<int>(c10::kCPU)] = {.interprets = true};
-    all[static_cast<int>(c10::kCUDA)] = {.compiler = &compile_for_cuda,
-                                         .has_float32_products = true};
+    all[static_cast<int>(c10::kCUDA)] = {.compiler = &compile_for_cuda};
     return all;
   }();
   return backends.at(static_cast<int>(type));

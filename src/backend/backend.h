@@ -62,8 +62,6 @@ struct Backend {
 
   Compiler compiler = nullptr;
   bool interprets = false;
-  /// A product of 16-bit matrices can give its result in float32.
-  bool has_float32_products = false;
 };
 
 const Backend& backend_for(c10::Device device);

@@ -96,7 +96,7 @@ struct FusedExpr {
     c10::ScalarType dtype = c10::kFloat;
     /// By axis, in elements.
     c10::DimVector strides;
-    /// At most one for each axis. The input starts where they do, and outside them it reads as 0.
+    /// At most one for each axis. The input starts where they do, and is not read outside them.
     c10::SmallVector<int, 2> ranges;
     /// For a packed mask, which has no strides: its element for the first of the results'.
     std::int64_t mask_first = 0;

@@ -51,6 +51,7 @@ std::int64_t vector_width(const FusedExpr& expr) {
   for (const auto& [axis, first, end] : expr.ranges) {
     bounds |= axis + 1 == std::ssize(expr.sizes) ? first | end : 0;
   }
+  // The largest power of two that divides them all.
   return bounds & -bounds;
 }
 
@@ -158,6 +159,7 @@ class Writer {
     launch.threads_y = launch.threads_x > kWarp ? 1 : kThreads / launch.threads_x;
     launch.blocks = (rows + launch.threads_y - 1) / launch.threads_y;
     line("const Index row = (Index)blockIdx.x * blockDim.y + threadIdx.y;");
+    // A row's threads leave together, and a block with barriers has only one row.
     line(std::format("if (row >= {}) return;", word(rows)));
     line(std::format("const Index columns = {};", word(expr_.sizes.back())));
     write_outer_positions();

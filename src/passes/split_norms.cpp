@@ -20,6 +20,8 @@ namespace {
 constexpr int kRunningMean = 3;
 constexpr int kTraining = 5;
 constexpr int kMomentum = 6;
+/// The input, the weight, the bias and both running statistics.
+constexpr std::size_t kAllTensors = 5;
 /// Our kernel runs along the elements that a sample has in a channel.
 constexpr std::int64_t kFewestPerPlane = 16;
 
@@ -72,7 +74,7 @@ void append_for_host(Program& program, const Op& norm, Prober& prober, std::vect
   take_over(apply, norm.results[0]);
 }
 
-/// For any other layout or size, CUDA's kernel multiplies in another order.
+/// Other layouts and sizes take another of CUDA's kernels, which keeps_bits() does not try.
 bool suits_device(const Program& program, const Op& op) {
   const auto is_float_vector = [](const Operand& operand) {
     return operand.argument == 0 ||
@@ -82,7 +84,7 @@ bool suits_device(const Program& program, const Op& op) {
   const Geometry& input = op.operands[0].ref.geometry;
   const at::Tensor shape = make_dataless_tensor(program.device, input);
   return backend_for(program.device).generates_kernels() &&
-         op.operands[0].device == program.device && op.operands.size() == kTraining &&
+         op.operands[0].device == program.device && op.operands.size() == kAllTensors &&
          std::ranges::all_of(op.operands, is_float_vector) && op.writes.size() == 2 &&
          input.numel() > input.sizes[1] &&
          input.numel() < std::numeric_limits<std::int32_t>::max() &&

@@ -1,11 +1,13 @@
 #include "passes/tile.h"
 
+#include <ATen/ops/mm.h>
+#include <ATen/ops/zeros.h>
+
 #include <algorithm>
 #include <unordered_map>
 #include <utility>
 #include <vector>
 
-#include "backend/backend.h"
 #include "passes/clean_up.h"
 #include "passes/open_reductions.h"
 #include "passes/tile_order.h"
@@ -29,6 +31,21 @@ struct Part {
 /// Other kernels may trust that what their forward saved is still contiguous, as layer norm's does.
 bool takes_any_strides(const Op& op) {
   return op.name.find("backward") == std::string::npos || op.handle->hasTag(at::Tag::pointwise);
+}
+
+/// Whether a product of 16-bit matrices can give its result in float32. That depends on the kind of
+/// device, on its generation and on torch's settings.
+bool has_float32_products(c10::Device device, c10::ScalarType dtype) {
+  if (device.is_cpu()) {
+    return false;
+  }
+  const KernelScope kernels;
+  const at::Tensor matrix = at::zeros({2, 2}, at::device(device).dtype(dtype));
+  try {
+    return at::mm(matrix, matrix, at::kFloat).defined();
+  } catch (const c10::Error&) {
+    return false;
+  }
 }
 
 /// Every result is also put together under its old id, and that is dead code if all its readers
@@ -115,12 +132,13 @@ class Tiler {
   [[nodiscard]] bool sums_in_product(const Op& op, const TiledOp& tiled) const {
     const Geometry& result = op.results[0].geometry;
     return op.name == "aten::mm" && c10::isReducedFloatingType(result.dtype) &&
-           backend_for(program_.device).has_float32_products &&
-           cut(result, tiled.axes.results[0], tiled.tiles[0]).sizes == result.sizes;
+           cut(result, tiled.axes.results[0], tiled.tiles[0]).sizes == result.sizes &&
+           has_float32_products(program_.device, result.dtype);
   }
 
   void append_tiles(const Op& op, const TiledOp& tiled) {
     std::vector<std::vector<Part>> parts(op.results.size());
+    const bool is_summed_in_product = sums_in_product(op, tiled);
     for (int index = 0; index < std::ssize(tiled.tiles); ++index) {
       const auto box_of = [&](std::size_t result) {
         return cut(op.results[result].geometry, tiled.axes.results[result], tiled.tiles[index]);
@@ -138,7 +156,7 @@ class Tiler {
                      {sum, piece.operands[0].ref, piece.operands[1].ref});
         continue;
       }
-      if (sums_in_product(op, tiled)) {
+      if (is_summed_in_product) {
         const TensorRef& left = piece.operands[0].ref;
         const TensorRef& right = piece.operands[1].ref;
         if (TensorRef* sum = sum_so_far(0)) {

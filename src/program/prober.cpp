@@ -1,8 +1,11 @@
 #include "program/prober.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <algorithm>
 #include <bit>
 #include <limits>
+#include <utility>
 
 #include "backend/backend.h"
 #include "program/comparison.h"
@@ -89,6 +92,9 @@ Probe Prober::probe(const Op& op) {
 }
 
 Probe Prober::probe(const Slab& slab) {
+  // A slab has strides of its own, through which an input's storage must not be read.
+  const auto inputs = std::exchange(inputs_, {});
+  const auto restore = c10::make_scope_exit([&] { inputs_ = inputs; });
   Probe whole = probe(slab.op);
   whole.seconds *= slab.scale;
   for (std::size_t index = 0; index < whole.results.size(); ++index) {

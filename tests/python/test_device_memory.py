@@ -111,6 +111,18 @@ def test_attention_on_uncomputed_values_needs_no_capture_in_full():
         assert device_peak(lambda: step(tokens)) <= budget
 
 
+def test_planning_reads_no_element_that_a_strided_batch_skips():
+    data = torch.stack([torch.full((9216,), 10**6), torch.randint(1 << 15, (9216,))], 1).to(DEVICE)
+    with without_data():
+        model = language_model(1 << 15, 16)
+
+        def loss_fn(data):
+            return F.cross_entropy(model(data[:, 1]).float(), data[:, 1])
+
+        step = fleet.compile(loss_fn, model, 120 * MIB, exact=False, fallback=False)
+        assert device_peak(lambda: step(data)) <= 120 * MIB
+
+
 def test_a_tiled_bfloat16_loss_is_as_accurate_as_the_plain_one():
     """Rounding the weight's gradient after each tile would make it less so."""
     twins = Twins(lambda: language_model(4096, 32), next_token_loss, "4MiB", exact=False)

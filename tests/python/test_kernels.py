@@ -244,6 +244,17 @@ def test_the_loss_keeps_atens_bits(reduction, dtype):
 
     twins = Twins(lambda: weights(DEVICE, torch.bfloat16, (16, 5003)), loss_fn).train(batch, 3)
     assert "aten::nll_loss_backward" not in twins.step.program
+    assert "aten::_log_softmax_backward" not in twins.step.program or IS_SIMULATED
+
+
+@pytest.mark.device
+def test_a_scalar_filled_from_a_tensor():
+    def loss_fn(model, x):
+        loss = (model[0] * x).sum()
+        return loss.masked_fill(loss > 1e9, x[0]) * 2
+
+    twins = Twins(lambda: weights(DEVICE, torch.float32, 8), loss_fn)
+    twins.train(lambda: torch.randn(8, device=DEVICE))
 
 
 @pytest.mark.device

@@ -100,7 +100,7 @@ detail::Launcher compile(const std::string& source, c10::Device /*device*/) {
 }
 
 [[maybe_unused]] const bool kIsRegistered = [] {
-  detail::register_backend(c10::kPrivateUse1, {.compiler = &compile, .has_float32_products = true});
+  detail::register_backend(c10::kPrivateUse1, {.compiler = &compile});
   detail::devices_with_row_kernels().insert(c10::kPrivateUse1);
   return true;
 }();

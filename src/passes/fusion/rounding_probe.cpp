@@ -22,17 +22,22 @@ namespace {
 /// Odd, so that a vector loop leaves a rest.
 constexpr std::int64_t kSampleElements = 1031;
 constexpr std::int64_t kSampleRows = 32;
+/// CUDA has one kernel for short rows, and another for long ones.
+constexpr std::int64_t kLongRows = 4;
+constexpr std::int64_t kLongRowElements = 4099;
 constexpr std::size_t kMostRemembered = 4096;
 
 /// A small call like the op, and what ATen gives for it. Operand k is value k.
 class Sample {
  public:
-  /// A CPU kernel has another loop for a `stride` over 1.
-  Sample(Op op, c10::Device device, std::int64_t stride, bool is_widened)
+  /// `is_second` reaches ATen's other loop: for long rows, or else for a stride over 1.
+  Sample(Op op, c10::Device device, bool is_second, bool is_widened)
       : op_(std::move(op)), device_(device) {
     const bool has_rows = write_formula(op_, true).value().needs_rows();
-    const c10::DimVector sizes =
-        has_rows ? c10::DimVector{kSampleRows, kSampleRows} : c10::DimVector{kSampleElements};
+    const std::int64_t stride = is_second && !has_rows ? 2 : 1;
+    const c10::DimVector sizes = !has_rows   ? c10::DimVector{kSampleElements}
+                                 : is_second ? c10::DimVector{kLongRows, kLongRowElements}
+                                             : c10::DimVector{kSampleRows, kSampleRows};
     if (has_rows) {
       op_.arguments[2] = 1;
       op_.arguments[3] = is_widened ? c10::kFloat : op_.results[0].geometry.dtype;
@@ -42,14 +47,16 @@ class Sample {
       Geometry& geometry = operand.ref.geometry;
       const bool widens = is_widened && c10::isFloatingType(geometry.dtype);
       // A tensor with no dimensions counts for less when dtypes are promoted.
-      const bool is_scalar = geometry.sizes.empty() && !op_.results[0].geometry.sizes.empty();
+      const bool is_scalar = geometry.sizes.empty() &&
+                             (!op_.results[0].geometry.sizes.empty() ||
+                              op_.handle->schema().arguments()[operand.argument].name() == "value");
       geometry = contiguous_geometry(widens ? c10::kFloat : geometry.dtype,
                                      is_scalar ? c10::DimVector() : sizes);
       std::ranges::for_each(geometry.strides, [&](std::int64_t& own) { own *= stride; });
       operand.ref.value = static_cast<ValueId>(storages_.size());
       const at::Tensor tensor = sample_tensor(device, geometry, operand.ref.value, !is_scalar);
       if (has_rows && storages_.empty()) {
-        tensor.copy_(at::where(at::eye(kSampleRows, tensor.options()).ne(0), tensor, 0));
+        tensor.copy_(at::where(at::eye(sizes[0], sizes[1], tensor.options()).ne(0), tensor, 0));
       }
       storages_.push_back(tensor.storage());
       set_operand(stack, operand, make_tensor(clone_storage(tensor.storage()), geometry));
@@ -111,8 +118,8 @@ std::optional<Rounding> find_rounding(const Op& op, c10::Device device) {
   std::vector<Rounding> candidates = Rounding::all();
   // Only float32 shows whether a product is contracted, and only 16 bits whether steps round.
   for (const bool is_widened : {true, false}) {
-    for (const std::int64_t stride : {1, 2}) {
-      Sample sample(op, device, stride, is_widened);
+    for (const bool is_second : {false, true}) {
+      Sample sample(op, device, is_second, is_widened);
       std::erase_if(candidates,
                     [&](const Rounding& rounding) { return !sample.matches(rounding); });
       meter->look();
