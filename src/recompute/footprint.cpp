@@ -180,10 +180,18 @@ std::optional<std::string> Footprint::replaced_in(const Footprint& replay) const
   return std::nullopt;
 }
 
-void RewoundBuffers::settle() const {
-  streams_.gather();
-  if (const std::optional<c10::Stream> stream = streams_.first(); stream && has_pinned_) {
-    stream->synchronize();
+void RewoundBuffers::settle() {
+  if (const std::optional<c10::Stream> stream = streams_.first()) {
+    streams_.join(stream->device());
+    if (has_pinned_) {
+      stream->synchronize();
+    }
+  }
+}
+
+void RewoundBuffers::announce() {
+  if (const std::optional<c10::Stream> stream = streams_.first()) {
+    streams_.lead(stream->device());
   }
 }
 
@@ -209,7 +217,7 @@ RewoundBuffers::RewoundBuffers(const Footprint& footprint) : streams_(footprint.
   for (std::size_t index = 0; index < present_.size(); ++index) {
     copy_into(present_[index].storage, originals[index]);
   }
-  streams_.spread();
+  announce();
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): waits, and copies between live storages
@@ -220,7 +228,7 @@ RewoundBuffers::~RewoundBuffers() {
     copy_into(present.storage, present.contents);
     present.version_counter.set_version(present.version);
   }
-  streams_.spread();
+  announce();
 }
 
 }  // namespace refleet::detail

@@ -12,9 +12,9 @@
 #include <vector>
 
 #include "recompute/ambient_state.h"
-#include "recompute/region_streams.h"
 #include "runtime/op_watch.h"
 #include "runtime/storages.h"
+#include "runtime/used_streams.h"
 
 namespace refleet::detail {
 
@@ -53,7 +53,7 @@ class Footprint final : public OpWatcher {
   /// Whether a saved tensor is written after the last is saved, so that a replay cannot stop there.
   [[nodiscard]] bool writes_after_last_save() const { return writes_after_last_save_; }
   [[nodiscard]] const std::vector<Outside>& outside() const { return outside_; }
-  [[nodiscard]] const RegionStreams& streams() const { return streams_; }
+  [[nodiscard]] const UsedStreams& streams() const { return streams_; }
   [[nodiscard]] bool has_hidden_draws() const { return has_hidden_draws_; }
 
   /// The type of a tensor that the region only read, and that has been written since.
@@ -79,7 +79,7 @@ class Footprint final : public OpWatcher {
   /// The running op's outside arguments, with their numbers of elements before it.
   std::vector<std::pair<at::Tensor, std::int64_t>> in_op_;
   std::optional<std::string> resized_;
-  RegionStreams streams_;
+  UsedStreams streams_;
   bool writes_after_last_save_ = false;
   bool has_hidden_draws_ = false;
   bool has_compiled_code_ = false;
@@ -103,9 +103,11 @@ class RewoundBuffers {
   };
 
   /// Waits for the region's other streams, and for copies to and from a pinned buffer.
-  void settle() const;
+  void settle();
+  /// Makes the other streams wait for what was copied.
+  void announce();
 
-  const RegionStreams& streams_;
+  UsedStreams streams_;
   bool has_pinned_ = false;
   std::vector<Present> present_;
 };

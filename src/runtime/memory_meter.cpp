@@ -1,7 +1,5 @@
 #include "runtime/memory_meter.h"
 
-#include <c10/core/impl/VirtualGuardImpl.h>
-
 #include <utility>
 
 #include "runtime/cpu_meter.h"
@@ -20,12 +18,6 @@ std::unique_ptr<MemoryMeter> MemoryMeter::start(c10::Device device, std::int64_t
 
 std::int64_t available_memory(c10::Device device) {
   return device.is_cpu() ? available_host_memory() : available_device_memory(device);
-}
-
-void synchronize(c10::Device device) {
-  if (!device.is_cpu()) {
-    c10::impl::VirtualGuardImpl(device.type()).getStream(device).synchronize();
-  }
 }
 
 }  // namespace refleet::detail

@@ -67,7 +67,4 @@ std::int64_t available_memory(c10::Device device);
 /// Tells the share of a device that its allocator may use, which only Python can ask torch for.
 void set_memory_fraction_source(double (*source)(c10::Device));
 
-/// Waits for the work queued on the device's current stream.
-void synchronize(c10::Device device);
-
 }  // namespace refleet::detail

@@ -5,6 +5,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
+#include <optional>
 #include <vector>
 
 namespace refleet::detail {
@@ -19,10 +20,15 @@ class UsedStreams {
     }
   }
 
+  [[nodiscard]] std::optional<c10::Stream> first() const {
+    return streams_.empty() ? std::nullopt : std::optional(streams_.front());
+  }
+  [[nodiscard]] bool has_several() const { return streams_.size() > 1; }
+
   /// Adds the current stream, and makes it wait for all that the others have queued.
   void join(c10::Device device) {
     add_current(device);
-    for (std::size_t index = 0; streams_.size() > 1 && index < streams_.size(); ++index) {
+    for (std::size_t index = 0; has_several() && index < streams_.size(); ++index) {
       make_wait(current(device), streams_[index]);
     }
   }
@@ -30,7 +36,7 @@ class UsedStreams {
   /// Adds the current stream, and makes the others wait for all that it has queued.
   void lead(c10::Device device) {
     add_current(device);
-    for (std::size_t index = 0; streams_.size() > 1 && index < streams_.size(); ++index) {
+    for (std::size_t index = 0; has_several() && index < streams_.size(); ++index) {
       make_wait(streams_[index], current(device));
     }
   }
