@@ -14,19 +14,9 @@ StreamChecks::StreamChecks(c10::Device device) : device_(device) {
   if (!device.is_cpu()) {
     callers_ = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
   }
-  streams_.add_current(device);
 }
 
-StreamChecks::~StreamChecks() {
-  try {
-    streams_.join(device_);
-  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch)
-    // The device has failed, and its next use will say so.
-  }
-}
-
-void StreamChecks::before_op(std::span<const c10::IValue> arguments) {
-  streams_.join(device_);
+void StreamChecks::before_op(std::span<const c10::IValue> arguments) const {
   if (!callers_ || !c10::GradMode::is_enabled() ||
       c10::impl::VirtualGuardImpl(device_.type()).getStream(device_) == callers_) {
     return;

@@ -12,6 +12,7 @@ import refleet as fleet
 from devices import DEVICE, accelerator
 from harness import Twins, assert_same, mlp, rows, squared, state_of
 from ranks import on_ranks
+from refleet import _cuda_graphs
 from regions import assert_equals_plain
 from training import batch, error_of, net, optimize
 
@@ -114,6 +115,32 @@ def test_a_budget_drops_and_remakes_across_streams(backward):
     budget = fleet.memory_budget("min")
     assert_same(run(budget), run(contextlib.nullcontext()))
     assert budget.report().peak_bytes < 0.8 * budget.report().plain_peak_bytes
+
+
+class IdleGraph:
+    def capture_begin(self):
+        raise AssertionError("it is only replayed")
+
+    def replay(self):
+        """A budget cannot know that this writes nothing."""
+
+
+_cuda_graphs.announce_graphs_of(IdleGraph)
+
+
+def test_a_budget_saves_what_a_graph_on_a_side_stream_may_overwrite():
+    def run(scope):
+        torch.manual_seed(0)
+        model, x, side = mlp(depth=6).to(DEVICE), rows(1024).to(DEVICE), accelerator.Stream()
+        with scope:
+            loss = squared(model, x)
+            with accelerator.stream(side):
+                IdleGraph().replay()
+            side.synchronize()
+            loss.backward()
+        return loss, state_of(model)
+
+    assert_same(run(fleet.memory_budget("min")), run(contextlib.nullcontext()))
 
 
 @on_ranks(2)
