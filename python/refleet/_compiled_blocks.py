@@ -30,7 +30,7 @@ def declare_writes(function: object) -> None:
         and buffer.nbytes <= _LARGEST_BYTES
     }
     if buffers:
-        with torch.autograd._unsafe_preserve_version_counter(tuple(buffers)):
+        with torch.autograd.grad_mode._unsafe_preserve_version_counter(tuple(buffers)):
             for buffer in buffers:
                 buffer.copy_(buffer)
 

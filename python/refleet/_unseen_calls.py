@@ -71,7 +71,8 @@ class UnseenCalls:
     """
 
     def __init__(self) -> None:
-        self._streams = [torch.cuda.current_stream()] if torch.cuda.is_initialized() else []
+        has_cuda = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+        self._streams = [torch.cuda.current_stream()] if has_cuda else []
         self._events: set[torch.cuda.Event] = set()
 
     @contextlib.contextmanager

@@ -48,7 +48,7 @@ bool try_launch(const KernelSource& source, const Launcher& launcher,
 bool is_close(const at::Tensor& ours, const at::Tensor& theirs) {
   const at::Tensor found = ours.cpu().to(at::kDouble);
   const at::Tensor expected = theirs.cpu().to(at::kDouble);
-  const double typical = expected.nan_to_num(0, 0, 0).abs().mean().item<double>();
+  const auto typical = expected.nan_to_num(0, 0, 0).abs().mean().item<double>();
   constexpr double kTolerance = 0.03;
   constexpr double kShare = 0.99;
   const at::Tensor near = found.isclose(expected, kTolerance, kTolerance * typical, true);

@@ -144,7 +144,8 @@ void append_packed_flags(Program& program, const Op& op, const TensorRef& mask, 
     return;
   }
   const Geometry rows = contiguous_geometry(at::kBool, {bytes, kBitsPerByte});
-  Op pack = make_op(program, op, "refleet::pack_bits", {TensorRef{mask.value, rows}});
+  Op pack = make_op(program, op, "refleet::pack_bits",
+                    {TensorRef{.value = mask.value, .geometry = rows}});
   pack.packs_bytes = rows.extent_bytes();
   const TensorRef packed =
       add_result(program, pack, contiguous_geometry(at::kByte, {bytes}), program.device);

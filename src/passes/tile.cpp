@@ -20,6 +20,8 @@ namespace {
 /// Past these, planning would take minutes.
 constexpr std::size_t kMostPiecesPerOp = 12;
 constexpr std::size_t kPiecesAlwaysAllowed = 1000;
+/// Adds a product of 16-bit matrices to a float32 sum.
+constexpr std::string_view kWideningProduct = "refleet::add_product_";
 
 /// What some tiles have made of one result.
 struct Part {
@@ -128,17 +130,22 @@ class Tiler {
     return append(piece, "aten::add_.Tensor", {sum, term});
   }
 
-  /// Whether the pieces are 16-bit products that can add to a float32 sum as they are computed.
-  [[nodiscard]] bool sums_in_product(const Op& op, const TiledOp& tiled) const {
+  /// The op that adds a piece to the sum as it computes it, or nothing.
+  [[nodiscard]] std::string_view product_that_adds(const Op& op, const TiledOp& tiled) const {
     const Geometry& result = op.results[0].geometry;
-    return op.name == "aten::mm" && c10::isReducedFloatingType(result.dtype) &&
-           cut(result, tiled.axes.results[0], tiled.tiles[0]).sizes == result.sizes &&
-           has_float32_products(program_.device, result.dtype);
+    if (c10::isReducedFloatingType(result.dtype)) {
+      const bool can_widen =
+          op.name == "aten::mm" &&
+          cut(result, tiled.axes.results[0], tiled.tiles[0]).sizes == result.sizes &&
+          has_float32_products(program_.device, result.dtype);
+      return can_widen ? kWideningProduct : "";
+    }
+    return op.name == "aten::mm" ? "aten::addmm_" : op.name == "aten::bmm" ? "aten::baddbmm_" : "";
   }
 
   void append_tiles(const Op& op, const TiledOp& tiled) {
     std::vector<std::vector<Part>> parts(op.results.size());
-    const bool is_summed_in_product = sums_in_product(op, tiled);
+    const std::string_view adding_op = product_that_adds(op, tiled);
     for (int index = 0; index < std::ssize(tiled.tiles); ++index) {
       const auto box_of = [&](std::size_t result) {
         return cut(op.results[result].geometry, tiled.axes.results[result], tiled.tiles[index]);
@@ -149,21 +156,13 @@ class Tiler {
         return part == parts[result].end() ? nullptr : &part->ref;
       };
       Op piece = piece_of(op, tiled, index);
-      if ((op.name == "aten::mm" || op.name == "aten::bmm") && sum_so_far(0) != nullptr &&
-          !c10::isReducedFloatingType(op.results[0].geometry.dtype)) {
-        TensorRef& sum = *sum_so_far(0);
-        sum = append(piece, op.name == "aten::mm" ? "aten::addmm_" : "aten::baddbmm_",
-                     {sum, piece.operands[0].ref, piece.operands[1].ref});
+      if (TensorRef* sum = sum_so_far(0); sum != nullptr && !adding_op.empty()) {
+        *sum = append(piece, adding_op, {*sum, piece.operands[0].ref, piece.operands[1].ref});
         continue;
       }
-      if (is_summed_in_product) {
-        const TensorRef& left = piece.operands[0].ref;
-        const TensorRef& right = piece.operands[1].ref;
-        if (TensorRef* sum = sum_so_far(0)) {
-          *sum = append(piece, "refleet::add_product_", {*sum, left, right});
-          continue;
-        }
-        piece = make_op(program_, piece, "aten::mm.dtype", {left, right, at::kFloat});
+      if (adding_op == kWideningProduct) {
+        piece = make_op(program_, piece, "aten::mm.dtype",
+                        {piece.operands[0].ref, piece.operands[1].ref, at::kFloat});
       }
       prober_.complete(program_, piece);
       ops_.push_back(piece);

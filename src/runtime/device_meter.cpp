@@ -105,7 +105,7 @@ class DeviceMeter final : public MemoryMeter {
   }
 
  private:
-  Reading look_for_all() const {
+  Reading look_for_all() const {  // NOLINT(modernize-use-nodiscard): looking has effects
     const Reading now = Reading::of(device_);
     bool should_release = false;
     for (DeviceMeter* meter : meters_) {

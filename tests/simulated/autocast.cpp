@@ -55,6 +55,7 @@ TORCH_LIBRARY_IMPL(_, AutocastPrivateUse1, library) {
 }
 
 TORCH_LIBRARY_IMPL(aten, AutocastPrivateUse1, library) {
+// NOLINTBEGIN(bugprone-suspicious-missing-comma): a name and its overload are joined
 #define NAME(op, ...) #op __VA_OPT__("." #__VA_ARGS__),
   register_list<CastPolicy::lower_precision_fp>(library, {AT_FORALL_LOWER_PRECISION_FP(NAME)});
   register_list<CastPolicy::fp32>(library, {AT_FORALL_FP32(NAME)});
@@ -62,6 +63,7 @@ TORCH_LIBRARY_IMPL(aten, AutocastPrivateUse1, library) {
   register_list<CastPolicy::fp32_set_opt_dtype>(library, {AT_FORALL_FP32_SET_OPT_DTYPE(NAME)});
   register_list<CastPolicy::promote>(library, {AT_FORALL_PROMOTE(NAME)});
 #undef NAME
+  // NOLINTEND(bugprone-suspicious-missing-comma)
 }
 
 }  // namespace refleet::simulated

@@ -32,6 +32,7 @@ at::Tensor snapshot(const at::Tensor& tensor) {
 
 }  // namespace
 
+// NOLINTNEXTLINE(modernize-pass-by-value): a handle is two pointers
 Call::Call(const c10::OperatorHandle& handle, torch::jit::Stack values)
     : op(handle), arguments(std::move(values)) {
   for (int position = 0; position < std::ssize(arguments); ++position) {

@@ -99,6 +99,7 @@ detail::Launcher compile(const std::string& source, c10::Device /*device*/) {
   };
 }
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): loading the library registers it
 [[maybe_unused]] const bool kIsRegistered = [] {
   detail::register_backend(c10::kPrivateUse1, {.compiler = &compile});
   detail::devices_with_row_kernels().insert(c10::kPrivateUse1);

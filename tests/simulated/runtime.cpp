@@ -131,6 +131,7 @@ class Hooks final : public at::PrivateUse1HooksInterface {
   c10::Allocator& pinned_ = pinned_allocator();
 };
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): loading the library registers it
 [[maybe_unused]] const bool is_registered = [] {
   c10::register_privateuse1_backend("sim");
   c10::SetAllocator(c10::kPrivateUse1, &device_allocator());

@@ -64,17 +64,22 @@ class Chains {
       return false;
     }
     const TensorRef& result = program_.ops[id].results[0];
-    return !uses_.lasts[result.value] &&
-           std::ranges::all_of(uses_.readers[result.value], [&](OpId other) {
-             const std::optional<Formula>& reader = formulas_[other];
-             for (std::size_t index = 0; reader && index < reader->inputs.size(); ++index) {
-               if (reader->inputs[index].value == result.value &&
-                   !suits(reader->expr, reader->expr.loads[index], result.geometry.numel())) {
-                 return false;
-               }
-             }
-             return reader.has_value();
-           });
+    if (uses_.lasts[result.value]) {
+      return false;
+    }
+    for (const OpId other : uses_.readers[result.value]) {
+      const std::optional<Formula>& reader = formulas_[other];
+      if (!reader) {
+        return false;
+      }
+      for (std::size_t index = 0; index < reader->inputs.size(); ++index) {
+        if (reader->inputs[index].value == result.value &&
+            !suits(reader->expr, reader->expr.loads[index], result.geometry.numel())) {
+          return false;
+        }
+      }
+    }
+    return true;
   }
 
   /// Notes what the op's result follows from, if holding that takes little more memory.
