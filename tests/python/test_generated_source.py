@@ -48,9 +48,25 @@ def in_new_process(script):
     return subprocess.check_output([sys.executable, "-c", start + script], text=True)
 
 
-def test_the_workloads_kernels_compile_with_no_spills_and_wide_loads():
+@pytest.fixture
+def nvrtc():
     if "Install NVRTC" in kernels.compile_with_nvrtc("", 80):
         pytest.skip("needs NVRTC")
+
+
+def test_the_cache_keeps_an_image_and_replaces_a_damaged_one(nvrtc, tmp_path, monkeypatch):
+    monkeypatch.setenv("REFLEET_CACHE", str(tmp_path))
+    source = 'extern "C" __global__ void fused() {}'
+    size = kernels.cached_image_bytes(source)
+    (file,) = (tmp_path / "kernels").iterdir()
+    whole, first = file.read_bytes(), file.stat().st_ino
+    assert (kernels.cached_image_bytes(source), file.stat().st_ino) == (size, first)
+    for damaged in (whole[:-100], b""):
+        file.write_bytes(damaged)
+        assert (kernels.cached_image_bytes(source), file.read_bytes()) == (size, whole)
+
+
+def test_the_workloads_kernels_compile_with_no_spills_and_wide_loads(nvrtc):
     sources = in_new_process(WORKLOADS).split("\0")
     assert len(sources) > 20
     wide = 0

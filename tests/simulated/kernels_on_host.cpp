@@ -126,6 +126,10 @@ const char* sim_compile_with_nvrtc(const char* source, int architecture) {
   return text.c_str();
 }
 
+std::size_t sim_cached_image_bytes(const char* source) {
+  return detail::cached_image(source, 90).size();
+}
+
 }  // extern "C"
 
 }  // namespace refleet::simulated

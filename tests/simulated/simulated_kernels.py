@@ -29,4 +29,9 @@ def compile_with_nvrtc(source: str, architecture: int) -> str:
     return str(_library.sim_compile_with_nvrtc(source.encode(), architecture).decode())
 
 
+def cached_image_bytes(source: str) -> int:
+    """The size of the image for sm_90, from the cache on disk if it is there."""
+    return int(_library.sim_cached_image_bytes(source.encode()))
+
+
 _library.sim_set_source_hook(_hook)
