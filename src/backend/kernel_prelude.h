@@ -128,7 +128,6 @@ struct op_max {
 
 // Gives each of a row's threads the total. They are a power of two: part of a warp, or a block.
 template <typename Op> INLINE float across_row(float x) {
-#ifdef __CUDA_ARCH__
   for (unsigned step = min(blockDim.x, 32u) / 2; step > 0; step /= 2) {
     x = Op::join(x, __shfl_xor_sync(0xffffffffu, x, step));
   }
@@ -144,7 +143,6 @@ template <typename Op> INLINE float across_row(float x) {
       x = Op::join(x, by_warp[warp]);
     }
   }
-#endif
   return x;
 }
 )cuda";

@@ -232,6 +232,24 @@ def test_blocks_become_few_kernels_that_are_as_accurate(name, width, dtype):
 
 
 @pytest.mark.device
+@pytest.mark.parametrize("columns", [3, 40, 256, 1000, 4099, 32_768])
+def test_rows_of_any_length_are_shared_among_threads(columns):
+    model = weights(DEVICE, torch.float32, (3, columns))
+
+    def loss_fn(x):
+        y = (x * model[0]).softmax(-1)
+        return (y * x).sum(), y
+
+    step = fleet.compile(loss_fn, model, exact=False, fallback=False)
+    step.prepare(torch.ones(3, columns, device=DEVICE))
+    x = torch.randn(3, columns, device=DEVICE)
+    loss, y = loss_fn(x)
+    torch.testing.assert_close(step(x)[1], y, rtol=1e-4, atol=0)
+    torch.testing.assert_close(model[0].grad, torch.autograd.grad(loss, model[0])[0])
+    assert "softmax" not in re.sub("#.*", "", step.program)
+
+
+@pytest.mark.device
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_the_loss_keeps_atens_bits(reduction, dtype):

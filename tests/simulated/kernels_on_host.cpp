@@ -14,6 +14,7 @@
 #include "backend/nvrtc.h"
 #include "runtime/op_traits.h"
 #include "simulated/launch.h"
+#include "simulated/row_threads.h"
 
 namespace refleet::simulated {
 namespace {
@@ -44,19 +45,59 @@ constexpr std::string_view kBefore = R"cpp(
 #define __fdiv_rn(x, y) ((x) / (y))
 #define half_to_float(bits) ((float)__builtin_bit_cast(_Float16, bits))
 #define float_to_half(x) __builtin_bit_cast(unsigned short, (_Float16)(x))
-)cpp";
-
-/// Threads run one after another, so a row has only one.
-constexpr std::string_view kAfter = R"cpp(
-  extern "C" void run(const Arguments* a, unsigned first, unsigned end, unsigned x, unsigned y) {
-    blockDim = {x, y};
-    for (blockIdx.x = first; blockIdx.x < end; ++blockIdx.x)
-      for (threadIdx.y = 0; threadIdx.y < y; ++threadIdx.y)
-        for (threadIdx.x = 0; threadIdx.x < x; ++threadIdx.x) fused(*a);
+#define __shared__ static thread_local
+  static unsigned min(unsigned x, unsigned y) {
+    return x < y ? x : y;
+  }
+  static thread_local void (*meet_other_threads)();
+  static void __syncthreads() {
+    const unsigned own = threadIdx.x;
+    meet_other_threads();
+    threadIdx.x = own;
+  }
+  static float __shfl_xor_sync(unsigned, float x, unsigned step) {
+    __shared__ float by_thread[1024];
+    by_thread[threadIdx.x] = x;
+    __syncthreads();
+    x = by_thread[threadIdx.x ^ step];
+    __syncthreads();
+    return x;
   }
 )cpp";
 
-using Run = void (*)(const std::int64_t*, unsigned, unsigned, unsigned, unsigned);
+/// Runs the threads `first` to `end` along x, one after another.
+constexpr std::string_view kAfter = R"cpp(
+  extern "C" void run(const Arguments* a, unsigned block, unsigned y, unsigned first, unsigned end,
+                      unsigned size_x, unsigned size_y, void (*meet)()) {
+    blockDim = {size_x, size_y};
+    blockIdx.x = block;
+    meet_other_threads = meet;
+    for (unsigned x = first; x < end; ++x) {
+      threadIdx = {x, y};
+      fused(*a);
+    }
+  }
+)cpp";
+
+using Run = void (*)(const std::int64_t*, unsigned, unsigned, unsigned, unsigned, unsigned,
+                     unsigned, void (*)());
+
+/// Taking turns is slow, so only the rows of the first and the last block have all their threads.
+void run_blocks(Run run, const detail::Launch& launch) {
+  const auto& [words, blocks, size_x, size_y, is_by_row] = launch;
+  for (unsigned block = 0; block < blocks; ++block) {
+    for (unsigned y = 0; y < size_y; ++y) {
+      if (is_by_row && size_x > 1 && (block == 0 || block + 1 == blocks)) {
+        run_in_turns(size_x, [&](unsigned x) {
+          run(words.data(), block, y, x, x + 1, size_x, size_y, &meet_other_threads);
+        });
+      } else {
+        const unsigned threads = is_by_row ? 1 : size_x;
+        run(words.data(), block, y, 0, threads, threads, size_y, nullptr);
+      }
+    }
+  }
+}
 
 /// A misaligned vector stops the process, as it would a GPU.
 Run build(const std::string& source) {
@@ -92,10 +133,7 @@ detail::Launcher compile(const std::string& source, c10::Device /*device*/) {
                              std::span<const at::Tensor> results) {
     std::vector<at::Tensor> tensors(inputs.begin(), inputs.end());
     tensors.insert(tensors.end(), results.begin(), results.end());
-    launch(tensors, [run, given] {
-      run(given.words.data(), 0, given.blocks, given.is_by_row ? 1 : given.threads_x,
-          given.threads_y);
-    });
+    launch(tensors, [run, given] { run_blocks(run, given); });
   };
 }
 
