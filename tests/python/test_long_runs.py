@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import copy
+import ctypes
 import functools
 import os
 import re
@@ -19,6 +20,8 @@ from harness import Twins, assert_same, mlp, rows, squared, state_of
 
 
 def resident_bytes():
+    """Less the free pages that glibc holds, whose number varies by megabytes from run to run."""
+    ctypes.CDLL(None).malloc_trim(0)
     return int(re.search(r"VmRSS:\s+(\d+)", Path("/proc/self/status").read_text())[1]) << 10
 
 
