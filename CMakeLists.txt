@@ -16,6 +16,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+# Below -O2, GCC reports this wrongly for every c10::SmallVector.
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 
 if(REFLEET_BUILD_PYTHON)
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
@@ -41,7 +43,7 @@ if(NOT REFLEET_HAS_STD_FORMAT)
   if(NOT REFLEET_FMT_INCLUDE)
     message(FATAL_ERROR "This compiler has no <format>. Use GCC 13 or later, or install fmt's headers.")
   endif()
-  include_directories(SYSTEM cmake/compat ${REFLEET_FMT_INCLUDE})
+  include_directories(SYSTEM ${REFLEET_FMT_INCLUDE})
 endif()
 if(REFLEET_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
@@ -50,41 +52,42 @@ endif()
 # at::parallel_for is a template, and runs on one thread without it.
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
-# Sets `variable` to the sources of the named folders under src/.
-function(refleet_sources variable)
-  list(TRANSFORM ARGN REPLACE ".+" "${PROJECT_SOURCE_DIR}/src/\\0/*.cpp")
-  file(GLOB sources CONFIGURE_DEPENDS ${ARGN})
-  set(${variable} ${sources} PARENT_SCOPE)
-endfunction()
+include(cmake/batches.cmake)
 
-# The planner does not link torch, so that it cannot come to depend on it.
-refleet_sources(plan_sources plan)
-add_library(refleet_plan OBJECT ${plan_sources})
-target_include_directories(refleet_plan PRIVATE src)
+# These do not link torch, so that they cannot come to depend on it.
+add_library(refleet_core OBJECT)
+target_include_directories(refleet_core PRIVATE src include)
+refleet_batch(refleet_core base LEVEL 1 FOLDERS base)
+refleet_batch(refleet_core plan FOLDERS plan)
 
-refleet_sources(library_sources io kernels runtime backend program recompute comm
-  capture passes passes/fusion executor eager_budget optim report state strategy fleet)
-add_library(refleet SHARED ${library_sources} $<TARGET_OBJECTS:refleet_plan>)
+add_library(refleet SHARED $<TARGET_OBJECTS:refleet_core>)
 add_library(refleet::refleet ALIAS refleet)
 target_include_directories(refleet PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
 # torch's RecordFunction has other members without NDEBUG, and torch is built with it.
 target_compile_options(refleet PRIVATE $<$<NOT:$<CONFIG:Release>>:-DNDEBUG>)
 target_compile_features(refleet PUBLIC cxx_std_20)
 target_link_libraries(refleet PUBLIC torch PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
-target_precompile_headers(refleet PRIVATE
-  <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h> <ATen/core/ivalue.h> <format> <ranges>)
+
+# Loops over elements need -O3 to be vectorised. Code that runs for each op of each step gets -O2, and
+# code that runs once for a step or a plan -O1, which compiles in half the time.
+refleet_batch(refleet kernels FOLDERS backend/cpu backend/ops)
+refleet_batch(refleet eager LEVEL 2 FOLDERS interop/* recompute eager_budget compile/execute)
+refleet_batch(refleet passes LEVEL 1 FOLDERS compile/passes compile/passes/* compile/cost compile/schedule)
+refleet_batch(refleet train LEVEL 1 FOLDERS train train/* interop)
+refleet_batch(refleet compile LEVEL 1 FOLDERS compile compile/capture ir report backend backend/cuda)
 # No fused multiply-add, so that every instruction set rounds alike; no errno, so that sqrt vectorises.
-set_source_files_properties(src/kernels/layerwise_passes.cpp src/backend/interpreter.cpp PROPERTIES
-  COMPILE_OPTIONS "-ffp-contract=off;-fno-math-errno" SKIP_PRECOMPILE_HEADERS ON)
+set_property(SOURCE ${PROJECT_BINARY_DIR}/batches/kernels.cpp APPEND PROPERTY
+  COMPILE_OPTIONS -ffp-contract=off -fno-math-errno)
 
 if(REFLEET_WITH_MPI)
   set(MPI_CXX_SKIP_MPICXX ON)
   find_package(MPI REQUIRED COMPONENTS CXX)
   target_link_libraries(refleet PRIVATE MPI::MPI_CXX)
-  refleet_sources(mpi_sources comm/mpi)
-  target_sources(refleet PRIVATE ${mpi_sources})
-  set_source_files_properties(src/comm/world.cpp PROPERTIES COMPILE_DEFINITIONS REFLEET_WITH_MPI)
+  target_compile_definitions(refleet PRIVATE REFLEET_WITH_MPI)
+  set(mpi_folder comm/mpi)
+  target_sources(refleet PRIVATE src/comm/mpi/rank_sum.cpp)
 endif()
+refleet_batch(refleet comm LEVEL 1 FOLDERS comm ${mpi_folder} EXCEPT comm/mpi/rank_sum.cpp)
 
 add_custom_target(refleet_programs)
 if(REFLEET_BUILD_PYTHON)

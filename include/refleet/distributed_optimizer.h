@@ -16,7 +16,7 @@
 
 namespace refleet {
 namespace detail {
-class LibTorchTrainee;
+class LibTorchAdapter;
 }
 
 struct OptimizerOptions {
@@ -70,7 +70,7 @@ class DistributedOptimizer final : public torch::optim::Optimizer {
  private:
   friend struct detail::OptimizerHandle;
 
-  std::shared_ptr<detail::LibTorchTrainee> trainee_;
+  std::shared_ptr<detail::LibTorchAdapter> adapter_;
   std::shared_ptr<detail::OptimizerCore> core_;
 };
 

@@ -8,9 +8,9 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "backend/cuda_driver.h"
-#include "backend/generated_kernel.h"
-#include "backend/interpreter.h"
+#include "backend/cpu/interpreter.h"
+#include "backend/cuda/cuda_driver.h"
+#include "backend/cuda/generated_kernel.h"
 
 namespace refleet::detail {
 namespace {

@@ -11,8 +11,8 @@
 #include <string>
 #include <utility>
 
+#include "backend/cuda/kernel_source.h"
 #include "backend/fused_expr.h"
-#include "backend/kernel_source.h"
 
 namespace refleet::detail {
 

@@ -64,12 +64,12 @@ bool FusedExpr::reads_in_order(const Load& load) const {
   return load.ranges.empty() && load.strides == c10::contiguous_strides(sizes);
 }
 
-Geometry FusedExpr::geometry_of(const Load& load) const {
-  Geometry geometry{.dtype = load.dtype, .sizes = sizes, .strides = load.strides};
+TensorMeta FusedExpr::meta_of(const Load& load) const {
+  TensorMeta meta{.dtype = load.dtype, .sizes = sizes, .strides = load.strides};
   for (const int index : load.ranges) {
-    geometry.sizes[ranges[index].axis] = ranges[index].end - ranges[index].first;
+    meta.sizes[ranges[index].axis] = ranges[index].end - ranges[index].first;
   }
-  return geometry;
+  return meta;
 }
 
 std::string FusedExpr::summary() const {
@@ -112,10 +112,10 @@ std::string FusedExpr::key() const {
     add({std::bit_cast<std::int32_t>(constant)});
   }
   text += exact ? 'e' : 'i';
-  for (const auto& [node, geometry, is_per_row] : results) {
-    add({node, static_cast<int>(geometry.dtype), is_per_row ? 1 : 0});
-    add(geometry.sizes);
-    add(geometry.strides);
+  for (const auto& [node, meta, is_per_row] : results) {
+    add({node, static_cast<int>(meta.dtype), is_per_row ? 1 : 0});
+    add(meta.sizes);
+    add(meta.strides);
   }
   return text;
 }

@@ -10,7 +10,7 @@
 #include <string_view>
 #include <vector>
 
-#include "runtime/storages.h"
+#include "interop/tensor/storages.h"
 
 namespace refleet::detail {
 
@@ -107,7 +107,7 @@ struct FusedExpr {
   /// The elements lie in the result's storage in the order of the iteration space.
   struct Result {
     int node = 0;
-    Geometry geometry;
+    TensorMeta meta;
     /// It has one element for each row, which is each stretch along the last axis.
     bool is_per_row = false;
   };
@@ -119,7 +119,7 @@ struct FusedExpr {
   /// Whether element k of the input is read for element k of the results, and for no other.
   [[nodiscard]] bool reads_in_order(const Load& load) const;
   /// The shape and strides of the input, at offset 0.
-  [[nodiscard]] Geometry geometry_of(const Load& load) const;
+  [[nodiscard]] TensorMeta meta_of(const Load& load) const;
   /// For people: its ops in order, as in "<silu mul>".
   [[nodiscard]] std::string summary() const;
   /// Equal exactly for equal expressions.

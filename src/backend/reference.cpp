@@ -148,9 +148,9 @@ std::vector<at::Tensor> evaluate_with_aten(const FusedExpr& expr,
   }
   std::vector<at::Tensor> results;
   results.reserve(expr.results.size());
-  for (const auto& [node, geometry, is_per_row] : expr.results) {
+  for (const auto& [node, meta, is_per_row] : expr.results) {
     results.push_back(
-        (is_per_row ? values[node].select(-1, 0) : values[node]).to(geometry.dtype).flatten());
+        (is_per_row ? values[node].select(-1, 0) : values[node]).to(meta.dtype).flatten());
   }
   return results;
 }
@@ -170,25 +170,24 @@ FusedExpr shrunk(const FusedExpr& expr) {
       extent += stride * (small.sizes[axis] - 1);
     }
   }
-  for (auto& [node, geometry, is_per_row] : small.results) {
-    geometry.sizes = {small.numel() / (is_per_row ? small.sizes.back() : 1)};
-    geometry.strides = {1};
+  for (auto& [node, meta, is_per_row] : small.results) {
+    meta.sizes = {small.numel() / (is_per_row ? small.sizes.back() : 1)};
+    meta.strides = {1};
   }
   return small;
 }
 
-at::Tensor sample_tensor(c10::Device device, const Geometry& geometry, int seed, bool is_hard) {
+at::Tensor sample_tensor(c10::Device device, const TensorMeta& meta, int seed, bool is_hard) {
   using Limits = std::numeric_limits<float>;
   static constexpr std::array kSpecial{
       0.F, -0.F, 1.F, Limits::infinity(), -Limits::infinity(), Limits::quiet_NaN(), 1e-40F, 3e38F};
-  const auto numel =
-      static_cast<std::int64_t>(geometry.extent_bytes() / c10::elementSize(geometry.dtype));
+  const auto numel = static_cast<std::int64_t>(meta.extent_bytes() / c10::elementSize(meta.dtype));
   const at::Tensor numbers = at::empty({numel}, at::dtype(at::kFloat).device(c10::kCPU));
   std::mt19937 random(seed);
   std::uniform_real_distribution<float> unit(-1, 1);
   for (float& number : std::span(numbers.mutable_data_ptr<float>(), numel)) {
-    if (!c10::isFloatingType(geometry.dtype)) {
-      number = static_cast<float>(random() % (geometry.dtype == at::kBool ? 2 : 32));
+    if (!c10::isFloatingType(meta.dtype)) {
+      number = static_cast<float>(random() % (meta.dtype == at::kBool ? 2 : 32));
     } else if (!is_hard) {
       number = 1 + (unit(random) / 2);
     } else if (random() % 32 == 0) {
@@ -197,7 +196,7 @@ at::Tensor sample_tensor(c10::Device device, const Geometry& geometry, int seed,
       number = std::ldexp(unit(random), static_cast<int>(random() % 8) - 3);
     }
   }
-  return make_tensor(numbers.to(geometry.dtype).to(device).storage(), geometry);
+  return make_tensor(numbers.to(meta.dtype).to(device).storage(), meta);
 }
 
 bool same_bits(const at::Tensor& left, const at::Tensor& right) {

@@ -20,7 +20,7 @@ FusedExpr shrunk(const FusedExpr& expr);
 
 /// Fills a new storage with numbers that depend only on `seed`. `is_hard` mixes in both signs, a
 /// wide range of sizes, zeros, infinities and NaN; else they lie near 1.
-at::Tensor sample_tensor(c10::Device device, const Geometry& geometry, int seed, bool is_hard);
+at::Tensor sample_tensor(c10::Device device, const TensorMeta& meta, int seed, bool is_hard);
 
 /// But for a NaN's sign and payload.
 bool same_bits(const at::Tensor& left, const at::Tensor& right);

@@ -2,13 +2,13 @@
 
 #include <algorithm>
 #include <cmath>
-#include <format>
 #include <functional>
 #include <nlohmann/json.hpp>
 #include <queue>
 #include <stdexcept>
 #include <string>
 
+#include "base/format.h"
 #include "cli/printable.h"
 #include "cli/read_file.h"
 
@@ -34,7 +34,7 @@ struct FileNode {
 json parse(const std::string& text) {
   const auto limit_depth = [](int depth, json::parse_event_t /*event*/, json& /*parsed*/) {
     if (depth > kDeepestNesting) {
-      throw std::invalid_argument(std::format("it nests deeper than {} levels", kDeepestNesting));
+      throw std::invalid_argument(format("it nests deeper than {} levels", kDeepestNesting));
     }
     return true;
   };
@@ -55,8 +55,8 @@ std::string excerpt(const json& value) {
 const json& field(const json& node, const char* name, std::size_t index) {
   if (!node.is_object() || !node.contains(name)) {
     throw std::invalid_argument(
-        std::format(R"(node {} has no "{}"; a node is {{"cost": C, "size": S, "inputs": [...]}})",
-                    index, name));
+        format(R"(node {} has no "{}"; a node is {{"cost": C, "size": S, "inputs": [...]}})", index,
+               name));
   }
   return node[name];
 }
@@ -73,16 +73,16 @@ bool is_whole_up_to(const json& value, std::int64_t highest) {
 FileNode read_node(const json& nodes, std::size_t index) {
   const auto refusal = [&](const char* what, const json& value, const std::string& expected) {
     return std::invalid_argument(
-        std::format("node {} has the {} {}; expected {}", index, what, excerpt(value), expected));
+        format("node {} has the {} {}; expected {}", index, what, excerpt(value), expected));
   };
   const json& cost = field(nodes[index], "cost", index);
   const json& size = field(nodes[index], "size", index);
   const json& inputs = field(nodes[index], "inputs", index);
   if (!is_number_up_to(cost, kHighestCost)) {
-    throw refusal("cost", cost, std::format("a number from 0 to {}", kHighestCost));
+    throw refusal("cost", cost, format("a number from 0 to {}", kHighestCost));
   }
   if (!is_whole_up_to(size, kMaxTotalBytes)) {
-    throw refusal("size", size, std::format("a whole number from 0 to {}", kMaxTotalBytes));
+    throw refusal("size", size, format("a whole number from 0 to {}", kMaxTotalBytes));
   }
   if (!inputs.is_array()) {
     throw refusal("inputs", inputs, "a list of node indices");
@@ -91,7 +91,7 @@ FileNode read_node(const json& nodes, std::size_t index) {
   const auto last = static_cast<std::int64_t>(nodes.size()) - 1;
   for (const json& input : inputs) {
     if (!is_whole_up_to(input, last)) {
-      throw refusal("input", input, std::format("a node index from 0 to {}", last));
+      throw refusal("input", input, format("a node index from 0 to {}", last));
     }
     node.inputs.push_back(input.get<NodeId>());
   }
@@ -106,7 +106,7 @@ std::vector<FileNode> read_nodes(const json& document) {
   const json& listed = document["nodes"];
   if (std::ssize(listed) > kMaxNodes) {
     throw std::invalid_argument(
-        std::format("it has {} nodes; the limit is {}", listed.size(), kMaxNodes));
+        format("it has {} nodes; the limit is {}", listed.size(), kMaxNodes));
   }
   std::vector<FileNode> nodes;
   nodes.reserve(listed.size());
@@ -129,13 +129,13 @@ std::string describe_cycle(const std::vector<FileNode>& nodes,
     seen[start] = true;
   }
   constexpr int kMostShown = 10;
-  std::string text = std::format("node {} reads {}", start, next(start));
+  std::string text = format("node {} reads {}", start, next(start));
   int shown = 0;
   for (NodeId node = next(start); node != start; node = next(node)) {
     if (++shown > kMostShown) {
-      return std::format("{}, and so on back to {}", text, start);
+      return format("{}, and so on back to {}", text, start);
     }
-    text += std::format(", which reads {}", next(node));
+    text += format(", which reads {}", next(node));
   }
   return text;
 }
@@ -194,7 +194,7 @@ GraphFile read_graph_file(const std::filesystem::path& path) {
   try {
     return to_graph(read_nodes(parse(text)));
   } catch (const std::invalid_argument& error) {
-    throw std::invalid_argument(std::format("cannot use '{}': {}", path.string(), error.what()));
+    throw std::invalid_argument(format("cannot use '{}': {}", path.string(), error.what()));
   }
 }
 

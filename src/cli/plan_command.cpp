@@ -5,14 +5,14 @@
 
 #include <algorithm>
 #include <cmath>
-#include <format>
 #include <iostream>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <stdexcept>
 
+#include "base/format.h"
+#include "base/sizes.h"
 #include "cli/graph_file.h"
-#include "io/sizes.h"
 #include "plan/planner.h"
 #include "plan/validator.h"
 
@@ -62,9 +62,9 @@ void plan(const PlanOptions& options) {
   planner::Plan found = budget ? planner::fit_budget(file.graph, *budget, search)
                                : planner::minimize_peak(file.graph, plain.cost, search);
   if (budget && found.peak > *budget) {
-    throw BudgetError(std::format("no schedule fits the budget of {}. The smallest peak found is "
-                                  "{}; raise the budget to that.",
-                                  *budget, found.peak),
+    throw BudgetError(format("no schedule fits the budget of {}. The smallest peak found is "
+                             "{}; raise the budget to that.",
+                             *budget, found.peak),
                       found.peak);
   }
   for (planner::NodeId& node : found.schedule) {
@@ -83,9 +83,8 @@ void plan(const PlanOptions& options) {
     return;
   }
   for (const auto& [name, value] : result.items()) {
-    std::cout << std::format(
-        "{:<12}{}\n", name,
-        name == "overhead" ? std::format("{:.2f}%", 100 * overhead) : value.dump());
+    std::cout << format("{:<12}{}\n", name,
+                        name == "overhead" ? format("{:.2f}%", 100 * overhead) : value.dump());
   }
 }
 

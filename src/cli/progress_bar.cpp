@@ -3,9 +3,10 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <format>
 #include <iostream>
 #include <string>
+
+#include "base/format.h"
 
 namespace refleet::cli {
 
@@ -25,9 +26,9 @@ void ProgressBar::show(std::int64_t step, double loss) const {
   }
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start_;
   const std::string filled(kWidth * step / steps_, '#');
-  std::cout << std::format("[{:.<{}}] step {:>{}}/{}  loss {:.3f}  {:6.0f} tokens/s", filled,
-                           kWidth, step, std::to_string(steps_).size(), steps_, loss,
-                           static_cast<double>((step - done_) * tokens_per_step_) / elapsed.count())
+  std::cout << format("[{:.<{}}] step {:>{}}/{}  loss {:.3f}  {:6.0f} tokens/s", filled, kWidth,
+                      step, std::to_string(steps_).size(), steps_, loss,
+                      static_cast<double>((step - done_) * tokens_per_step_) / elapsed.count())
             << (on_terminal_ && !is_last ? '\r' : '\n') << std::flush;
 }
 

@@ -6,11 +6,13 @@
 #include <torch/utils.h>
 
 #include <algorithm>
-#include <format>
 #include <iostream>
 #include <stdexcept>
 #include <utility>
 
+#include "base/draft_file.h"
+#include "base/format.h"
+#include "base/sizes.h"
 #include "cli/byte_gpt.h"
 #include "cli/printable.h"
 #include "cli/progress_bar.h"
@@ -18,8 +20,6 @@
 #include "cli/stop_request.h"
 #include "cli/train_device.h"
 #include "cli/train_optimizer.h"
-#include "io/draft_file.h"
-#include "io/sizes.h"
 
 namespace refleet::cli {
 namespace {
@@ -44,7 +44,7 @@ std::string load_text(const std::optional<std::string>& path) {
   }
   std::string text = read_file(*path, kMostTextBytes);
   if (text.size() < 2) {
-    throw std::invalid_argument(std::format(
+    throw std::invalid_argument(format(
         "cannot use '{}': it is too short; predicting a next byte takes at least two", *path));
   }
   return text;
@@ -114,22 +114,22 @@ Budget choose_budget(const TrainOptions& options, const DistributedStrategy& str
 std::string describe_job(const Group& world, c10::Device device,
                          const DistributedOptimizer& optimizer) {
   const std::vector<std::string> applied = optimizer.applied();
-  return (world.size() > 1 ? std::format("On each of {} ranks.\n", world.size()) : "") +
-         (device.is_cpu() ? "" : std::format("Device: {}.\n", device.str())) +
-         (applied.empty() ? "" : std::format("Strategy: {}.\n", c10::Join(" > ", applied)));
+  return (world.size() > 1 ? format("On each of {} ranks.\n", world.size()) : "") +
+         (device.is_cpu() ? "" : format("Device: {}.\n", device.str())) +
+         (applied.empty() ? "" : format("Strategy: {}.\n", c10::Join(" > ", applied)));
 }
 
 std::string describe_counters(const OptimizerStats& stats) {
-  return (stats.bytes_sent > 0 ? std::format("Sent {}.\n", format_bytes(stats.bytes_sent)) : "") +
+  return (stats.bytes_sent > 0 ? format("Sent {}.\n", format_bytes(stats.bytes_sent)) : "") +
          (stats.skipped_steps > 0
-              ? std::format("Skipped {} updates that overflowed.\n", stats.skipped_steps)
+              ? format("Skipped {} updates that overflowed.\n", stats.skipped_steps)
               : "");
 }
 
 std::int64_t resume(const std::string& folder, ByteGpt& model, DistributedOptimizer& optimizer) {
   const c10::IValue steps = load(folder, model, optimizer)[kStepsKey];
   if (!steps.isInt() || steps.toInt() < 0) {
-    throw std::invalid_argument(std::format("the state in '{}' is not from refleet train", folder));
+    throw std::invalid_argument(format("the state in '{}' is not from refleet train", folder));
   }
   return steps.toInt();
 }
@@ -185,9 +185,9 @@ void train(const TrainOptions& options) {
   }
   step.prepare(example_inputs, example_targets);
   if (reports) {
-    std::cout << std::format("Training a GPT on {} of text, {} x {} bytes a step.\n{}\n",
-                             format_bytes(text.size(0)), kBatch * micro_batches, length,
-                             describe_job(world, device, optimizer))
+    std::cout << format("Training a GPT on {} of text, {} x {} bytes a step.\n{}\n",
+                        format_bytes(text.size(0)), kBatch * micro_batches, length,
+                        describe_job(world, device, optimizer))
               << step.report() << '\n';
   }
 
@@ -209,9 +209,8 @@ void train(const TrainOptions& options) {
   // Before the ranks are made equal, so that a longer run can go on from here.
   if (options.save) {
     save(*options.save, model, optimizer, extra_of(done, chosen));
-    std::cout << (reports
-                      ? std::format("\nSaved step {} in '{}'.\n", done, printable(*options.save))
-                      : "");
+    std::cout << (reports ? format("\nSaved step {} in '{}'.\n", done, printable(*options.save))
+                          : "");
   }
   if (done < options.steps) {
     return;
@@ -225,7 +224,7 @@ void train(const TrainOptions& options) {
   const torch::NoGradGuard no_grad;
   const auto autocast = optimizer.autocast();
   model.eval();
-  std::cout << std::format(
+  std::cout << format(
       "\nMeasured peak {} ({}; the plain step needs {}).\n{}Loss over the text: {:.4f}\n\n"
       "Sample:\n{}\n",
       format_bytes(peak),

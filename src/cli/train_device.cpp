@@ -4,12 +4,12 @@
 #include <ATen/core/ivalue.h>
 
 #include <filesystem>
-#include <format>
 #include <stdexcept>
 
+#include "base/format.h"
 #include "cli/printable.h"
 #include "comm/launch.h"
-#include "state/state_file.h"
+#include "train/state/state_file.h"
 
 namespace refleet::cli {
 namespace {
@@ -19,7 +19,7 @@ c10::Device parse_device(const std::string& name) {
     return {name};
   } catch (const c10::Error&) {
     throw std::invalid_argument(
-        std::format("'{}' is not a device; name one such as cpu, cuda or cuda:1", printable(name)));
+        format("'{}' is not a device; name one such as cpu, cuda or cuda:1", printable(name)));
   }
 }
 
@@ -52,8 +52,8 @@ c10::Device choose_device(const std::optional<std::string>& name) {
   if (asked && (count == 0 || asked->type() != type || asked->index() >= count)) {
     const std::string kind = c10::DeviceTypeName(type, /*lower_case=*/true);
     const std::string found = type == c10::kCPU ? "this torch was built for the CPU alone"
-                                                : std::format("torch finds {} of {}", count, kind);
-    throw std::invalid_argument(std::format(
+                                                : format("torch finds {} of {}", count, kind);
+    throw std::invalid_argument(format(
         "there is no device '{}': {}. Leave --device out, or name another", asked->str(), found));
   }
   if (count == 0) {

@@ -5,13 +5,13 @@
 
 #include <algorithm>
 #include <array>
-#include <format>
 #include <stdexcept>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <vector>
 
-#include "runtime/no_python_objects.h"
-#include "runtime/op_tap.h"
+#include "base/format.h"
+#include "interop/autograd/no_python_objects.h"
+#include "interop/dispatch/dispatch_mode.h"
 
 namespace refleet::detail {
 namespace {
@@ -22,7 +22,7 @@ constexpr std::array kSummable{c10::kHalf, c10::kBFloat16, c10::kFloat, c10::kDo
 
 /// A backend's calls bypass the dispatcher, so a program would not make them.
 void require_no_capture() {
-  if (OpTap::is_capturing()) {
+  if (DispatchMode::is_capturing()) {
     throw CaptureError(
         "cannot capture the step: it calls a collective. Communicate outside the step, or run this "
         "step without compile.");
@@ -46,7 +46,7 @@ at::Tensor byte_alias(const at::Tensor& tensor) {
 [[noreturn]] void fail(const char* name, const c10d::Backend& backend,
                        const std::exception& cause) {
   const auto* from_torch = dynamic_cast<const c10::Error*>(&cause);
-  throw std::runtime_error(std::format(
+  throw std::runtime_error(format(
       "{} failed on rank {} of {}: a rank has died or is stuck. Look for an error in the other "
       "ranks' output; if one is only slow, raise init's timeout. The backend ({}) said: {}",
       name, backend.getRank(), backend.getSize(), backend.getBackendName(),
@@ -89,8 +89,8 @@ Wait start_all_reduce(const Group& group, const at::Tensor& tensor) {
     const at::Tensor flat = flat_alias(tensor);
     std::vector tensors{flat.is_complex() ? at::view_as_real(flat).view(-1) : flat};
     if (std::ranges::count(kSummable, tensors[0].scalar_type()) == 0) {
-      throw std::invalid_argument(std::format("cannot sum tensors of type {}; cast them first",
-                                              c10::toString(tensor.scalar_type())));
+      throw std::invalid_argument(format("cannot sum tensors of type {}; cast them first",
+                                         c10::toString(tensor.scalar_type())));
     }
     return backend.allreduce(tensors);
   });

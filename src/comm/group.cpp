@@ -1,10 +1,10 @@
 #include <ATen/ops/empty.h>
 #include <refleet/group.h>
 
-#include <format>
 #include <stdexcept>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include "base/format.h"
 #include "comm/collectives.h"
 
 namespace refleet {
@@ -76,7 +76,7 @@ at::Tensor Group::all_gather(const at::Tensor& tensor) const {
 void Group::broadcast(const at::Tensor& tensor, int root) const {
   if (root < 0 || root >= size_) {
     throw std::invalid_argument(
-        std::format("a broadcast's root must be a rank from 0 to {}, not {}", size_ - 1, root));
+        format("a broadcast's root must be a rank from 0 to {}, not {}", size_ - 1, root));
   }
   if (size_ == 1) {
     return;

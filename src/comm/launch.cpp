@@ -3,9 +3,10 @@
 #include <charconv>
 #include <cstdint>
 #include <cstdlib>
-#include <format>
 #include <initializer_list>
 #include <stdexcept>
+
+#include "base/format.h"
 
 namespace refleet::detail {
 namespace {
@@ -32,8 +33,8 @@ Number number_in(const char* name, Number least) {
   const auto [stop, error] = std::from_chars(text.begin(), text.end(), number);
   if (error != std::errc() || stop != text.end() || number < least) {
     throw std::invalid_argument(
-        std::format("the launcher's variable {} must be a whole number from {}, not '{:.40}'", name,
-                    least, text));
+        format("the launcher's variable {} must be a whole number from {}, not '{:.40}'", name,
+               least, text));
   }
   return number;
 }
@@ -97,8 +98,8 @@ int local_rank() {
 void require_alone(const Launch& launch) {
   if (launch.size > 1) {
     throw std::runtime_error(
-        std::format("{} says that this job has {} ranks, but MPI cannot reach the others. {}",
-                    launch.variable, launch.size, launch.advice));
+        format("{} says that this job has {} ranks, but MPI cannot reach the others. {}",
+               launch.variable, launch.size, launch.advice));
   }
 }
 

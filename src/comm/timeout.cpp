@@ -4,10 +4,11 @@
 #include <condition_variable>
 #include <cstdio>
 #include <cstdlib>
-#include <format>
 #include <mutex>
 #include <stdexcept>
 #include <string>
+
+#include "base/format.h"
 
 namespace refleet::detail {
 namespace {
@@ -22,15 +23,15 @@ Seconds checked(double seconds, std::string_view name, std::string_view as_given
     return Seconds(seconds);
   }
   throw std::invalid_argument(
-      std::format("{} must be a number of seconds from {} to {:.0f}, not '{:.40}'", name, kShortest,
-                  kLongest, as_given));
+      format("{} must be a number of seconds from {} to {:.0f}, not '{:.40}'", name, kShortest,
+             kLongest, as_given));
 }
 
 }  // namespace
 
 Seconds choose_timeout(std::optional<double> asked) {
   if (asked) {
-    return checked(*asked, "the timeout", std::format("{}", *asked));
+    return checked(*asked, "the timeout", format("{}", *asked));
   }
   const char* variable = std::getenv("REFLEET_TIMEOUT");
   if (variable == nullptr) {
@@ -43,7 +44,7 @@ Seconds choose_timeout(std::optional<double> asked) {
 }
 
 Watchdog::Watchdog(Seconds timeout, std::string_view activity) {
-  std::string message = std::format(
+  std::string message = format(
       "refleet: timed out after {:g} s while {}: a rank has died or is stuck. Look for an error in "
       "the other ranks' output; if one is only slow, raise init's timeout.\n",
       timeout.count(), activity);

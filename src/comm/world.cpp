@@ -1,9 +1,9 @@
 // The parts of a group's interface that depend on whether MPI was built in.
 #include <refleet/group.h>
 
-#include <format>
 #include <stdexcept>
 
+#include "base/format.h"
 #include "comm/launch.h"
 #include "comm/timeout.h"
 
@@ -41,7 +41,7 @@ Group init(const InitOptions& options) {
   static const detail::Seconds first_timeout = timeout;
   static const Group world = join(first_timeout);
   if (options.timeout && timeout != first_timeout && world.size() > 1) {
-    throw std::invalid_argument(std::format(
+    throw std::invalid_argument(format(
         "the job has already been joined, with a timeout of {:g} s. Give yours to the first call "
         "of init(), before anything else needs the group.",
         first_timeout.count()));

@@ -4,9 +4,9 @@
 
 #include <span>
 
-#include "runtime/op_tap.h"
-#include "runtime/op_traits.h"
-#include "runtime/storages.h"
+#include "interop/dispatch/dispatch_mode.h"
+#include "interop/dispatch/op_info.h"
+#include "interop/tensor/storages.h"
 
 namespace refleet::detail {
 
@@ -24,7 +24,7 @@ std::optional<c10::OperatorHandle> overload_over_gradient(const c10::OperatorHan
   const auto arguments = std::span(stack).last(op.schema().arguments().size());
   const at::Tensor& gradient = arguments[0].toTensor();
   // The node's list of inputs, and the tap's own.
-  const std::size_t own_references = 1 + OpTap::stacks_per_call();
+  const std::size_t own_references = 1 + DispatchMode::stacks_per_call();
   if (unusual_kind(gradient) != nullptr || gradient.use_count() > own_references ||
       gradient.storage().use_count() > 1 || !gradient.storage().resizable() ||
       !gradient.is_contiguous() || gradient.nbytes() != gradient.storage().nbytes() ||

@@ -8,7 +8,7 @@
 #include <stdexcept>
 #include <utility>
 
-#include "program/op_call.h"
+#include "ir/replay.h"
 
 namespace refleet::detail {
 namespace {
@@ -35,7 +35,7 @@ class EagerBudget::Reclaiming final : public Reclaimer {
     step_.swap(step);
   }
 
-  void with_room_for(std::int64_t bytes, c10::function_ref<void()> allocate) override {
+  void before_allocation(std::int64_t bytes, c10::function_ref<void()> allocate) override {
     std::unique_lock lock(mutex_);
     const std::shared_ptr<EagerStep> step = step_;
     lock.unlock();
@@ -74,7 +74,7 @@ void EagerBudget::start_over() {
   if (step_) {
     end_step(/*is_whole=*/false);
   }
-  allowance_ = allowance_on(device_);
+  allowance_ = limit_on(device_);
   meter_.reset();
   meter_ = MemoryMeter::start(device_, allowance_ ? allowance_->limit() : kUnlimitedBytes);
   meter_->announce_to(reclaiming_);
@@ -87,7 +87,7 @@ void EagerBudget::begin_step() {
                   .meter = *meter_,
                   .experience = experience_,
                   .guesses = guesses_,
-                  .allowance = allowance_.value_or(Allowance::of_bytes(kUnlimitedBytes))},
+                  .allowance = allowance_.value_or(MemoryLimit::of_bytes(kUnlimitedBytes))},
       *front_end_);
   reclaiming_->serve(step_);
 }
@@ -116,7 +116,7 @@ void EagerBudget::report_overrun() {
 }
 
 void EagerBudget::enter(FrontEnd& front_end) {
-  if (is_entered() || OpTap::is_capturing()) {
+  if (is_entered() || DispatchMode::is_capturing()) {
     throw std::logic_error(
         "a memory budget cannot be entered inside another, or inside a compiled step; keep only "
         "the outer one");
@@ -148,16 +148,16 @@ void EagerBudget::enter(FrontEnd& front_end) {
       return step_->save(tensor);
     });
     // Ops from elsewhere can be unregistered, and their handles used again.
-    std::erase_if(traits_, [](const auto& entry) { return entry.second.is_foreign; });
-    tap_.emplace(static_cast<OpObserver&>(*this), OpTap::Purpose::kBudget);
-    tap_readiness_ = OpTap::keep_ready();
-    listen_to_tripwires(this);
+    std::erase_if(traits_, [](const auto& entry) { return entry.second.is_custom; });
+    tap_.emplace(static_cast<OpObserver&>(*this), DispatchMode::Purpose::kBudget);
+    tap_readiness_ = DispatchMode::keep_ready();
+    set_thread_data_access_hook(this);
   }
   undo.release();
 }
 
 void EagerBudget::close_scope() {
-  listen_to_tripwires(nullptr);
+  set_thread_data_access_hook(nullptr);
   tap_.reset();
   packing_.reset();
   c10::AutogradState::get_tls_state().set_multithreading_enabled(was_multithreaded_);
@@ -215,7 +215,7 @@ void EagerBudget::move_on_if_due(std::span<const c10::IValue> arguments) {
 
 void EagerBudget::observe(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
                           torch::jit::Stack& stack) {
-  const OpTraits& traits = traits_.try_emplace(handle, handle).first->second;
+  const OpInfo& traits = traits_.try_emplace(handle, handle).first->second;
   if (traits.is_marker && handle.schema().name() == "aten::record_stream") {
     step_->record_stream(handle, keys, stack);
     return;

@@ -10,14 +10,14 @@
 #include <thread>
 
 #include "eager_budget/eager_step.h"
-#include "runtime/op_tap.h"
-#include "runtime/tripwire.h"
+#include "interop/dispatch/dispatch_mode.h"
+#include "interop/tensor/data_access_hook.h"
 
 namespace refleet::detail {
 
 /// A step ends with its scope, or inside it once backward is done. A scope that ends between
 /// forward and backward leaves its step to the next.
-class EagerBudget : OpObserver, TripwireListener {
+class EagerBudget : OpObserver, DataAccessHook {
  public:
   EagerBudget();
   EagerBudget(const EagerBudget&) = delete;
@@ -45,7 +45,7 @@ class EagerBudget : OpObserver, TripwireListener {
 
  protected:
   /// Nothing means no limit: the code then runs untouched, and is only measured.
-  [[nodiscard]] virtual std::optional<Allowance> allowance_on(c10::Device device) const = 0;
+  [[nodiscard]] virtual std::optional<MemoryLimit> limit_on(c10::Device device) const = 0;
   /// For a step that has passed its budget. It may throw.
   virtual void on_overrun(const std::shared_ptr<const StepLog>& log, const FrontEnd& front_end) = 0;
 
@@ -64,18 +64,18 @@ class EagerBudget : OpObserver, TripwireListener {
   void close_scope();
 
   c10::Device device_ = c10::kCPU;
-  std::optional<Allowance> allowance_;
-  Experience experience_;
+  std::optional<MemoryLimit> allowance_;
+  PlanCache experience_;
   GrowthGuess guesses_;
   std::unique_ptr<MemoryMeter> meter_;
   std::shared_ptr<Reclaiming> reclaiming_;
   std::shared_ptr<EagerStep> step_;
   std::shared_ptr<const StepLog> overrun_;
-  std::unordered_map<c10::OperatorHandle, OpTraits> traits_;
+  std::unordered_map<c10::OperatorHandle, OpInfo> traits_;
 
   std::atomic<std::thread::id> inside_;
   FrontEnd* front_end_ = nullptr;
-  std::optional<OpTap> tap_;
+  std::optional<DispatchMode> tap_;
   std::shared_ptr<void> tap_readiness_;
   std::shared_ptr<void> packing_;
   bool was_multithreaded_ = true;

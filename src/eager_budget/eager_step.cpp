@@ -7,16 +7,16 @@
 #include <stdexcept>
 #include <utility>
 
+#include "base/scope_names.h"
 #include "eager_budget/backward_reuse.h"
 #include "eager_budget/op_entry.h"
 #include "eager_budget/result_bytes.h"
-#include "runtime/scope_names.h"
-#include "runtime/unseen_ops.h"
+#include "interop/dispatch/unseen_ops.h"
 
 namespace refleet::detail {
 namespace {
 
-using Kind = Ledger::Event::Kind;
+using Kind = StorageTracker::Event::Kind;
 
 /// Finding a source line is slow, so only results above this part of the plain peak get one.
 constexpr std::int64_t kNamedDivisor = 400;
@@ -42,8 +42,8 @@ auto without(EagerStep::Lock& lock, const Action& action) {
 /// One of autograd's saved tensors. It stands for a storage, with whatever that holds by then.
 class EagerStep::Saved {
  public:
-  Saved(std::shared_ptr<EagerStep> step, Slot& slot, const at::Tensor& tensor)
-      : step_(std::move(step)), slot_(slot), geometry_(Geometry::of(tensor)), version_(tensor) {}
+  Saved(std::shared_ptr<EagerStep> step, TrackedStorage& slot, const at::Tensor& tensor)
+      : step_(std::move(step)), slot_(slot), meta_(TensorMeta::of(tensor)), version_(tensor) {}
   Saved(const Saved&) = delete;
   Saved& operator=(const Saved&) = delete;
 
@@ -60,15 +60,15 @@ class EagerStep::Saved {
 
   [[nodiscard]] at::Tensor unpack() const {
     version_.check();
-    at::Tensor tensor = make_tensor(step_->unpack(slot_), geometry_);
+    at::Tensor tensor = make_tensor(step_->unpack(slot_), meta_);
     version_.share_with(tensor);
     return tensor;
   }
 
  private:
   std::shared_ptr<EagerStep> step_;
-  Slot& slot_;
-  Geometry geometry_;
+  TrackedStorage& slot_;
+  TensorMeta meta_;
   SavedVersion version_;
 };
 
@@ -87,7 +87,7 @@ EagerStep::EagerStep(const StepSetting& setting, FrontEnd& front_end)
 void EagerStep::forget_released() {
   std::unique_lock lock(released_mutex_);
   while (!released_.empty()) {
-    Slot* slot = released_.back();
+    TrackedStorage* slot = released_.back();
     released_.pop_back();
     lock.unlock();
     // Outside the scope its reader went unseen, and it may have been made again on another stream.
@@ -105,12 +105,12 @@ double EagerStep::run_kernel(const c10::OperatorHandle& handle,
                              const Kernel& kernel) {
   const bool is_limited = room_ && !is_paused_;
   const auto run = [&] {
-    const Room::Clock::time_point start = Room::Clock::now();
+    const Evictor::Clock::time_point start = Evictor::Clock::now();
     without(lock, kernel);
     // The user's waits between streams hold for the plain step's memory. Blocks that are freed
     // early, made anew or written over are safe only if work runs in the order of its queueing.
     streams_.lead(device_);
-    return std::chrono::duration<double>(Room::Clock::now() - start).count();
+    return std::chrono::duration<double>(Evictor::Clock::now() - start).count();
   };
   if (is_limited) {
     room_->begin_op(handle.schema().name());
@@ -133,7 +133,7 @@ double EagerStep::run_kernel(const c10::OperatorHandle& handle,
   return call.cost(peak - before);
 }
 
-void EagerStep::run_op(const c10::OperatorHandle& handle, const OpTraits& traits,
+void EagerStep::run_op(const c10::OperatorHandle& handle, const OpInfo& traits,
                        c10::DispatchKeySet keys, torch::jit::Stack& stack) {
   Lock lock(mutex_);
   forget_released();
@@ -193,7 +193,7 @@ void EagerStep::record_stream(const c10::OperatorHandle& handle, c10::DispatchKe
                               torch::jit::Stack& stack) {
   const Lock lock(mutex_);
   const at::Tensor tensor = stack[stack.size() - 2].toTensor();
-  Slot* slot =
+  TrackedStorage* slot =
       tensor.has_storage() ? ledger_.find(tensor.storage().unsafeGetStorageImpl()) : nullptr;
   if (slot != nullptr) {
     ledger_.disarm(*slot);
@@ -227,8 +227,8 @@ Unpacker EagerStep::save(const at::Tensor& tensor) {
     const Lock lock(mutex_);
     log_->has_saved = true;
     has_met_backward_ = has_met_backward_ && in_backward();
-    Slot* slot = ledger_.find(tensor.storage().unsafeGetStorageImpl());
-    if (slot != nullptr && slot->state != Slot::State::kFound) {
+    TrackedStorage* slot = ledger_.find(tensor.storage().unsafeGetStorageImpl());
+    if (slot != nullptr && slot->state != TrackedStorage::State::kFound) {
       ledger_.save(*slot);
       return [saved = std::make_shared<Saved>(shared_from_this(), *slot, tensor)] {
         return saved->unpack();
@@ -241,7 +241,7 @@ Unpacker EagerStep::save(const at::Tensor& tensor) {
   };
 }
 
-c10::Storage EagerStep::unpack(Slot& slot) {
+c10::Storage EagerStep::unpack(TrackedStorage& slot) {
   Lock lock(mutex_);
   forget_released();
   ledger_.sweep(/*in_full=*/false);
@@ -250,7 +250,7 @@ c10::Storage EagerStep::unpack(Slot& slot) {
     room_->reach(slot);
     room_->note_event(Kind::kUse, slot.value);
   }
-  if (slot.state != Slot::State::kDropped) {
+  if (slot.state != TrackedStorage::State::kEvicted) {
     return ledger_.use(slot);
   }
   if (is_paused_ && !std::exchange(has_warned_, true)) {
@@ -316,16 +316,16 @@ c10::Storage EagerStep::remake(ValueId target, Lock& lock) {
 std::vector<c10::Storage> EagerStep::repeat(plan::NodeId call,
                                             const std::function<c10::Storage(ValueId)>& take,
                                             Lock& lock) {
-  const Recipe& recipe = ledger_.recipe(call);
-  std::vector<std::pair<Slot*, c10::Storage>> disarmed;
+  const RecordedOp& recipe = ledger_.recipe(call);
+  std::vector<std::pair<TrackedStorage*, c10::Storage>> disarmed;
   const auto rearm = c10::make_scope_exit([&] {
     for (const auto& [slot, pinned] : disarmed) {
       ledger_.arm(*slot);
     }
   });
-  Recipe::Prepared prepared = recipe.prepare([&](ValueId value) {
+  RecordedOp::Prepared prepared = recipe.prepare([&](ValueId value) {
     c10::Storage storage = take(value);
-    if (Slot* slot = ledger_.find(storage.unsafeGetStorageImpl())) {
+    if (TrackedStorage* slot = ledger_.find(storage.unsafeGetStorageImpl())) {
       ledger_.disarm(*slot);
       disarmed.emplace_back(slot, storage);
     }
@@ -346,7 +346,7 @@ EagerStep::Lock EagerStep::make_room(std::int64_t bytes) {
 
 void EagerStep::before_raw_access(c10::StorageImpl& storage) {
   const Lock lock(mutex_);
-  if (Slot* slot = ledger_.find(&storage); slot != nullptr && slot->is_armed) {
+  if (TrackedStorage* slot = ledger_.find(&storage); slot != nullptr && slot->is_armed) {
     ledger_.before_raw_access(*slot);
   }
 }
@@ -366,7 +366,7 @@ void EagerStep::pause() {
     ledger_.pause();
     // What a backward has left, such as an unused head, must not make every update check its
     // weights.
-    listen_to_all_tripwires(shared_from_this(), ledger_.saves() > 0 && !has_met_backward_);
+    set_global_data_access_hook(shared_from_this(), ledger_.saves() > 0 && !has_met_backward_);
   }
 }
 
@@ -375,7 +375,7 @@ void EagerStep::resume(FrontEnd& front_end) {
   front_end_ = &front_end;
   is_paused_ = false;
   ledger_.resume();
-  listen_to_all_tripwires(shared_from_this(), /*listens=*/false);
+  set_global_data_access_hook(shared_from_this(), /*listens=*/false);
   is_stale_ =
       resumed_at_.size() >= kMostForwardOnlyScopes && ledger_.oldest_save() >= resumed_at_.back();
   resumed_at_.push_back(std::ssize(log_->calls));

@@ -8,12 +8,12 @@
 #include <optional>
 #include <unordered_map>
 
+#include "eager_budget/evictor.h"
 #include "eager_budget/growth_guess.h"
-#include "eager_budget/room.h"
-#include "runtime/op_traits.h"
-#include "runtime/saved_tensors.h"
-#include "runtime/tripwire.h"
-#include "runtime/used_streams.h"
+#include "interop/autograd/saved_tensors.h"
+#include "interop/dispatch/op_info.h"
+#include "interop/tensor/data_access_hook.h"
+#include "interop/tensor/used_streams.h"
 
 namespace refleet::detail {
 
@@ -21,19 +21,19 @@ namespace refleet::detail {
 struct StepSetting {
   c10::Device device;
   MemoryMeter& meter;
-  const Experience& experience;
+  const PlanCache& experience;
   GrowthGuess& guesses;
-  Allowance allowance;
+  MemoryLimit allowance;
 };
 
 /// Its saved tensors keep it alive, so a backward may come after its end. Nothing is dropped then.
-class EagerStep final : public TripwireListener, public std::enable_shared_from_this<EagerStep> {
+class EagerStep final : public DataAccessHook, public std::enable_shared_from_this<EagerStep> {
  public:
   using Lock = std::unique_lock<std::recursive_mutex>;
 
   EagerStep(const StepSetting& setting, FrontEnd& front_end);
 
-  void run_op(const c10::OperatorHandle& handle, const OpTraits& traits, c10::DispatchKeySet keys,
+  void run_op(const c10::OperatorHandle& handle, const OpInfo& traits, c10::DispatchKeySet keys,
               torch::jit::Stack& stack);
   void record_stream(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
                      torch::jit::Stack& stack);
@@ -65,7 +65,7 @@ class EagerStep final : public TripwireListener, public std::enable_shared_from_
   double run_kernel(const c10::OperatorHandle& handle, std::span<const c10::IValue> arguments,
                     Lock& lock, const Kernel& kernel);
   void name_latest_call(Lock& lock);
-  c10::Storage unpack(Slot& slot);
+  c10::Storage unpack(TrackedStorage& slot);
   c10::Storage remake(ValueId target, Lock& lock);
   std::vector<c10::Storage> repeat(plan::NodeId call,
                                    const std::function<c10::Storage(ValueId)>& take, Lock& lock);
@@ -76,10 +76,10 @@ class EagerStep final : public TripwireListener, public std::enable_shared_from_
   FrontEnd* front_end_;
   c10::Device device_;
   std::shared_ptr<StepLog> log_ = std::make_shared<StepLog>();
-  Ledger ledger_;
+  StorageTracker ledger_;
   /// Both are empty after the end.
   std::optional<StepSetting> setting_;
-  std::optional<Room> room_;
+  std::optional<Evictor> room_;
   plan::Walker walker_;
   UsedStreams streams_;
   std::optional<KernelSettings> kernel_settings_;
@@ -92,7 +92,7 @@ class EagerStep final : public TripwireListener, public std::enable_shared_from_
   bool is_stale_ = false;
   /// Saved tensors that died while another thread had the lock. It may be waiting for the GIL.
   std::mutex released_mutex_;
-  std::vector<Slot*> released_;
+  std::vector<TrackedStorage*> released_;
 };
 
 }  // namespace refleet::detail

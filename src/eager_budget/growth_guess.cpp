@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "runtime/arguments.h"
-#include "runtime/storages.h"
+#include "interop/tensor/arguments.h"
+#include "interop/tensor/storages.h"
 
 namespace refleet::detail {
 namespace {

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "program/op_call.h"
-#include "runtime/generators.h"
-#include "runtime/unseen_ops.h"
+#include "interop/dispatch/unseen_ops.h"
+#include "interop/tensor/generators.h"
+#include "ir/replay.h"
 
 namespace refleet::detail {
 namespace {
@@ -49,14 +49,14 @@ bool copies_in_background(const c10::FunctionSchema& schema,
 
 }  // namespace
 
-OpEntry::OpEntry(Ledger& ledger, const c10::OperatorHandle& handle, const OpTraits& traits,
+OpEntry::OpEntry(StorageTracker& ledger, const c10::OperatorHandle& handle, const OpInfo& traits,
                  c10::DispatchKeySet keys, std::span<const c10::IValue> arguments, bool is_recorded,
                  bool may_repeat)
     : ledger_(ledger),
       handle_(handle),
       traits_(traits),
       is_recorded_(is_recorded),
-      is_opaque_(traits.is_foreign || traits.hides_state || keys.has_any(c10::python_ks) ||
+      is_opaque_(traits.is_custom || traits.hides_state || keys.has_any(c10::python_ks) ||
                  find_opaque_argument(arguments) != nullptr) {
   meet_operands(arguments);
   for (const Met& met : met_) {
@@ -93,7 +93,7 @@ void OpEntry::meet_operands(std::span<const c10::IValue> arguments) {
     for (const std::int64_t size : is_recorded_ ? tensor.sizes() : c10::IntArrayRef()) {
       shapes_ = c10::hash_combine(shapes_, size);
     }
-    Slot* slot = ledger_.find(storage_of(tensor));
+    TrackedStorage* slot = ledger_.find(storage_of(tensor));
     if (traits_.ignores_data || (slot == nullptr && !is_recorded_)) {
       return;
     }
@@ -130,12 +130,12 @@ void OpEntry::describe(c10::DispatchKeySet keys, std::span<const c10::IValue> ar
   const c10::Device device = device_of_call(arguments);
   op.handle = handle_;
   op.mode = OpMode::current(device.type(), keys);
-  if (traits_.may_draw && !device.is_meta() && !has_dropout_off(handle_, arguments)) {
+  if (traits_.may_use_rng && !device.is_meta() && !has_dropout_off(handle_, arguments)) {
     const int position = traits_.generator_argument;
     const bool is_named = position != kNone && arguments[position].isGenerator();
     recipe_->generator = is_named ? arguments[position].toGenerator() : default_generator(device);
     recipe_->state = copy_of(recipe_->generator);
-    op.draw = Draw{.argument = position};
+    op.rng = RngUse{.argument = position};
   }
 }
 
@@ -143,12 +143,12 @@ void OpEntry::add_results(std::span<const c10::IValue> results, plan::NodeId cal
   for_each_tensor(results, [&](const at::Tensor& tensor, int /*position*/, int /*element*/) {
     TensorRef ref;
     if (is_followed(tensor) && ledger_.find(storage_of(tensor)) == nullptr) {
-      Slot& slot = ledger_.add_made(tensor);
+      TrackedStorage& slot = ledger_.add_made(tensor);
       slot.made_by = call;
       shapes_ = c10::hash_combine(shapes_, tensor.storage().nbytes());
       made_.push_back(slot.value);
       if (recipe_ && !slot.is_exposed) {
-        ref = {.value = slot.value, .geometry = Geometry::of(tensor)};
+        ref = {.value = slot.value, .meta = TensorMeta::of(tensor)};
         recipe_->op.made.push_back(slot.value);
       }
     }
@@ -198,13 +198,13 @@ bool OpEntry::finish(std::span<const c10::IValue> results, StepLog& log, double 
     }
   }
   if (recipe_ && !recipe_->op.made.empty()) {
-    if (packs && recipe_->op.draw && made_.size() == 1 && results[0].isTensor()) {
+    if (packs && recipe_->op.rng && made_.size() == 1 && results[0].isTensor()) {
       const UnseenOps unseen;
       const at::Tensor& mask = results[0].toTensor();
       if (const auto bits = pack_drawn_mask(recipe_->op, mask)) {
-        recipe_ = Recipe::unpacking(
-            {.value = ledger_.add_private(bits->storage()), .geometry = Geometry::of(*bits)},
-            {.value = made_[0], .geometry = Geometry::of(mask)});
+        recipe_ = RecordedOp::unpacking(
+            {.value = ledger_.add_private(bits->storage()), .meta = TensorMeta::of(*bits)},
+            {.value = made_[0], .meta = TensorMeta::of(mask)});
         log.calls.back().packed_bytes = static_cast<std::int64_t>(mask.storage().nbytes());
         log.trace.calls.back().cost *= kUnpackingShare;
       }

@@ -7,9 +7,9 @@
 #include <span>
 #include <vector>
 
-#include "eager_budget/ledger.h"
 #include "eager_budget/step_log.h"
-#include "runtime/op_traits.h"
+#include "eager_budget/storage_tracker.h"
+#include "interop/dispatch/op_info.h"
 
 namespace refleet::detail {
 
@@ -18,7 +18,7 @@ class OpEntry {
  public:
   /// With `is_recorded` false, as in backward, only its writes matter. With `may_repeat` false its
   /// results are kept.
-  OpEntry(Ledger& ledger, const c10::OperatorHandle& handle, const OpTraits& traits,
+  OpEntry(StorageTracker& ledger, const c10::OperatorHandle& handle, const OpInfo& traits,
           c10::DispatchKeySet keys, std::span<const c10::IValue> arguments, bool is_recorded,
           bool may_repeat);
 
@@ -28,7 +28,7 @@ class OpEntry {
 
  private:
   struct Met {
-    Slot* slot;
+    TrackedStorage* slot;
     /// The op may drop its arguments.
     c10::Storage pinned;
     bool is_written = false;
@@ -40,14 +40,14 @@ class OpEntry {
   void add_results(std::span<const c10::IValue> results, plan::NodeId call);
   void log_call(StepLog& log, double seconds) const;
 
-  Ledger& ledger_;
+  StorageTracker& ledger_;
   const c10::OperatorHandle& handle_;
-  const OpTraits& traits_;
+  const OpInfo& traits_;
   bool is_recorded_;
   /// Its schema may not tell all that it does, so tripwires stay armed.
   bool is_opaque_ = false;
   c10::SmallVector<Met, 6> met_;
-  std::optional<Recipe> recipe_;
+  std::optional<RecordedOp> recipe_;
   std::vector<ValueId> made_;
   std::size_t shapes_ = 0;
 };

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <exception>
 
-#include "program/op_call.h"
-#include "runtime/arguments.h"
-#include "runtime/storages.h"
-#include "runtime/unseen_ops.h"
+#include "interop/dispatch/unseen_ops.h"
+#include "interop/tensor/arguments.h"
+#include "interop/tensor/storages.h"
+#include "ir/replay.h"
 
 namespace refleet::detail {
 namespace {
@@ -17,8 +17,8 @@ c10::IValue without_data(const c10::IValue& argument) {
     if (is_literal(tensor)) {
       return argument;
     }
-    const Geometry geometry = Geometry::of(tensor);
-    return make_tensor(allocate_storage(c10::kMeta, geometry.extent_bytes()), geometry);
+    const TensorMeta meta = TensorMeta::of(tensor);
+    return make_tensor(allocate_storage(c10::kMeta, meta.extent_bytes()), meta);
   }
   if (argument.isTensorList() || argument.isOptionalTensorList()) {
     c10::impl::GenericList list(argument.toList().elementType());

@@ -39,7 +39,7 @@ struct Holder {
 };
 
 /// What was live at one moment.
-struct Census {
+struct MemorySnapshot {
   std::int64_t bytes = 0;
   std::string place;
   std::vector<Holder> holders;
@@ -62,8 +62,8 @@ struct StepLog {
   std::vector<LoggedCall> calls;
   std::vector<Moment> moments;
   /// Near the peak, and at the highest point where nothing more could be dropped.
-  Census at_peak;
-  Census at_floor;
+  MemorySnapshot at_peak;
+  MemorySnapshot at_floor;
 
   std::optional<std::int64_t> budget_bytes;
   std::int64_t final_limit = 0;
@@ -80,10 +80,10 @@ struct StepLog {
 };
 
 /// Holds for any step that repeats the calls of `log`, at whatever sizes.
-struct Advice {
+struct CachedPlan {
   std::shared_ptr<const StepLog> log;
   /// Empty if no plan fits.
-  std::vector<plan::Fate> fates;
+  std::vector<plan::EvictionChoice> fates;
 };
 
 }  // namespace refleet::detail

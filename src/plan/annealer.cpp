@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "plan/interruption.h"
+#include "base/interruption.h"
 #include "plan/moves.h"
 #include "plan/random.h"
 #include "plan/timeline.h"

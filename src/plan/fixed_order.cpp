@@ -12,13 +12,13 @@ namespace {
 
 using Kind = Trace::Event::Kind;
 
-constexpr int kRounds = 80;
+constexpr int kEvictionRounds = 80;
 constexpr std::int64_t kMostMovesPerValue = 120;
 /// In mean call costs, and the last temperature over the first.
 constexpr double kHeat = 0.15;
-constexpr double kCooling = 0.03;
+constexpr double kEvictionCooling = 0.03;
 /// The price of overflow starts where dropping everything would cost this share of the calls.
-constexpr double kFirstPrice = 0.02;
+constexpr double kFirstEvictionPrice = 0.02;
 constexpr double kPriceRise = 1.4;
 constexpr double kPriceFall = 1.15;
 /// What the mean overflow weighs beside the highest. It gives a slope where peaks tie.
@@ -35,7 +35,7 @@ class Simulator {
   Simulator(const Trace& trace, Bytes budget)
       : trace_(trace), budget_(budget), last_reader_(trace.values.size()) {}
 
-  Outcome run(const std::vector<Fate>& fates) {
+  Outcome run(const std::vector<EvictionChoice>& fates) {
     outcome_ = {};
     dropped_bytes_ = 0;
     states_.assign(trace_.values.size(), State::kGone);
@@ -50,9 +50,9 @@ class Simulator {
   [[nodiscard]] std::int64_t work() const { return work_; }
 
  private:
-  enum class State : std::uint8_t { kGone, kPresent, kDropped, kRestored };
+  enum class State : std::uint8_t { kGone, kPresent, kEvicted, kRestored };
 
-  void apply(const Trace::Event& event, const std::vector<Fate>& fates) {
+  void apply(const Trace::Event& event, const std::vector<EvictionChoice>& fates) {
     switch (event.kind) {
       case Kind::kCall:
         for (const ValueId output : trace_.calls[event.id].outputs) {
@@ -60,13 +60,14 @@ class Simulator {
         }
         break;
       case Kind::kIdle:
-        if (fates[event.id] == Fate::kDropAlways ||
-            (fates[event.id] == Fate::kDropOnce && states_[event.id] == State::kPresent)) {
-          become(event.id, State::kDropped);
+        if (fates[event.id] == EvictionChoice::kEvictAlways ||
+            (fates[event.id] == EvictionChoice::kEvictOnce &&
+             states_[event.id] == State::kPresent)) {
+          become(event.id, State::kEvicted);
         }
         break;
       case Kind::kUse:
-        if (states_[event.id] == State::kDropped) {
+        if (states_[event.id] == State::kEvicted) {
           remake(event.id, event.bytes, fates);
         }
         break;
@@ -78,17 +79,17 @@ class Simulator {
 
   void become(ValueId value, State state) {
     const auto missing = [&](State in) {
-      return in == State::kDropped ? trace_.values[value].bytes : 0;
+      return in == State::kEvicted ? trace_.values[value].bytes : 0;
     };
     dropped_bytes_ += missing(state) - missing(std::exchange(states_[value], state));
   }
 
   [[nodiscard]] bool is_absent(ValueId value) const {
     return trace_.values[value].maker != Trace::kKept &&
-           (states_[value] == State::kGone || states_[value] == State::kDropped);
+           (states_[value] == State::kGone || states_[value] == State::kEvicted);
   }
 
-  void remake(ValueId target, Bytes plain_bytes, const std::vector<Fate>& fates) {
+  void remake(ValueId target, Bytes plain_bytes, const std::vector<EvictionChoice>& fates) {
     const std::vector<NodeId>& calls =
         walker_.calls_behind(trace_, target, [this](ValueId value) { return is_absent(value); });
     work_ += 8 * std::ssize(calls);
@@ -107,7 +108,7 @@ class Simulator {
       for (const ValueId output : call.outputs) {
         here += trace_.values[output].bytes;
         if (output == target ||
-            (states_[output] == State::kDropped && fates[output] == Fate::kDropOnce)) {
+            (states_[output] == State::kEvicted && fates[output] == EvictionChoice::kEvictOnce)) {
           become(output, State::kRestored);
         } else if (is_absent(output) && last_reader_[output] != id) {
           passing += trace_.values[output].bytes;
@@ -156,21 +157,22 @@ class Search {
       cost += call.cost;
     }
     mean_cost_ = cost / static_cast<double>(trace.calls.size() + 1);
-    price_ = kFirstPrice * cost / static_cast<double>(bytes);
+    price_ = kFirstEvictionPrice * cost / static_cast<double>(bytes);
     present_ = simulator_.run(fates_);
     best_ = {.fates = fates_, .peak = present_.peak};
   }
 
-  DropPlan run(std::int64_t work) {
+  EvictionPlan run(std::int64_t work) {
     if (candidates_.empty() || best_.peak <= budget_) {
       return best_;
     }
-    const std::int64_t moves = 1 + (kMostMovesPerValue * std::ssize(candidates_) / kRounds);
-    for (int round = 1; round <= kRounds; ++round) {
-      const double temperature = kHeat * mean_cost_ * std::pow(kCooling, 1.0 * round / kRounds);
+    const std::int64_t moves = 1 + (kMostMovesPerValue * std::ssize(candidates_) / kEvictionRounds);
+    for (int round = 1; round <= kEvictionRounds; ++round) {
+      const double temperature =
+          kHeat * mean_cost_ * std::pow(kEvictionCooling, 1.0 * round / kEvictionRounds);
       bool has_fitted = false;
-      for (std::int64_t move = 0; move < moves && simulator_.work() < work / kRounds * round;
-           ++move) {
+      for (std::int64_t move = 0;
+           move < moves && simulator_.work() < work / kEvictionRounds * round; ++move) {
         try_move(temperature);
         has_fitted = has_fitted || present_.peak <= budget_;
       }
@@ -203,11 +205,12 @@ class Search {
     }
   }
 
-  Fate another(Fate fate) {
-    if (fate != Fate::kDropAlways && random_.chance(0.1)) {
-      return Fate::kDropAlways;
+  EvictionChoice another(EvictionChoice choice) {
+    if (choice != EvictionChoice::kEvictAlways && random_.chance(0.1)) {
+      return EvictionChoice::kEvictAlways;
     }
-    return fate == Fate::kDropOnce ? Fate::kKeep : Fate::kDropOnce;
+    return choice == EvictionChoice::kEvictOnce ? EvictionChoice::kKeep
+                                                : EvictionChoice::kEvictOnce;
   }
 
   [[nodiscard]] double energy(const Outcome& outcome) const {
@@ -228,22 +231,22 @@ class Search {
   Simulator simulator_;
   Random random_{0};
   std::vector<ValueId> candidates_;
-  std::vector<Fate> fates_;
+  std::vector<EvictionChoice> fates_;
   Outcome present_;
   double mean_cost_ = 0;
   /// What a byte over the budget costs.
   double price_ = 0;
-  DropPlan best_;
+  EvictionPlan best_;
 };
 
 }  // namespace
 
-DropPlan simulate_drops(const Trace& trace, std::vector<Fate> fates) {
+EvictionPlan simulate_drops(const Trace& trace, std::vector<EvictionChoice> fates) {
   const Outcome outcome = Simulator(trace, kMaxTotalBytes).run(fates);
   return {.fates = std::move(fates), .peak = outcome.peak, .cost = outcome.cost};
 }
 
-DropPlan choose_drops(const Trace& trace, Bytes budget, std::int64_t work) {
+EvictionPlan choose_drops(const Trace& trace, Bytes budget, std::int64_t work) {
   return Search(trace, budget).run(work);
 }
 

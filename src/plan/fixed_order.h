@@ -9,20 +9,20 @@
 namespace refleet::detail::plan {
 
 /// A dropped value is made again when backward asks for it, or on the way to another.
-enum class Fate : std::uint8_t { kKeep, kDropOnce, kDropAlways };
+enum class EvictionChoice : std::uint8_t { kKeep, kEvictOnce, kEvictAlways };
 
-struct DropPlan {
+struct EvictionPlan {
   /// By value.
-  std::vector<Fate> fates;
+  std::vector<EvictionChoice> fates;
   Bytes peak = 0;
   /// Of the repeated calls alone.
   double cost = 0;
 };
 
-DropPlan simulate_drops(const Trace& trace, std::vector<Fate> fates);
+EvictionPlan simulate_drops(const Trace& trace, std::vector<EvictionChoice> fates);
 
 /// The cheapest plan found that keeps the budget, or else the smallest. `work` bounds the events
 /// and calls that the search simulates.
-DropPlan choose_drops(const Trace& trace, Bytes budget, std::int64_t work);
+EvictionPlan choose_drops(const Trace& trace, Bytes budget, std::int64_t work);
 
 }  // namespace refleet::detail::plan

@@ -14,7 +14,7 @@ namespace {
 /// torch keeps such blocks in small segments of their own.
 constexpr Bytes kLargestSmallBlock = 1 << 20;
 
-struct Block {
+struct CachedBlock {
   Bytes start = 0;
   Bytes bytes = 0;
 };
@@ -24,11 +24,11 @@ class BestFit {
   [[nodiscard]] Bytes reserved() const { return reserved_; }
 
   /// Segments lie a byte apart, so that their gaps never join.
-  Block add_segment(Bytes bytes) {
+  CachedBlock add_segment(Bytes bytes) {
     return {.start = std::exchange(reserved_, reserved_ + bytes) + segments_++, .bytes = bytes};
   }
 
-  Block take(Bytes bytes) {
+  CachedBlock take(Bytes bytes) {
     if (bytes <= kLargestSmallBlock) {
       return {};
     }
@@ -43,7 +43,7 @@ class BestFit {
     return {.start = start, .bytes = bytes};
   }
 
-  void give_back(Block block) {
+  void give_back(CachedBlock block) {
     if (block.bytes == 0) {
       return;
     }
@@ -73,7 +73,7 @@ Bytes reserved_bytes(const Graph& graph, const Schedule& schedule,
     allocator.give_back(allocator.add_segment(bytes));
   }
   const std::vector<std::vector<ValueId>> freed = validate(graph, schedule).freed;
-  std::vector<Block> blocks(graph.values.size());
+  std::vector<CachedBlock> blocks(graph.values.size());
   for (std::size_t step = 0; step < schedule.size(); ++step) {
     const Node& node = graph.nodes[schedule[step]];
     for (const Overwrite& overwrite : node.overwrites) {

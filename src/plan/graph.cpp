@@ -2,18 +2,19 @@
 
 #include <algorithm>
 #include <cmath>
-#include <format>
 #include <numeric>
 #include <stdexcept>
 #include <utility>
+
+#include "base/format.h"
 
 namespace refleet::detail::plan {
 namespace {
 
 template <typename... Args>
-void require(bool holds, std::format_string<Args...> format, Args&&... args) {
+void require(bool holds, FormatString<Args...> pattern, Args&&... args) {
   if (!holds) {
-    throw std::invalid_argument(std::format(format, std::forward<Args>(args)...));
+    throw std::invalid_argument(format(pattern, std::forward<Args>(args)...));
   }
 }
 
@@ -112,7 +113,8 @@ Bytes lowest_peak(const Graph& graph) {
 
 bool same_structure(const Graph& left, const Graph& right) {
   return std::ranges::equal(left.nodes, right.nodes, [](const Node& a, const Node& b) {
-    return a.inputs == b.inputs && a.outputs == b.outputs && a.after == b.after && a.once == b.once;
+    return a.inputs == b.inputs && a.outputs == b.outputs && a.after == b.after &&
+           a.has_side_effect == b.has_side_effect;
   });
 }
 

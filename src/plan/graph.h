@@ -39,7 +39,7 @@ struct Node {
   /// Nodes that must have run at least once before this one.
   std::vector<NodeId> after;
   /// The node has an effect beyond its outputs, and is never repeated.
-  bool once = false;
+  bool has_side_effect = false;
 };
 
 /// Nodes stand in a valid order. Each value is the output of exactly one node.

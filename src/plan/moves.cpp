@@ -86,7 +86,7 @@ bool Moves::drop_repeat() {
 
 bool Moves::recompute(ValueId value, Slot use, Slot freed_at) {
   const NodeId producer = topology_.producer[value];
-  if (graph_.nodes[producer].once) {
+  if (graph_.nodes[producer].has_side_effect) {
     return false;
   }
   const double typical_cost = timeline_.cost() / static_cast<double>(timeline_.steps());
@@ -108,7 +108,8 @@ void Moves::gather_chain(NodeId node, Slot use, Slot freed_at, Reach reach) {
     }
     const NodeId producer = topology_.producer[input];
     const Lifetime* lifetime = timeline_.lifetime_before(input, use);
-    if (lifetime != nullptr && lifetime->end <= freed_at && !graph_.nodes[producer].once &&
+    if (lifetime != nullptr && lifetime->end <= freed_at &&
+        !graph_.nodes[producer].has_side_effect &&
         graph_.nodes[producer].cost <= reach.dearest_node &&
         static_cast<double>(graph_.values[input].bytes) >= reach.smallest_input &&
         std::ranges::find(chain_, producer) == chain_.end()) {

@@ -75,16 +75,17 @@ Plan fit_budget(const Graph& graph, Bytes budget, const SearchOptions& options) 
       return refined;
     }
   }
-  const Schedule lean = options.lean.empty() ? plan.schedule : options.lean;
+  const Schedule low_memory_start =
+      options.low_memory_start.empty() ? plan.schedule : options.low_memory_start;
   if (lowest_peak(graph) <= budget) {
     const bool is_far = plan.peak / kFarthestBudget > budget;
-    plan = search(graph, is_far ? lean : plan.schedule,
+    plan = search(graph, is_far ? low_memory_start : plan.schedule,
                   {.budget = budget, .moves = moves, .heat = kFreshHeat});
   }
   if (plan.peak <= budget || !options.persists) {
     return plan;
   }
-  plan = last_resort(graph, lean, moves);
+  plan = last_resort(graph, low_memory_start, moves);
   return plan.peak <= budget ? refine(graph, plan, budget, moves) : plan;
 }
 
@@ -93,9 +94,10 @@ Plan minimize_peak(const Graph& graph, double plain_cost, const SearchOptions& o
   Plan start = validated(graph, given_order(graph));
   const double highest_cost = 2 * plain_cost;
   std::int64_t moves = move_count(graph, options.effort);
-  if (!options.lean.empty()) {
-    if (Plan lean = validated(graph, options.lean); lean.cost <= highest_cost) {
-      start = std::move(lean);
+  if (!options.low_memory_start.empty()) {
+    if (Plan low_memory_start = validated(graph, options.low_memory_start);
+        low_memory_start.cost <= highest_cost) {
+      start = std::move(low_memory_start);
     }
   }
   if (!options.start.empty()) {

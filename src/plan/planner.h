@@ -17,7 +17,7 @@ struct SearchOptions {
   std::int64_t refining_moves = 0;
   /// A schedule that needs far less memory than the given order, and does not depend on costs. The
   /// search starts there if the given order is too far from the budget.
-  Schedule lean{};
+  Schedule low_memory_start{};
   /// False gives up sooner, and the peak of a plan over the budget then promises nothing.
   bool persists = true;
 };

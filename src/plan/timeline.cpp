@@ -112,7 +112,7 @@ bool Timeline::may_start_at(NodeId node, Slot slot) const {
 
 bool Timeline::is_ordered(NodeId node) const {
   const std::vector<Slot>& runs = runs_[node];
-  if (runs.empty() || (graph_.nodes[node].once && runs.size() > 1)) {
+  if (runs.empty() || (graph_.nodes[node].has_side_effect && runs.size() > 1)) {
     return false;
   }
   return may_start_at(node, runs.front()) &&

@@ -1,10 +1,11 @@
 #include "plan/validator.h"
 
 #include <algorithm>
-#include <format>
 #include <stdexcept>
 #include <string>
 #include <utility>
+
+#include "base/format.h"
 
 namespace refleet::detail::plan {
 namespace {
@@ -19,20 +20,20 @@ void check_order(const Graph& graph, const Schedule& schedule) {
   for (std::size_t step = 0; step < schedule.size(); ++step) {
     const NodeId id = schedule[step];
     if (id < 0 || id >= std::ssize(graph.nodes)) {
-      reject(std::format("step {} runs the unknown node {}", step, id));
+      reject(format("step {} runs the unknown node {}", step, id));
     }
     const Node& node = graph.nodes[id];
-    if (node.once && ran[id]) {
-      reject(std::format("step {} repeats the run-once node {}", step, id));
+    if (node.has_side_effect && ran[id]) {
+      reject(format("step {} repeats the run-once node {}", step, id));
     }
     for (const ValueId input : node.inputs) {
       if (!made[input]) {
-        reject(std::format("step {} reads value {} before it is made", step, input));
+        reject(format("step {} reads value {} before it is made", step, input));
       }
     }
     for (const NodeId earlier : node.after) {
       if (!ran[earlier]) {
-        reject(std::format("step {} runs node {} before node {}", step, id, earlier));
+        reject(format("step {} runs node {} before node {}", step, id, earlier));
       }
     }
     ran[id] = true;
@@ -41,7 +42,7 @@ void check_order(const Graph& graph, const Schedule& schedule) {
     }
   }
   if (const auto missing = std::ranges::find(ran, false); missing != ran.end()) {
-    reject(std::format("node {} never runs", missing - ran.begin()));
+    reject(format("node {} never runs", missing - ran.begin()));
   }
 }
 

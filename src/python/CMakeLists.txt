@@ -3,15 +3,14 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m pybind11 --cmakedir
 find_package(pybind11 CONFIG REQUIRED)
 find_library(TORCH_PYTHON_LIBRARY torch_python HINTS ${TORCH_INSTALL_PREFIX}/lib REQUIRED)
 
-refleet_sources(python_sources python)
-pybind11_add_module(refleet_python NO_EXTRAS ${python_sources})
+pybind11_add_module(refleet_python NO_EXTRAS)
+refleet_batch(refleet_python python LEVEL 1 FOLDERS python)
 target_include_directories(refleet_python PRIVATE ${PROJECT_SOURCE_DIR}/src)
 # torch's types and exceptions cross over only between equal versions of pybind11, so use its own.
 if(EXISTS ${TORCH_INSTALL_PREFIX}/include/pybind11/pybind11.h)
   target_include_directories(refleet_python SYSTEM BEFORE PRIVATE ${TORCH_INSTALL_PREFIX}/include)
 endif()
 target_link_libraries(refleet_python PRIVATE refleet ${TORCH_PYTHON_LIBRARY})
-target_precompile_headers(refleet_python PRIVATE <pybind11/stl.h> <torch/csrc/utils/pybind.h>)
 
 # build/python holds an importable package: the extension, beside links to the Python sources.
 set(package ${PROJECT_BINARY_DIR}/python/refleet)

@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
+#include "interop/autocast/autocast_scope.h"
 #include "python/bindings.h"
-#include "runtime/autocast_scope.h"
 
 namespace refleet::python {
 namespace {

@@ -4,12 +4,12 @@
 #include <string>
 #include <utility>
 
-#include "fleet/budget_core.h"
-#include "fleet/cuda_graphs.h"
+#include "eager_budget/budget_core.h"
+#include "eager_budget/cuda_graphs.h"
+#include "interop/tensor/data_access_hook.h"
 #include "python/bindings.h"
 #include "python/held.h"
 #include "python/python_front_end.h"
-#include "runtime/tripwire.h"
 
 namespace py = pybind11;
 
@@ -39,7 +39,7 @@ class PythonBudget final : public PythonFrontEnd<detail::FrontEnd> {
 }  // namespace
 
 void bind_budget(py::module_& module) {
-  module.def("tripwires_are_announced", &detail::tripwires_are_announced);
+  module.def("tripwires_are_announced", &detail::supports_data_access_hooks);
   module.def("before_graph_replay", &detail::before_graph_replay);
   module.def("before_graph_recording", &detail::before_graph_recording);
   py::class_<PythonBudget>(module, "BudgetCore")

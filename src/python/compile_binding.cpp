@@ -6,10 +6,10 @@
 #include <sstream>
 #include <utility>
 
-#include "fleet/optimizer_core.h"
 #include "python/bindings.h"
 #include "python/os_errors.h"
 #include "python/python_step.h"
+#include "train/optimizer_core.h"
 
 namespace py = pybind11;
 

@@ -2,8 +2,8 @@
 
 #include <utility>
 
-#include "optim/layerwise.h"
 #include "python/bindings.h"
+#include "train/update/layerwise.h"
 
 namespace refleet::python {
 

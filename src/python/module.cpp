@@ -4,9 +4,9 @@
 #include <exception>
 #include <utility>
 
-#include "plan/interruption.h"
+#include "backend/memory_meter.h"
+#include "base/interruption.h"
 #include "python/bindings.h"
-#include "runtime/memory_meter.h"
 
 namespace py = pybind11;
 
@@ -52,10 +52,10 @@ double memory_fraction(c10::Device device) {
 PYBIND11_MODULE(_native, module) {
   using namespace refleet::python;
   py::register_local_exception_translator(&translate_error);
-  refleet::detail::plan::set_interruption_check(&raise_if_interrupted);
+  refleet::detail::set_interruption_check(&raise_if_interrupted);
   refleet::detail::set_memory_fraction_source(&memory_fraction);
-  module.def("hold_interruptions", &refleet::detail::plan::hold_interruptions);
-  module.def("holds_interruptions", &refleet::detail::plan::holds_interruptions);
+  module.def("hold_interruptions", &refleet::detail::hold_interruptions);
+  module.def("holds_interruptions", &refleet::detail::holds_interruptions);
   bind_strategy(module);
   bind_compile(module);
   bind_budget(module);

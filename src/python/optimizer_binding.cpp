@@ -4,11 +4,11 @@
 #include <tuple>
 #include <utility>
 
-#include "fleet/optimizer_core.h"
 #include "python/bindings.h"
 #include "python/held.h"
 #include "python/python_front_end.h"
 #include "python/state_trees.h"
+#include "train/optimizer_core.h"
 
 namespace py = pybind11;
 
@@ -16,19 +16,19 @@ namespace refleet::python {
 namespace {
 
 using detail::NamedTensor;
+using detail::OptimizerAdapter;
 using detail::OptimizerCore;
 using detail::ParameterGroup;
-using detail::Trainee;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 /// Forwards to a `refleet._trainee.Trainee`. Its methods take the GIL themselves. The Python
 /// optimizer owns that object, so that the collector can see every cycle through it.
-class PythonTrainee final : public PythonFrontEnd<Trainee> {
+class PythonAdapter final : public PythonFrontEnd<OptimizerAdapter> {
  public:
-  explicit PythonTrainee(py::handle trainee)
-      : trainee_(py::module_::import("weakref").attr("proxy")(trainee)),
-        kind_(trainee.attr("kind").cast<Kind>()),
-        name_(trainee.attr("name").cast<std::string>()) {}
+  explicit PythonAdapter(py::handle adapter)
+      : adapter_(py::module_::import("weakref").attr("proxy")(adapter)),
+        kind_(adapter.attr("kind").cast<Kind>()),
+        name_(adapter.attr("name").cast<std::string>()) {}
 
   [[nodiscard]] Kind kind() const override { return kind_; }
   [[nodiscard]] std::string optimizer_name() const override { return name_; }
@@ -55,9 +55,9 @@ class PythonTrainee final : public PythonFrontEnd<Trainee> {
   [[nodiscard]] bool has_eager_checkpoints() const override { return true; }
 
  private:
-  [[nodiscard]] py::handle object() const override { return trainee_.get(); }
+  [[nodiscard]] py::handle object() const override { return adapter_.get(); }
 
-  Held trainee_;
+  Held adapter_;
   Kind kind_;
   std::string name_;
 };
@@ -67,11 +67,11 @@ struct ForwardScope {
 };
 
 void bind_trainee(py::module_& module) {
-  py::enum_<Trainee::Kind>(module, "OptimizerKind")
-      .value("SGD", Trainee::Kind::kSgd)
-      .value("ADAM", Trainee::Kind::kAdam)
-      .value("LBFGS", Trainee::Kind::kLbfgs)
-      .value("OTHER", Trainee::Kind::kOther);
+  py::enum_<OptimizerAdapter::Kind>(module, "OptimizerKind")
+      .value("SGD", OptimizerAdapter::Kind::kSgd)
+      .value("ADAM", OptimizerAdapter::Kind::kAdam)
+      .value("LBFGS", OptimizerAdapter::Kind::kLbfgs)
+      .value("OTHER", OptimizerAdapter::Kind::kOther);
   py::class_<ParameterGroup>(module, "ParameterGroup")
       .def(py::init<std::vector<at::Tensor>, double, double, double, bool, double, double, double,
                     std::string>(),
@@ -86,9 +86,9 @@ void bind_core(py::module_& module) {
     self.scope.reset();
   });
   py::class_<OptimizerCore, std::shared_ptr<OptimizerCore>>(module, "OptimizerCore")
-      .def(py::init([](py::handle trainee, const DistributedStrategy& strategy, const Group& group,
+      .def(py::init([](py::handle adapter, const DistributedStrategy& strategy, const Group& group,
                        std::optional<double> max_grad_norm) {
-        const auto own = std::make_shared<PythonTrainee>(trainee);
+        const auto own = std::make_shared<PythonAdapter>(adapter);
         const py::gil_scoped_release released;
         return std::make_shared<OptimizerCore>(own, strategy, group, max_grad_norm);
       }))
@@ -106,7 +106,7 @@ void bind_core(py::module_& module) {
       .def(
           "step",
           [](OptimizerCore& core, py::handle closure) {
-            const Trainee::Closure evaluate = [closure] {
+            const OptimizerAdapter::Closure evaluate = [closure] {
               const py::gil_scoped_acquire gil;
               return closure().cast<at::Tensor>();
             };
@@ -116,7 +116,7 @@ void bind_core(py::module_& module) {
       .def("flush", &OptimizerCore::flush, WithoutGil())
       .def("synchronize", &OptimizerCore::synchronize, WithoutGil())
       .def("note_new_group", &OptimizerCore::note_new_group, WithoutGil())
-      .def("meet_for_state", &OptimizerCore::meet_for_state, WithoutGil())
+      .def("meet_for_state", &OptimizerCore::handshake_for_state, WithoutGil())
       .def("state", [](OptimizerCore& core) { return from_tree(core.state()); })
       .def("load_state",
            [](OptimizerCore& core, const std::optional<py::dict>& saved, py::handle load_wrapped) {

@@ -6,11 +6,11 @@
 #include <optional>
 #include <utility>
 
-#include "capture/marks.h"
-#include "fleet/region_settings.h"
 #include "python/bindings.h"
 #include "python/held.h"
 #include "python/saved_tensors.h"
+#include "recompute/checkpoint_listener.h"
+#include "recompute/region_settings.h"
 
 namespace refleet::python {
 namespace {
@@ -80,11 +80,11 @@ void bind_recompute(py::module_& module) {
   module.def("chunk_ends", &detail::chunk_ends);
   module.def("is_recomputing", &is_recomputing,
              "Whether this thread is running a recomputed region for the second time.");
-  module.def("is_capturing", [] { return detail::Marks::current() != nullptr; });
+  module.def("is_capturing", [] { return detail::CheckpointListener::current() != nullptr; });
   module.def("regions_run", &detail::regions_run);
   module.def("reach_checkpoint", [](const std::string& name) {
-    if (detail::Marks* marks = detail::Marks::current()) {
-      marks->reach(name);
+    if (detail::CheckpointListener* listener = detail::CheckpointListener::current()) {
+      listener->end_scope(name);
     }
   });
   module.def("add_random_stream", [](const std::string& name, std::uint64_t seed) {

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "runtime/saved_tensors.h"
+#include "interop/autograd/saved_tensors.h"
 
 namespace refleet::python {
 

@@ -7,8 +7,8 @@
 #include "python/bindings.h"
 #include "python/os_errors.h"
 #include "python/state_trees.h"
-#include "state/state_tree.h"
-#include "state/training_state.h"
+#include "train/state/state_tree.h"
+#include "train/state/training_state.h"
 
 namespace py = pybind11;
 

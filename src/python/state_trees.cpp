@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "optim/state_fields.h"
+#include "train/state/state_fields.h"
 
 namespace py = pybind11;
 

@@ -4,11 +4,11 @@
 
 #include <array>
 
-#include "passes/mark_segments.h"
+#include "compile/passes/mark_segments.h"
 #include "python/bindings.h"
 #include "python/os_errors.h"
-#include "strategy/strategy_keys.h"
-#include "strategy/strategy_text.h"
+#include "train/strategy/strategy_keys.h"
+#include "train/strategy/strategy_text.h"
 
 namespace refleet::python {
 

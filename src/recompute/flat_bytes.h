@@ -3,7 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "runtime/storages.h"
+#include "interop/tensor/storages.h"
 
 namespace refleet::detail {
 
@@ -12,6 +12,6 @@ namespace refleet::detail {
 at::Tensor to_flat_bytes(const at::Tensor& tensor);
 
 /// `bytes` may be longer than what to_flat_bytes() returned.
-at::Tensor from_flat_bytes(const at::Tensor& bytes, Geometry geometry);
+at::Tensor from_flat_bytes(const at::Tensor& bytes, TensorMeta meta);
 
 }  // namespace refleet::detail

@@ -3,12 +3,12 @@
 #include <ATen/DeviceAccelerator.h>
 #include <refleet/rng_tracker.h>
 
-#include <format>
 #include <mutex>
 #include <stdexcept>
 #include <utility>
 
-#include "runtime/generators.h"
+#include "base/format.h"
+#include "interop/tensor/generators.h"
 
 namespace refleet {
 namespace detail {
@@ -74,9 +74,9 @@ RngStateTracker::Scope::Scope(std::string name) : name_(std::move(name)) {
   detail::edit_streams([&](detail::Streams& streams) {
     const auto stream = streams.find(name_);
     if (stream == streams.end() || stream->second.is_open) {
-      throw std::invalid_argument(std::format(
-          "the random stream \"{}\" {}", name_,
-          stream == streams.end() ? "does not exist; add() it first" : "is already in use"));
+      throw std::invalid_argument(
+          format("the random stream \"{}\" {}", name_,
+                 stream == streams.end() ? "does not exist; add() it first" : "is already in use"));
     }
     detail::swap_with_defaults(stream->second);
   });
@@ -95,7 +95,7 @@ void RngStateTracker::add(const std::string& name, std::uint64_t seed) {
   detail::edit_streams([&](detail::Streams& streams) {
     for (const auto& [other, stream] : streams) {
       if (other == name || stream.seed == seed) {
-        throw std::invalid_argument(std::format(
+        throw std::invalid_argument(format(
             "the random stream \"{}\" with the seed {} exists; each needs its own name and seed",
             other, stream.seed));
       }
@@ -109,7 +109,7 @@ void RngStateTracker::reset() {
     for (const auto& [name, stream] : streams) {
       if (stream.is_open) {
         throw std::invalid_argument(
-            std::format("the random stream \"{}\" is in use; leave its scope first", name));
+            format("the random stream \"{}\" is in use; leave its scope first", name));
       }
     }
     streams.clear();

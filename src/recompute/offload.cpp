@@ -9,13 +9,14 @@
 #include <atomic>
 #include <cerrno>
 #include <cstdlib>
-#include <format>
 #include <memory>
 #include <mutex>
 #include <span>
 #include <string>
 #include <system_error>
 #include <utility>
+
+#include "base/format.h"
 
 namespace refleet::detail {
 namespace {
@@ -104,9 +105,9 @@ class SpillFile {
   [[noreturn]] void fail(const char* verb) const {
     const std::string reason = std::generic_category().message(errno);
     throw std::runtime_error(
-        std::format("cannot {} an offload file in '{}': {}. Set REFLEET_OFFLOAD_DIR to a folder on "
-                    "a disk with room.",
-                    verb, folder_, reason));
+        format("cannot {} an offload file in '{}': {}. Set REFLEET_OFFLOAD_DIR to a folder on "
+               "a disk with room.",
+               verb, folder_, reason));
   }
 
   std::string folder_;

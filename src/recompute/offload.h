@@ -2,7 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "runtime/saved_tensors.h"
+#include "interop/autograd/saved_tensors.h"
 
 namespace refleet::detail {
 

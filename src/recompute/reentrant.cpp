@@ -8,11 +8,11 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
-#include <format>
 #include <functional>
 #include <utility>
 
-#include "runtime/nodes.h"
+#include "base/format.h"
+#include "interop/autograd/nodes.h"
 
 namespace refleet::detail {
 namespace {
@@ -115,8 +115,8 @@ class RecomputeBackward final : public Node {
     const autograd::edge_list outputs = replay(interior);
     const std::vector<Edge*> exits = interior.exits(outputs);
     if (exits.size() != num_outputs()) {
-      throw region_->mismatch(std::format(
-          "it used tensors that need gradients {} times, and now {}", num_outputs(), exits.size()));
+      throw region_->mismatch(format("it used tensors that need gradients {} times, and now {}",
+                                     num_outputs(), exits.size()));
     }
     const auto sink = make_node<Sink>();
     for (std::size_t index = 0; index < exits.size(); ++index) {
@@ -146,8 +146,8 @@ class RecomputeBackward final : public Node {
   autograd::edge_list replay(const Interior& interior) {
     const variable_list results = region_->replay_whole();
     if (results.size() != input_of_output_.size()) {
-      throw region_->mismatch(std::format("it returned {} tensors and now returns {}",
-                                          input_of_output_.size(), results.size()));
+      throw region_->mismatch(format("it returned {} tensors and now returns {}",
+                                     input_of_output_.size(), results.size()));
     }
     autograd::edge_list edges(num_inputs());
     for (std::size_t index = 0; index < results.size(); ++index) {
@@ -155,7 +155,7 @@ class RecomputeBackward final : public Node {
         continue;
       }
       if (!interior.contains(results[index].grad_fn().get())) {
-        throw region_->mismatch(std::format("result {} no longer needs a gradient", index));
+        throw region_->mismatch(format("result {} no longer needs a gradient", index));
       }
       edges[input_of_output_[index]] = autograd::impl::gradient_edge(results[index]);
     }

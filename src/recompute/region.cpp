@@ -8,10 +8,10 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
-#include <format>
 #include <utility>
 
-#include "runtime/op_mode.h"
+#include "base/format.h"
+#include "interop/dispatch/op_mode.h"
 
 namespace refleet::detail {
 namespace {
@@ -56,8 +56,7 @@ Region::Signature::Signature(const at::Tensor& tensor)
 }
 
 std::string Region::Signature::text() const {
-  return std::format("{} on {}", Geometry{.dtype = dtype, .sizes = sizes}.type_name(),
-                     device.str());
+  return format("{} on {}", TensorMeta{.dtype = dtype, .sizes = sizes}.type_name(), device.str());
 }
 
 Region::Region(std::shared_ptr<RegionFunction> function, const std::vector<at::Tensor>& inputs,
@@ -81,7 +80,7 @@ std::vector<at::Tensor> Region::run(const std::vector<at::Tensor>& inputs,
         slots_.push_back(slot);
         return [slot = std::move(slot)] { return slot->region->unpack(*slot); };
       });
-  const OpWatch watch(&footprint_, /*isolated=*/false);
+  const OpCallback watch(&footprint_, /*isolated=*/false);
   std::vector<at::Tensor> outputs = function_->run();
   keep_overwritten_inputs(inputs);
   return outputs;
@@ -100,7 +99,7 @@ void Region::keep_inputs(const std::vector<at::Tensor>& inputs, const InputKeepe
       input.edge =
           tensor.requires_grad() ? autograd::impl::gradient_edge(tensor) : autograd::Edge();
     }
-    input.geometry = unusual_kind(tensor) == nullptr ? Geometry::of(tensor) : Geometry();
+    input.meta = unusual_kind(tensor) == nullptr ? TensorMeta::of(tensor) : TensorMeta();
     inputs_.push_back(std::move(input));
   }
 }
@@ -133,7 +132,7 @@ std::vector<at::Tensor> Region::load_inputs() const {
       });
       c10::Storage& copy = copies[sharer - inputs_.begin()];
       copy = copy ? copy : clone_storage(input.original);
-      tensor = make_tensor(copy, input.geometry);
+      tensor = make_tensor(copy, input.meta);
     } else {
       tensor = input.load();
     }
@@ -143,7 +142,7 @@ std::vector<at::Tensor> Region::load_inputs() const {
 }
 
 std::runtime_error Region::mismatch(const std::string& difference) const {
-  return std::runtime_error(std::format(
+  return std::runtime_error(format(
       "the replay of the recomputed region '{}' differs from its first run: {}. A region must do "
       "the same both times. Pass state that changes as an argument, and skip side effects such as "
       "appending to a cache when is_recomputing().",
@@ -152,20 +151,20 @@ std::runtime_error Region::mismatch(const std::string& difference) const {
 
 std::vector<at::Tensor> Region::replay(const Packer& on_saved) {
   if (const auto type = footprint_.overwritten()) {
-    throw std::runtime_error(std::format(
+    throw std::runtime_error(format(
         "a tensor ({}) that the recomputed region '{}' reads has been modified by an inplace "
         "operation since forward, so the region cannot be replayed. Change it after backward, or "
         "pass the region a clone.",
         *type, name()));
   }
   if (const auto& sizes = footprint_.resized()) {
-    throw std::runtime_error(std::format(
+    throw std::runtime_error(format(
         "the recomputed region '{}' has resized a buffer (it had {}), so it cannot be replayed. "
         "Observers do that on their first call; run the model once without gradients first.",
         name(), *sizes));
   }
   if (footprint_.has_hidden_draws()) {
-    throw std::runtime_error(std::format(
+    throw std::runtime_error(format(
         "the recomputed region '{}' runs one of cuDNN's recurrent layers with dropout, whose "
         "random "
         "state cannot be rewound, so a replay would draw other masks. Leave the layer out of the "
@@ -174,7 +173,7 @@ std::vector<at::Tensor> Region::replay(const Packer& on_saved) {
   }
   // Backward may ask on any of the region's streams, and the code expects the one that it had.
   const c10::OptionalStreamGuard on_stream(footprint_.streams().first());
-  const OpWatch unseen(nullptr, /*isolated=*/true);
+  const OpCallback unseen(nullptr, /*isolated=*/true);
   const std::vector<at::Tensor> inputs = load_inputs();
   const RewoundBuffers buffers(footprint_);
   const auto restore = c10::make_scope_exit([present = ambient_.swap_in()] {
@@ -184,29 +183,29 @@ std::vector<at::Tensor> Region::replay(const Packer& on_saved) {
   ++replay_depth();
   const c10::AutoGradMode gradients(true);
 
-  Footprint footprint(inputs, nullptr);
+  ReadWriteSet footprint(inputs, nullptr);
   // An error from the hooks would have to cross the user's code, so it waits until that has ended.
   std::string difference;
   std::size_t count = 0;
   const std::shared_ptr<void> packing =
       function_->pack_saved_tensors([&](const at::Tensor& tensor) -> Unpacker {
         if (count == signatures_.size()) {
-          difference = std::format("it saves more than the {} tensors that it did", count);
+          difference = format("it saves more than the {} tensors that it did", count);
         } else if (const Signature signature(tensor); signature != signatures_[count]) {
-          difference = std::format("saved tensor {} was {} and is now {}", count,
-                                   signatures_[count].text(), signature.text());
+          difference = format("saved tensor {} was {} and is now {}", count,
+                              signatures_[count].text(), signature.text());
         }
         ++count;
         footprint.note_made(tensor);
         return difference.empty() ? on_saved(tensor) : nullptr;
       });
-  const OpWatch watch(&footprint, /*isolated=*/true);
+  const OpCallback watch(&footprint, /*isolated=*/true);
   std::vector<at::Tensor> outputs = function_->replay(inputs);
   if (difference.empty() && count < signatures_.size()) {
-    difference = std::format("it saved {} tensors and now saves {}", signatures_.size(), count);
+    difference = format("it saved {} tensors and now saves {}", signatures_.size(), count);
   }
   if (const auto type = footprint_.replaced_in(footprint); type && difference.empty()) {
-    difference = std::format("it reads another tensor in place of one of type {}", *type);
+    difference = format("it reads another tensor in place of one of type {}", *type);
   }
   if (!difference.empty()) {
     throw mismatch(difference);

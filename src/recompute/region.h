@@ -12,9 +12,9 @@
 #include <string>
 #include <vector>
 
-#include "recompute/ambient_state.h"
-#include "recompute/footprint.h"
-#include "runtime/saved_tensors.h"
+#include "interop/autograd/saved_tensors.h"
+#include "recompute/read_write_set.h"
+#include "recompute/replay_context.h"
 
 namespace refleet::detail {
 
@@ -58,7 +58,7 @@ class Region : public std::enable_shared_from_this<Region> {
     torch::autograd::Edge edge;
     /// The index of the first input that is the same tensor.
     std::size_t first = 0;
-    Geometry geometry;
+    TensorMeta meta;
     /// What it held, if the region writes it.
     c10::Storage original;
   };
@@ -72,8 +72,8 @@ class Region : public std::enable_shared_from_this<Region> {
   void empty_slots();
 
   std::shared_ptr<RegionFunction> function_;
-  AmbientState ambient_;
-  Footprint footprint_;
+  ReplayContext ambient_;
+  ReadWriteSet footprint_;
   std::vector<Input> inputs_;
   bool writes_an_input_ = false;
   bool is_running_ = false;

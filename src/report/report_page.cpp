@@ -3,12 +3,12 @@
 
 #include <algorithm>
 #include <cmath>
-#include <format>
 #include <utility>
 #include <vector>
 
-#include "io/sizes.h"
-#include "io/whole_file.h"
+#include "base/format.h"
+#include "base/sizes.h"
+#include "base/whole_file.h"
 #include "report/chart.h"
 #include "report/plan_summary.h"
 
@@ -53,7 +53,7 @@ double mebibytes(std::int64_t bytes) {
 std::string figures(const Report& report) {
   std::string html = "<dl>";
   const auto add = [&](std::string_view name, const std::string& value) {
-    html += std::format("<div><dt>{}<dd>{}</div>", name, value);
+    html += format("<div><dt>{}<dd>{}</div>", name, value);
   };
   if (report.budget_bytes) {
     add("Budget", format_bytes(*report.budget_bytes));
@@ -63,7 +63,7 @@ std::string figures(const Report& report) {
     add("Measured peak", format_bytes(report.measured_peak_bytes));
   }
   add("Plain peak", format_bytes(report.plain_peak_bytes));
-  add("Predicted time", std::format("{:.2f} × plain", 1 + report.predicted_overhead));
+  add("Predicted time", format("{:.2f} × plain", 1 + report.predicted_overhead));
   return html + "</dl>\n";
 }
 
@@ -94,15 +94,15 @@ std::string memory_chart(const Report& report, const PlanSummary& summary) {
 
 std::string section(std::string_view title, std::string_view note, std::string_view counted,
                     const Summary& rows, std::string (*format_amount)(double)) {
-  std::string html = std::format("<h2>{}</h2>\n", title);
+  std::string html = format("<h2>{}</h2>\n", title);
   if (rows.empty()) {
     return html + "<p>Nothing.</p>\n";
   }
-  html += std::format("<p>{}</p>\n<table><tr><th class=name>Module<th>{}<th><th class=bar>\n",
-                      escape_html(note), counted);
+  html += format("<p>{}</p>\n<table><tr><th class=name>Module<th>{}<th><th class=bar>\n",
+                 escape_html(note), counted);
   const double most = std::ranges::max(rows, {}, &SummaryRow::amount).amount;
   for (const auto& [label, count, amount] : rows) {
-    html += std::format(
+    html += format(
         "<tr><td class=name>{}<td>{}<td>{}<td class=bar><div style=\"width:{:.0f}%\"></div>\n",
         escape_html(label), count, format_amount(amount), 100 * amount / most);
   }
@@ -115,9 +115,9 @@ std::string other_budgets(const Report& report, const PlanSummary& summary) {
   const auto add = [&](const PlanSummary::Outlook& plan) {
     const double ratio = plan.time_ratio;
     curve.points.push_back({.x = mebibytes(plan.peak_bytes), .y = ratio});
-    rows += std::format(
-        "<tr><td>{}<td>{}<td>{:.0f}%<td>{:.2f}\n", format_bytes(plan.peak_bytes), plan.peak_bytes,
-        100 * mebibytes(plan.peak_bytes) / mebibytes(report.plain_peak_bytes), ratio);
+    rows += format("<tr><td>{}<td>{}<td>{:.0f}%<td>{:.2f}\n", format_bytes(plan.peak_bytes),
+                   plan.peak_bytes,
+                   100 * mebibytes(plan.peak_bytes) / mebibytes(report.plain_peak_bytes), ratio);
   };
   const PlanSummary::Outlook smallest = summary.foresee(std::nullopt);
   add(smallest);
@@ -137,7 +137,7 @@ std::string other_budgets(const Report& report, const PlanSummary& summary) {
                   .points = {{.x = mebibytes(bytes), .y = ratio}},
                   .has_dots = true};
   };
-  return std::format(
+  return format(
       "<h2>Other budgets</h2>\n<p>Predicted from the time of each op, not run.</p>\n{}"
       "<table><tr><th>Budget<th>In bytes<th>Of the plain peak<th>Time, plain = 1\n{}</table>\n",
       draw_chart({dot("Plain", "plain", report.plain_peak_bytes, 1), curve,
@@ -147,10 +147,10 @@ std::string other_budgets(const Report& report, const PlanSummary& summary) {
 }
 
 std::string report_page(const Report& report, const PlanSummary& summary) {
-  return std::format(
+  return format(
       "{}{}<h2>Memory over the step</h2>\n{}{}{}{}{}{}</html>\n", kHead, figures(report),
       memory_chart(report, summary),
-      section("What holds the peak", std::format("It comes {}.", summary.peak_place()), "Tensors",
+      section("What holds the peak", format("It comes {}.", summary.peak_place()), "Tensors",
               summary.peak(/*by_module=*/true).largest(kMostRows), format_size),
       section("Recomputed", "Ops that run again, so that their results need not be kept.", "Ops",
               summary.recomputed(/*by_module=*/true).largest(kMostRows), format_duration),

@@ -2,22 +2,22 @@
 
 #include <refleet/report.h>
 
-#include <format>
 #include <ostream>
 
-#include "io/sizes.h"
+#include "base/format.h"
+#include "base/sizes.h"
 
 namespace refleet {
 namespace detail {
 namespace {
 
-constexpr std::size_t kMostRows = 8;
+constexpr std::size_t kMostTextRows = 8;
 
-std::string print(const std::string& title, const Summary& rows, std::string (*format)(double)) {
+std::string print(const std::string& title, const Summary& rows, std::string (*format_amount)(double)) {
   std::string text = rows.empty() ? "" : title + ":\n";
   for (const auto& [label, count, amount] : rows) {
-    text += std::format("  {:>10}  {}{}\n", format(amount),
-                        count > 1 ? std::format("{} x ", count) : "", label);
+    text +=
+        format("  {:>10}  {}{}\n", format_amount(amount), count > 1 ? format("{} x ", count) : "", label);
   }
   return text;
 }
@@ -25,14 +25,14 @@ std::string print(const std::string& title, const Summary& rows, std::string (*f
 }  // namespace
 
 std::string describe_recomputation(const PlanSummary& summary) {
-  return print("Recomputed", summary.recomputed(/*by_module=*/false).largest(kMostRows),
+  return print("Recomputed", summary.recomputed(/*by_module=*/false).largest(kMostTextRows),
                format_duration) +
-         print("Tiled", summary.tiled().largest(kMostRows), format_size);
+         print("Tiled", summary.tiled().largest(kMostTextRows), format_size);
 }
 
 std::string describe_peak(const PlanSummary& summary) {
   return print("Live at the peak, " + summary.peak_place(),
-               summary.peak(/*by_module=*/false).largest(kMostRows), format_size);
+               summary.peak(/*by_module=*/false).largest(kMostTextRows), format_size);
 }
 
 }  // namespace detail
@@ -40,7 +40,7 @@ std::string describe_peak(const PlanSummary& summary) {
 std::ostream& operator<<(std::ostream& stream, const Report& report) {
   using detail::format_bytes;
   const auto row = [&](std::string_view label, const std::string& text) {
-    stream << std::format("{:<16}{}\n", label, text);
+    stream << format("{:<16}{}\n", label, text);
   };
   if (report.budget_bytes) {
     row("Budget", format_bytes(*report.budget_bytes));
@@ -54,7 +54,7 @@ std::ostream& operator<<(std::ostream& stream, const Report& report) {
     row("Capture peak", format_bytes(report.capture_peak_bytes));
   }
   row("Recomputed ops", std::to_string(report.recomputed_ops));
-  row("Predicted time", std::format("{:.2f} of the plain step's", 1 + report.predicted_overhead));
+  row("Predicted time", format("{:.2f} of the plain step's", 1 + report.predicted_overhead));
   return stream << report.details
                 << "Sizes are allocated tensor bytes. An allocator reserves somewhat more.\n";
 }

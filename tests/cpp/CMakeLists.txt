@@ -8,31 +8,27 @@ function(refleet_run name)
     ENVIRONMENT "RC_PARAMS=seed=1;UCX_TLS=self,sm;FI_PROVIDER=shm")
 endfunction()
 
-# Builds the program `name` from the sources that match `pattern`, and runs it as one test.
-function(refleet_test name pattern)
-  cmake_parse_arguments(PARSE_ARGV 2 test "" "" "LINK;LAUNCHER")
-  file(GLOB sources CONFIGURE_DEPENDS ${pattern})
-  add_executable(${name} ${sources})
+# Builds the program `name` from a batch of FOLDERS, or from one SOURCE.
+function(refleet_test_program name)
+  cmake_parse_arguments(PARSE_ARGV 1 test "" "SOURCE" "FOLDERS;LINK")
+  add_executable(${name} ${test_SOURCE})
+  if(test_FOLDERS)
+    refleet_batch(${name} ${name} ROOT ${CMAKE_CURRENT_SOURCE_DIR} FOLDERS ${test_FOLDERS})
+  endif()
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
-  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_include_directories(${name} PRIVATE . ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(${name} PRIVATE GTest::gtest_main GTest::gmock ${test_LINK})
   # What is tested is in the library, and optimising torch's templates takes long.
   target_compile_options(${name} PRIVATE -O0)
-  refleet_run(${name} ${test_LAUNCHER} $<TARGET_FILE:${name}>)
 endfunction()
 
-refleet_test(plan_tests plan/*.cpp LINK refleet_plan rapidcheck)
-refleet_test(library_tests library/*.cpp LINK refleet)
-target_precompile_headers(library_tests PRIVATE <gmock/gmock.h> <torch/torch.h>)
-if(REFLEET_BUILD_CLI)
-  find_package(nlohmann_json CONFIG REQUIRED)
-  refleet_test(parser_tests parsers/*.cpp LINK refleet nlohmann_json::nlohmann_json)
-  foreach(part graph_file printable read_file)
-    target_sources(parser_tests PRIVATE ${PROJECT_SOURCE_DIR}/src/cli/${part}.cpp)
-  endforeach()
-endif()
-refleet_test(recompute_example ${PROJECT_SOURCE_DIR}/examples/recompute.cpp LINK refleet)
-target_precompile_headers(recompute_example REUSE_FROM library_tests)
+refleet_test_program(plan_tests FOLDERS plan LINK refleet_core rapidcheck)
+refleet_run(plan_tests plan_tests)
+
+refleet_test_program(library_tests FOLDERS compile eager_budget recompute train LINK refleet)
+refleet_batch(library_tests internal_tests ROOT ${CMAKE_CURRENT_SOURCE_DIR}
+  FOLDERS base backend ir compile/passes)
+refleet_run(library_tests library_tests)
 
 # The C++ in the docs becomes tests, one for each block.
 file(GLOB pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/docs/*.md)
@@ -40,24 +36,32 @@ add_custom_command(OUTPUT docs_test.cpp DEPENDS ${pages} docs_test.awk
   COMMAND awk -f ${CMAKE_CURRENT_SOURCE_DIR}/docs_test.awk ${pages} > docs_test.cpp)
 target_sources(library_tests PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/docs_test.cpp)
 
+if(REFLEET_BUILD_CLI)
+  find_package(nlohmann_json CONFIG REQUIRED)
+  refleet_test_program(parser_tests FOLDERS cli LINK refleet nlohmann_json::nlohmann_json)
+  foreach(part graph_file printable read_file)
+    target_sources(parser_tests PRIVATE ${PROJECT_SOURCE_DIR}/src/cli/${part}.cpp)
+  endforeach()
+  refleet_run(parser_tests parser_tests)
+endif()
+
+refleet_test_program(recompute_example SOURCE ${PROJECT_SOURCE_DIR}/examples/recompute.cpp LINK refleet)
+refleet_run(recompute_example recompute_example)
+
 if(REFLEET_WITH_MPI)
   set(launcher ${MPIEXEC_EXECUTABLE} -hosts 127.0.0.1 -iface lo)
-  refleet_test(two_rank_tests ranks/*.cpp LINK refleet LAUNCHER ${launcher} -n 2)
-  target_precompile_headers(two_rank_tests REUSE_FROM library_tests)
-  refleet_run(three_rank_tests ${launcher} -n 3
-    $<TARGET_FILE:two_rank_tests> --gtest_filter=Collectives.*)
+  refleet_test_program(rank_tests FOLDERS comm/ranks LINK refleet)
+  refleet_run(two_rank_tests ${launcher} -n 2 $<TARGET_FILE:rank_tests>)
+  refleet_run(three_rank_tests ${launcher} -n 3 $<TARGET_FILE:rank_tests> --gtest_filter=Collectives.*)
 
-  refleet_test(convnet_example ${PROJECT_SOURCE_DIR}/examples/convnet.cpp
-    LINK refleet LAUNCHER ${launcher} -n 2)
-  target_precompile_headers(convnet_example REUSE_FROM library_tests)
+  refleet_test_program(convnet_example SOURCE ${PROJECT_SOURCE_DIR}/examples/convnet.cpp LINK refleet)
+  refleet_run(convnet_example ${launcher} -n 2 $<TARGET_FILE:convnet_example>)
 
-  add_executable(failing_rank launch/failing_rank.cpp)
-  set_target_properties(failing_rank PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
-  target_include_directories(failing_rank PRIVATE ${PROJECT_SOURCE_DIR}/src)
-  target_link_libraries(failing_rank PRIVATE refleet)
-  refleet_test(launch_tests launch/*_test.cpp)
+  refleet_test_program(failing_rank SOURCE comm/launch/failing_rank.cpp LINK refleet)
+  refleet_test_program(launch_tests SOURCE comm/launch/launch_test.cpp)
   add_dependencies(launch_tests failing_rank)
   list(JOIN launcher " " launcher_command)
   target_compile_definitions(launch_tests PRIVATE
     LAUNCHER="${launcher_command}" FAILING_RANK="$<TARGET_FILE:failing_rank>")
+  refleet_run(launch_tests launch_tests)
 endif()

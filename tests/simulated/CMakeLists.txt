@@ -1,11 +1,9 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-add_library(simulated_device SHARED ${sources})
+add_library(simulated_device SHARED)
+refleet_batch(simulated_device simulated ROOT ${PROJECT_SOURCE_DIR}/tests FOLDERS simulated)
 target_include_directories(simulated_device PRIVATE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(simulated_device PRIVATE refleet ${CMAKE_DL_LIBS})
 # The arithmetic is in torch's kernels, and optimising torch's templates takes long.
 target_compile_options(simulated_device PRIVATE -O0 -DNDEBUG -fvisibility-inlines-hidden)
-target_precompile_headers(simulated_device PRIVATE
-  <ATen/core/Tensor.h> <ATen/core/dispatch/Dispatcher.h> <torch/library.h>)
 # `./dev bench counts` runs on it.
 add_dependencies(refleet_programs simulated_device)
 
@@ -16,5 +14,5 @@ file(MAKE_DIRECTORY ${package})
 file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/simulated_device.py ${package}/__init__.py SYMBOLIC)
 file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/simulated_kernels.py ${package}/kernels.py SYMBOLIC)
 
-set_source_files_properties(kernels_on_host.cpp PROPERTIES COMPILE_DEFINITIONS
-  "KERNEL_COMPILER=\"${CMAKE_CXX_COMPILER}\";KERNEL_FOLDER=\"${CMAKE_CURRENT_BINARY_DIR}/kernels\"")
+target_compile_definitions(simulated_device PRIVATE
+  KERNEL_COMPILER="${CMAKE_CXX_COMPILER}" KERNEL_FOLDER="${CMAKE_CURRENT_BINARY_DIR}/kernels")

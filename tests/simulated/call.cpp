@@ -7,7 +7,7 @@
 #include <string_view>
 #include <utility>
 
-#include "runtime/op_traits.h"
+#include "interop/dispatch/op_info.h"
 #include "simulated/streams.h"
 
 namespace refleet::simulated {

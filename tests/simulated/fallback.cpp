@@ -15,17 +15,17 @@
 namespace refleet::simulated {
 namespace {
 
-using detail::Geometry;
+using detail::TensorMeta;
 
-void resize_to(const at::Tensor& out, Geometry geometry) {
-  if (out.sizes() == c10::IntArrayRef(geometry.sizes)) {
+void resize_to(const at::Tensor& out, TensorMeta meta) {
+  if (out.sizes() == c10::IntArrayRef(meta.sizes)) {
     return;
   }
-  geometry.offset = out.storage_offset();
-  if (std::cmp_greater(geometry.extent_bytes(), out.storage().nbytes())) {
-    resize_storage(out.storage(), geometry.extent_bytes());
+  meta.offset = out.storage_offset();
+  if (std::cmp_greater(meta.extent_bytes(), out.storage().nbytes())) {
+    resize_storage(out.storage(), meta.extent_bytes());
   }
-  out.unsafeGetTensorImpl()->set_sizes_and_strides(geometry.sizes, geometry.strides);
+  out.unsafeGetTensorImpl()->set_sizes_and_strides(meta.sizes, meta.strides);
 }
 
 /// `targets` has an undefined tensor for each result that the kernel writes in place.
@@ -56,7 +56,7 @@ void queue_cpu_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     }
     // CUDA's kernel, like the CPU's, takes only the shape of the pool's input.
     if (op.schema().name() == "aten::max_pool2d_with_indices_backward" && operands.size() == 1) {
-      operands.push_back(detail::make_dataless_tensor(c10::kCPU, Geometry::of(tensor)));
+      operands.push_back(detail::make_dataless_tensor(c10::kCPU, TensorMeta::of(tensor)));
       continue;
     }
     operands.push_back(on_host(tensor, is_written));
@@ -70,9 +70,9 @@ void queue_cpu_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
         targets.emplace_back();
         return call.operands.at(origin).tensor;
       }
-      const Geometry geometry = Geometry::of(model);
-      touched.push_back(detail::make_tensor(
-          detail::allocate_storage(kDevice, geometry.extent_bytes()), geometry));
+      const TensorMeta meta = TensorMeta::of(model);
+      touched.push_back(
+          detail::make_tensor(detail::allocate_storage(kDevice, meta.extent_bytes()), meta));
       targets.push_back(on_host(touched.back()));
       return touched.back();
     }));

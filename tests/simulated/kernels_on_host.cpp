@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "backend/backend.h"
-#include "backend/nvrtc.h"
-#include "runtime/op_traits.h"
+#include "backend/cuda/nvrtc.h"
+#include "interop/dispatch/op_info.h"
 #include "simulated/launch.h"
 #include "simulated/row_threads.h"
 

@@ -4,7 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include "runtime/storages.h"
+#include "interop/tensor/storages.h"
 #include "simulated/counts.h"
 #include "simulated/memory.h"
 #include "simulated/streams.h"
@@ -72,15 +72,14 @@ at::Tensor on_host(const at::Tensor& tensor, bool is_written) {
   const c10::Storage& storage = tensor.storage();
   // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast)
   void* data = is_written ? storage.mutable_data() : const_cast<void*>(storage.data());
-  const detail::Geometry geometry = detail::Geometry::of(tensor);
-  TORCH_CHECK(
-      tensor.numel() == 0 ||
-          (data != nullptr && std::cmp_less_equal(geometry.extent_bytes(), storage.nbytes())),
-      "a kernel was given a tensor that has no memory behind it");
+  const detail::TensorMeta meta = detail::TensorMeta::of(tensor);
+  TORCH_CHECK(tensor.numel() == 0 ||
+                  (data != nullptr && std::cmp_less_equal(meta.extent_bytes(), storage.nbytes())),
+              "a kernel was given a tensor that has no memory behind it");
   c10::DataPtr borrowed = c10::InefficientStdFunctionContext::makeDataPtr(
       data, [held = Memory::around(data)](void* /*data*/) {}, c10::kCPU);
   return detail::make_tensor(
-      {c10::Storage::use_byte_size_t(), storage.nbytes(), std::move(borrowed)}, geometry);
+      {c10::Storage::use_byte_size_t(), storage.nbytes(), std::move(borrowed)}, meta);
 }
 
 }  // namespace refleet::simulated

@@ -5,7 +5,7 @@
 #include <string>
 #include <unordered_map>
 
-#include "runtime/op_traits.h"
+#include "interop/dispatch/op_info.h"
 #include "simulated/launch.h"
 #include "simulated/memory.h"
 #include "simulated/streams.h"
@@ -13,7 +13,7 @@
 namespace refleet::simulated {
 namespace {
 
-using detail::Geometry;
+using detail::TensorMeta;
 
 void describe(const c10::IValue& value, const Call& call, std::string& text) {
   const auto add = [&](std::int64_t number) {
@@ -52,15 +52,15 @@ std::string signature_of(const Call& call) {
   return text;
 }
 
-Geometry from_start(const at::Tensor& tensor) {
-  Geometry geometry = Geometry::of(tensor);
-  geometry.offset = 0;
-  return geometry;
+TensorMeta from_start(const at::Tensor& tensor) {
+  TensorMeta meta = TensorMeta::of(tensor);
+  meta.offset = 0;
+  return meta;
 }
 
 at::Tensor blank_like(const at::Tensor& tensor, c10::DeviceType device) {
-  const Geometry geometry = from_start(tensor);
-  return detail::make_tensor(detail::allocate_storage(device, geometry.extent_bytes()), geometry);
+  const TensorMeta meta = from_start(tensor);
+  return detail::make_tensor(detail::allocate_storage(device, meta.extent_bytes()), meta);
 }
 
 at::Tensor meta_for(const Call::Operand& operand) {
@@ -105,11 +105,9 @@ std::shared_ptr<const Layout> try_out(const Call& call, c10::Device device,
 }
 
 bool has_large_tensor(const Layout& layout) {
-  const auto is_large = [](const Geometry& geometry) {
-    return is_only_counted(geometry.extent_bytes());
-  };
+  const auto is_large = [](const TensorMeta& meta) { return is_only_counted(meta.extent_bytes()); };
   return std::ranges::any_of(layout.operands, is_large) ||
-         std::ranges::any_of(tensors_in(layout.results), is_large, Geometry::of);
+         std::ranges::any_of(tensors_in(layout.results), is_large, TensorMeta::of);
 }
 
 std::shared_ptr<const Layout> find_layout(const Call& call) {

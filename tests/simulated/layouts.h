@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "runtime/storages.h"
+#include "interop/tensor/storages.h"
 #include "simulated/call.h"
 
 namespace refleet::simulated {
@@ -15,7 +15,7 @@ struct Layout {
   /// For each tensor in `results`: the operand that it is, or -1 if it is new.
   std::vector<int> origins;
   /// Of each operand afterwards, since a kernel resizes `out`.
-  std::vector<detail::Geometry> operands;
+  std::vector<detail::TensorMeta> operands;
 };
 
 /// The CPU kernel's, from one run on zeros for each signature; Meta kernels often choose other

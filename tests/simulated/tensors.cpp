@@ -10,7 +10,7 @@
 
 #include <array>
 
-#include "runtime/storages.h"
+#include "interop/tensor/storages.h"
 #include "simulated/allocator.h"
 #include "simulated/kernels.h"
 #include "simulated/launch.h"

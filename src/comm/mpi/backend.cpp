@@ -1,6 +1,5 @@
 #include "comm/mpi/backend.h"
 
-#include <format>
 #include <future>
 #include <span>
 #include <stdexcept>
@@ -8,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/format.h"
 #include "comm/mpi/communicator.h"
 
 namespace refleet::detail {
@@ -80,7 +80,7 @@ class MpiBackend final : public c10d::Backend {
           .submit([&part, color, whole = communicator_] { part = whole->split(color); })
           .get();
     } catch (const std::runtime_error& error) {
-      throw std::runtime_error(std::format(
+      throw std::runtime_error(format(
           "split failed on rank {} of {}: a rank has died or is stuck. The backend (mpi) said: {}",
           getRank(), getSize(), error.what()));
     }

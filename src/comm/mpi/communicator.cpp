@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <chrono>
-#include <format>
 #include <stdexcept>
 #include <thread>
 
+#include "base/format.h"
 #include "comm/mpi/rank_sum.h"
 
 namespace refleet::detail {
@@ -52,7 +52,7 @@ void check_mpi(int status, const char* call) {
     std::array<char, MPI_MAX_ERROR_STRING> text{};
     int length = 0;
     MPI_Error_string(status, text.data(), &length);
-    throw std::runtime_error(std::format("{} failed: {}", call, text.data()));
+    throw std::runtime_error(format("{} failed: {}", call, text.data()));
   }
 }
 
@@ -178,7 +178,7 @@ void Communicator::complete(int status, const char* call, std::size_t bytes) {
   while (!poll(request_, call)) {
     const Seconds waited = Clock::now() - start;
     if (waited > timeout_) {
-      throw std::runtime_error(std::format("{} timed out after {:g} s", call, timeout_.count()));
+      throw std::runtime_error(format("{} timed out after {:g} s", call, timeout_.count()));
     }
     if (worker_->is_stopped()) {
       throw std::runtime_error("this process is exiting");

@@ -3,8 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
-#include <format>
 #include <stdexcept>
+
+#include "base/format.h"
 
 namespace refleet::detail {
 namespace {
@@ -50,8 +51,7 @@ void sum_in_order(c10::ScalarType dtype, std::span<const std::byte* const> terms
     case c10::kLong:
       return add<std::uint64_t>(terms, bytes, sum);
     default:
-      throw std::invalid_argument(
-          std::format("cannot sum tensors of type {}", c10::toString(dtype)));
+      throw std::invalid_argument(format("cannot sum tensors of type {}", c10::toString(dtype)));
   }
 }
 

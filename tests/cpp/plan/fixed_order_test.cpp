@@ -40,16 +40,17 @@ Trace chain(const std::vector<Bytes>& sizes, const std::vector<double>& costs, B
 }
 
 TEST(FixedOrder, SimulatesWhatEachFateCosts) {
-  using enum Fate;
+  using enum EvictionChoice;
   const Trace trace = chain({10, 20, 40}, {1, 2, 4}, 100);
-  const auto outcome = [&](std::vector<Fate> fates) {
-    const DropPlan plan = simulate_drops(trace, std::move(fates));
+  const auto outcome = [&](std::vector<EvictionChoice> fates) {
+    const EvictionPlan plan = simulate_drops(trace, std::move(fates));
     return std::pair(plan.peak, plan.cost);
   };
   EXPECT_EQ(outcome({kKeep, kKeep, kKeep}), std::pair(Bytes{170}, 0.0));
-  EXPECT_EQ(outcome({kKeep, kDropOnce, kKeep}), std::pair(Bytes{150}, 2.0));
-  EXPECT_EQ(outcome({kDropOnce, kDropOnce, kDropOnce}), std::pair(Bytes{100}, 7.0));
-  EXPECT_EQ(outcome({kDropAlways, kDropAlways, kDropAlways}), std::pair(Bytes{100}, 7.0 + 3 + 1));
+  EXPECT_EQ(outcome({kKeep, kEvictOnce, kKeep}), std::pair(Bytes{150}, 2.0));
+  EXPECT_EQ(outcome({kEvictOnce, kEvictOnce, kEvictOnce}), std::pair(Bytes{100}, 7.0));
+  EXPECT_EQ(outcome({kEvictAlways, kEvictAlways, kEvictAlways}),
+            std::pair(Bytes{100}, 7.0 + 3 + 1));
 }
 
 TEST(FixedOrder, ComesNearTheBestOfAllChoices) {
@@ -67,14 +68,14 @@ TEST(FixedOrder, ComesNearTheBestOfAllChoices) {
     const Bytes budget = trace.events[2 * kValues - 1].peak * (55 + round * 2) / 100;
     double best = std::numeric_limits<double>::infinity();
     for (int choice = 0; choice < kChoices; ++choice) {
-      std::vector<Fate> fates;
+      std::vector<EvictionChoice> fates;
       for (int rest = choice; std::ssize(fates) < kValues; rest /= 3) {
-        fates.push_back(static_cast<Fate>(rest % 3));
+        fates.push_back(static_cast<EvictionChoice>(rest % 3));
       }
-      const DropPlan plan = simulate_drops(trace, fates);
+      const EvictionPlan plan = simulate_drops(trace, fates);
       best = plan.peak <= budget ? std::min(best, plan.cost) : best;
     }
-    const DropPlan found = choose_drops(trace, budget, 1'000'000);
+    const EvictionPlan found = choose_drops(trace, budget, 1'000'000);
     EXPECT_LE(found.peak, budget);
     EXPECT_LE(found.cost, 1.2 * best) << round;
   }

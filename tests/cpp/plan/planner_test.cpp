@@ -40,7 +40,7 @@ Graph random_graph() {
     if (id > 0 && below(5) == 0) {
       node.after.push_back(below(id));
     }
-    node.once = below(8) == 0;
+    node.has_side_effect = below(8) == 0;
     graph.nodes.push_back(node);
   }
   return graph;
@@ -73,11 +73,11 @@ TEST(Planner, TimelineAgreesWithTheValidatorAfterEveryEdit) {
     Moves moves(graph, topology, timeline, random);
     for (int edit = 0; edit < 1000; ++edit) {
       const bool valid = moves.propose(timeline.profile().peak() / 2) && timeline.settle();
-      const int fate = valid ? random.below(3) : 0;
-      if (fate > 0) {
+      const int choice = valid ? random.below(3) : 0;
+      if (choice > 0) {
         timeline.update_profile();
       }
-      if (fate == 2) {
+      if (choice == 2) {
         timeline.commit();
       } else {
         timeline.roll_back();

@@ -51,7 +51,7 @@ TEST(Validator, OverwritesOnlyADyingInput) {
 
 TEST(Validator, RejectsEachBrokenRule) {
   Graph graph = diamond();
-  graph.nodes[0].once = true;
+  graph.nodes[0].has_side_effect = true;
   graph.nodes.push_back({.after = {2}});
   const auto rejects = [&](const Schedule& schedule, const char* reason) {
     EXPECT_THAT([&] { validate(graph, schedule); },

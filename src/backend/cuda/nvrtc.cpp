@@ -1,0 +1,165 @@
+#include "backend/cuda/nvrtc.h"
+
+#include <ATen/detail/CUDAHooksInterface.h>
+#include <c10/core/Allocator.h>
+#include <c10/util/ScopeExit.h>
+#include <c10/util/hash.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <filesystem>
+#include <system_error>
+#include <vector>
+
+#include "backend/cuda/shared_library.h"
+#include "base/format.h"
+#include "base/whole_file.h"
+
+namespace refleet::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::uint64_t kMostImageBytes = 64 << 20;
+
+/// Another release's `exp` or `erf` may differ from ATen's in the last bit, so torch's own folders
+/// come first.
+void* open_nvrtc() {
+  Dl_info c10{};
+  dladdr(reinterpret_cast<void*>(&c10::GetAllocator), &c10);
+  const fs::path torch = fs::path(c10.dli_fname).parent_path();
+  const at::CUDAHooksInterface& hooks = at::detail::getCUDAHooks();
+  const int major = hooks.hasCUDART() ? static_cast<int>(hooks.versionCUDART() / 1000) : 13;
+  const std::string name = format("libnvrtc.so.{}", major);
+  for (const fs::path& folder : {torch / format("../../nvidia/cu{}/lib", major),
+                                 torch / "../../nvidia/cuda_nvrtc/lib", torch, fs::path()}) {
+    if (void* library = dlopen((folder / name).c_str(), RTLD_NOW)) {
+      return library;
+    }
+  }
+  throw KernelError(name + " is neither beside torch nor on the library path. Install NVRTC for " +
+                    "torch's release of CUDA");
+}
+
+class Nvrtc {
+ public:
+  static const Nvrtc& instance() {
+    static const Nvrtc nvrtc;
+    return nvrtc;
+  }
+
+  [[nodiscard]] std::array<std::string, 4> flags(int architecture) const {
+    int count = 0;
+    count_architectures_(&count);
+    std::vector<int> known(count);
+    list_architectures_(known.data());
+    std::erase_if(known, [&](int other) { return other > architecture; });
+    if (known.empty()) {
+      throw KernelError(format("NVRTC {} does not support sm_{}", version(), architecture));
+    }
+    const int newest = std::ranges::max(known);
+    return {format("--gpu-architecture={}_{}", newest == architecture ? "sm" : "compute", newest),
+            "--std=c++17", "--ptxas-options=-v", "--disable-warnings"};
+  }
+
+  [[nodiscard]] std::string version() const {
+    int major = 0;
+    int minor = 0;
+    version_(&major, &minor);
+    return format("{}.{}", major, minor);
+  }
+
+  [[nodiscard]] NvrtcOutput compile(const std::string& source, int architecture) const {
+    const auto options = flags(architecture);
+    std::vector<const char*> pointers(options.size());
+    std::ranges::transform(options, pointers.begin(), &std::string::c_str);
+    void* program = nullptr;
+    create_(&program, source.c_str(), "fused.cu", 0, nullptr, nullptr);
+    const auto destroy = c10::make_scope_exit([&] { std::ignore = destroy_.status_of(&program); });
+    const auto fetch = [&](const Getter& getter) {
+      std::size_t size = 0;
+      getter.size(program, &size);
+      std::string bytes(size, '\0');
+      if (size > 0) {
+        getter.bytes(program, bytes.data());
+      }
+      return bytes;
+    };
+    if (compile_.status_of(program, static_cast<int>(pointers.size()), pointers.data()) != 0) {
+      throw KernelError("NVRTC could not compile a kernel: " + fetch(log_));
+    }
+    NvrtcOutput output{.image = fetch(cubin_), .ptx = fetch(ptx_), .log = fetch(log_)};
+    output.image = output.image.empty() ? output.ptx : output.image;
+    return output;
+  }
+
+ private:
+  struct Getter {
+    LibraryFunction<void*, std::size_t*> size;
+    LibraryFunction<void*, char*> bytes;
+  };
+
+  Getter getter(const char* size, const char* bytes) const {
+    return {.size = {library_, size}, .bytes = {library_, bytes}};
+  }
+
+  void* library_ = open_nvrtc();
+  LibraryFunction<int*, int*> version_{library_, "nvrtcVersion"};
+  LibraryFunction<int*> count_architectures_{library_, "nvrtcGetNumSupportedArchs"};
+  LibraryFunction<int*> list_architectures_{library_, "nvrtcGetSupportedArchs"};
+  LibraryFunction<void**, const char*, const char*, int, const char* const*, const char* const*>
+      create_{library_, "nvrtcCreateProgram"};
+  LibraryFunction<void*, int, const char* const*> compile_{library_, "nvrtcCompileProgram"};
+  LibraryFunction<void**> destroy_{library_, "nvrtcDestroyProgram"};
+  Getter log_ = getter("nvrtcGetProgramLogSize", "nvrtcGetProgramLog");
+  Getter cubin_ = getter("nvrtcGetCUBINSize", "nvrtcGetCUBIN");
+  Getter ptx_ = getter("nvrtcGetPTXSize", "nvrtcGetPTX");
+};
+
+/// Empty if the environment names none.
+fs::path cache_folder() {
+  for (const auto& [variable, below] : {std::pair{"REFLEET_CACHE", "kernels"},
+                                        {"XDG_CACHE_HOME", "refleet/kernels"},
+                                        {"HOME", ".cache/refleet/kernels"}}) {
+    if (const char* folder = std::getenv(variable); folder != nullptr && *folder != '\0') {
+      return fs::path(folder) / below;
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
+NvrtcOutput compile_with_nvrtc(const std::string& source, int architecture) {
+  return Nvrtc::instance().compile(source, architecture);
+}
+
+std::string cached_image(const std::string& source, int architecture) {
+  const Nvrtc& nvrtc = Nvrtc::instance();
+  const fs::path folder = cache_folder();
+  const fs::path file =
+      folder /
+      c10::sha1(nvrtc.version() + c10::Join(" ", nvrtc.flags(architecture)) + source).str();
+  // A file is its image's hash and then the image, since the driver would trust a damaged one.
+  const auto hash_of = [](const std::string& image) { return c10::sha1(image).str(); };
+  try {
+    const std::string stored = read_whole_file(file, kMostImageBytes);
+    const std::size_t end = stored.find('\n');
+    if (std::string image = stored.substr(end + 1); stored.substr(0, end) == hash_of(image)) {
+      return image;
+    }
+  } catch (const std::invalid_argument&) {  // NOLINT(bugprone-empty-catch): it is not there yet
+  }
+  std::string image = nvrtc.compile(source, architecture).image;
+  try {
+    fs::create_directories(folder);
+    replace_whole_file(file, hash_of(image) + '\n' + image);
+  } catch (const std::system_error& error) {
+    TORCH_WARN_ONCE("refleet cannot keep its kernels, so each process compiles them again: ",
+                    error.what(), ". Set REFLEET_CACHE to a folder that can be written.");
+  }
+  return image;
+}
+
+}  // namespace refleet::detail

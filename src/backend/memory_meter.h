@@ -1,0 +1,70 @@
+// Tensor bytes, counted at the allocator.
+#pragma once
+
+#include <c10/core/Device.h>
+#include <c10/util/FunctionRef.h>
+
+#include <cstdint>
+#include <limits>
+#include <memory>
+
+namespace refleet::detail {
+
+inline constexpr std::int64_t kUnlimitedBytes = std::numeric_limits<std::int64_t>::max();
+
+/// Has a say in where the blocks that a meter's own thread allocates on the host go.
+class BlockPool {
+ public:
+  struct Lease {
+    /// If null, the block is allocated as usual.
+    void* data = nullptr;
+    std::int64_t number = -1;
+  };
+
+  virtual ~BlockPool() = default;
+  virtual Lease lease(std::int64_t bytes) = 0;
+  /// From any thread, also after the meter is gone.
+  virtual void release(const Lease& lease) = 0;
+};
+
+/// Gets a chance to free memory before each block that a meter will count.
+class Reclaimer {
+ public:
+  virtual ~Reclaimer() = default;
+  /// From any thread. It must call `allocate` once.
+  virtual void before_allocation(std::int64_t bytes, c10::function_ref<void()> allocate) = 0;
+};
+
+/// Counts what has been allocated on a device since the meter was made, less what of that is freed.
+/// On the CPU it counts this thread and its kernels' workers; on a device, every thread. Meters may
+/// nest.
+class MemoryMeter {
+ public:
+  /// Memory that the C library or a device's allocator holds free goes back to the system when it
+  /// would take the process well past `resident_bytes`, or past the meter's peak if that is higher.
+  static std::unique_ptr<MemoryMeter> start(c10::Device device, std::int64_t resident_bytes,
+                                            std::shared_ptr<BlockPool> pool = nullptr);
+
+  virtual ~MemoryMeter() = default;
+  [[nodiscard]] virtual std::int64_t live() const = 0;
+  [[nodiscard]] virtual std::int64_t peak() const = 0;
+  /// The peak since this was last called, with room for what depends on threads' timing.
+  virtual std::int64_t take_recent_peak() = 0;
+  /// Call after each op. A device's meter takes all that is allocated between two looks to be live
+  /// at once.
+  virtual void look() {}
+
+  /// These three do nothing on a device. Call the first before any allocation.
+  virtual void announce_to(const std::shared_ptr<Reclaimer>& /*reclaimer*/) {}
+  /// While paused it counts only what is freed. It may resume on another thread.
+  virtual void pause() {}
+  virtual void resume() {}
+};
+
+/// What the device, or this process's share of the machine, has free.
+std::int64_t available_memory(c10::Device device);
+
+/// Tells the share of a device that its allocator may use, which only Python can ask torch for.
+void set_memory_fraction_source(double (*source)(c10::Device));
+
+}  // namespace refleet::detail

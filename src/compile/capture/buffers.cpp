@@ -1,0 +1,229 @@
+#include "compile/capture/buffers.h"
+
+#include <algorithm>
+#include <cstring>
+#include <span>
+#include <string>
+#include <utility>
+
+#include "base/format.h"
+#include "base/refusal.h"
+#include "interop/dispatch/op_mode.h"
+#include "interop/tensor/fake_storage.h"
+
+namespace refleet::detail {
+namespace {
+
+/// Host code builds small constants by filling fresh memory, as torch::tensor does.
+constexpr std::size_t kLargestHostFilledBytes = 64 << 10;
+/// Fills such memory at first. Even a single byte of real data is unlikely to look like it.
+constexpr unsigned char kBlankByte = 0xA5;
+
+c10::Storage snapshot(const c10::Storage& storage) {
+  const KernelScope kernels;
+  return clone_storage(storage);
+}
+
+/// It looks past the seal, as does a pointer that host code has kept.
+bool has_changed(const c10::Storage& storage, const c10::Storage& earlier) {
+  const void* bytes = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get();
+  return bytes != nullptr && storage.nbytes() == earlier.nbytes() &&
+         std::memcmp(bytes, earlier.data(), storage.nbytes()) != 0;
+}
+
+}  // namespace
+
+// NOLINTNEXTLINE(bugprone-exception-escape): a copy between two live storages
+Buffers::~Buffers() {
+  const KernelScope kernels;
+  for (const Buffer& buffer : buffers_) {
+    set_sealed(buffer, false);
+    if (const auto storage = buffer.storages.back().lock();
+        storage && buffer.kind == Buffer::Kind::kMade) {
+      materialize_fake_storage(*storage);
+    }
+    if (buffer.backup && buffer.held && buffer.may_differ) {
+      copy_into(buffer.held, buffer.backup);
+    }
+  }
+}
+
+ValueId Buffers::add_value(const at::Tensor& tensor, Value::Origin origin) {
+  program_.values.push_back(
+      {.origin = origin,
+       .bytes = static_cast<std::int64_t>(tensor.storage().nbytes()),
+       .device = tensor.device(),
+       .type_name = TensorMeta::of(tensor).type_name(),
+       .producer = origin == Value::Origin::kOp ? static_cast<OpId>(program_.ops.size()) : kNone,
+       .constant = {}});
+  return static_cast<ValueId>(program_.values.size()) - 1;
+}
+
+Buffer& Buffers::add(const at::Tensor& tensor, Buffer::Kind kind, Value::Origin origin) {
+  Buffer& buffer = buffers_.emplace_back();
+  buffer.kind = kind;
+  buffer.id = static_cast<int>(buffers_.size()) - 1;
+  buffer.first = buffer.current = add_value(tensor, origin);
+  buffer.storages.push_back(tensor.storage().getWeakStorageImpl());
+  if (buffer.outlives_step()) {
+    buffer.held = tensor.storage();
+  }
+  by_storage_[tensor.storage().unsafeGetStorageImpl()] = &buffer;
+  return buffer;
+}
+
+Buffer* Buffers::find(const at::Tensor& tensor) {
+  const auto entry = by_storage_.find(tensor.storage().unsafeGetStorageImpl());
+  return entry == by_storage_.end() ? nullptr : entry->second;
+}
+
+Buffer& Buffers::add_input(const at::Tensor& tensor, bool sealed) {
+  Buffer* buffer = find(tensor);
+  if (buffer == nullptr) {
+    buffer = &add(tensor, Buffer::Kind::kInput, Value::Origin::kInput);
+  }
+  buffer->sealed = buffer->sealed || sealed;
+  set_sealed(*buffer, true);
+  return *buffer;
+}
+
+Buffer& Buffers::add_constant(const at::Tensor& tensor) {
+  Buffer& buffer = add(tensor, Buffer::Kind::kConstant, Value::Origin::kConstant);
+  program_.values[buffer.first].constant = snapshot(tensor.storage());
+  return buffer;
+}
+
+Buffer& Buffers::add_made(const at::Tensor& tensor, bool blank) {
+  Buffer& buffer = add(tensor, Buffer::Kind::kMade, Value::Origin::kOp);
+  const c10::Storage& storage = tensor.storage();
+  buffer.blank = blank && tensor.is_cpu() && storage.nbytes() > 0 &&
+                 storage.nbytes() <= kLargestHostFilledBytes;
+  buffer.sealed = !buffer.blank;
+  if (buffer.blank) {
+    std::memset(storage.mutable_data(), kBlankByte, storage.nbytes());
+  }
+  return buffer;
+}
+
+Buffer& Buffers::resolve(const at::Tensor& tensor) {
+  if (Buffer* known = find(tensor)) {
+    return *known;
+  }
+  Buffer& buffer = add(tensor, Buffer::Kind::kFound, Value::Origin::kInput);
+  buffer.found_as = CapturedTensor::of(tensor);
+  // Borrowed memory may be gone by the time we know that it is a constant.
+  if (!tensor.storage().resizable()) {
+    back_up(buffer);
+  }
+  return buffer;
+}
+
+void Buffers::absorb_host_writes(Buffer& buffer, const at::Tensor& tensor) {
+  const c10::Storage& storage = tensor.storage();
+  if (!buffer.blank) {
+    const c10::Storage earlier = program_.values[buffer.current].constant;
+    if (earlier && tensor.is_cpu() && !is_stand_in(buffer, tensor) &&
+        has_changed(storage, earlier)) {
+      set_sealed(buffer, false);
+      buffer.current = add_value(tensor, Value::Origin::kConstant);
+      program_.values[buffer.current].constant = snapshot(storage);
+      set_sealed(buffer, true);
+    }
+    return;
+  }
+  const std::span bytes(static_cast<const unsigned char*>(storage.data()), storage.nbytes());
+  if (std::ranges::any_of(bytes, [](unsigned char byte) { return byte != kBlankByte; })) {
+    buffer.current = add_value(tensor, Value::Origin::kConstant);
+    program_.values[buffer.current].constant = snapshot(storage);
+    buffer.blank = false;
+    buffer.sealed = true;
+  }
+}
+
+void Buffers::back_up(Buffer& buffer) {
+  if (buffer.outlives_step() && !buffer.backup) {
+    buffer.backup = snapshot(buffer.held);
+  }
+}
+
+Write Buffers::record_write(Buffer& buffer, const at::Tensor& tensor) {
+  const Write write{.before = buffer.current, .after = add_value(tensor, Value::Origin::kOp)};
+  buffer.current = write.after;
+  buffer.blank = false;
+  // What an op has written may depend on the batch, wherever it lies.
+  buffer.sealed = true;
+  const Value& before = program_.values[write.before];
+  Value& after = program_.values[write.after];
+  if (before.bytes == after.bytes) {
+    after.type_name = before.type_name;
+  } else if (buffer.outlives_step()) {
+    throw Refusal(format("it resizes a tensor ({}) that outlives the step", before.type_name),
+                  "Give the tensor its final size before compiling");
+  }
+  return write;
+}
+
+c10::Storage Buffers::storage_or_stand_in(Buffer& buffer, Filling filling) {
+  if (auto storage = buffer.storages.back().lock()) {
+    return {std::move(storage)};
+  }
+  const KernelScope kernels;
+  const Value& value = program_.values[buffer.current];
+  c10::Storage placeholder = filling == Filling::kHollow
+                                 ? make_fake_storage(value.device, value.bytes)
+                                 : allocate_storage(value.device, value.bytes);
+  if (filling == Filling::kZeros) {
+    as_bytes(placeholder).zero_();
+  }
+  buffer.storages.push_back(placeholder.getWeakStorageImpl());
+  by_storage_[placeholder.unsafeGetStorageImpl()] = &buffer;
+  set_sealed(buffer, true);
+  return placeholder;
+}
+
+bool Buffers::is_stand_in(const Buffer& buffer, const at::Tensor& tensor) {
+  return buffer.storages.front()._unsafe_get_target() != tensor.storage().unsafeGetStorageImpl();
+}
+
+bool Buffers::is_alive(const Buffer& buffer) {
+  return !buffer.storages.back().expired();
+}
+
+void Buffers::set_sealed(const Buffer& buffer, bool sealed) {
+  static const std::string message =
+      format("{}, so only PyTorch ops may use its memory until the capture ends", kSealMark);
+  const auto storage = buffer.storages.back().lock();
+  if (!buffer.sealed || !storage) {
+    return;
+  }
+  if (sealed) {
+    forbid_data_access(*storage, message);
+  } else {
+    allow_data_access(*storage);
+  }
+}
+
+void Buffers::sort_out_found() {
+  for (Buffer& buffer : buffers_) {
+    if (!buffer.found_as) {
+      continue;
+    }
+    if (buffer.held.use_count() > 1) {
+      CapturedTensor& captured = program_.captured.emplace_back(*buffer.found_as);
+      if (captured.tensor && captured.tensor->expired()) {
+        captured.tensor.reset();
+      }
+      program_.inputs.push_back({.value = buffer.first,
+                                 .final_value = buffer.current,
+                                 .bumps_version = buffer.current != buffer.first});
+    } else {
+      set_sealed(buffer, false);
+      Value& value = program_.values[buffer.first];
+      value.origin = Value::Origin::kConstant;
+      value.constant = buffer.backup ? buffer.backup : buffer.held;
+      buffer.held = {};
+    }
+  }
+}
+
+}  // namespace refleet::detail

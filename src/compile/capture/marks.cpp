@@ -1,0 +1,31 @@
+#include "compile/capture/marks.h"
+
+#include <ATen/SequenceNumber.h>
+#include <torch/csrc/autograd/function.h>
+
+#include <utility>
+
+#include "base/scope_names.h"
+
+namespace refleet::detail {
+
+void Marks::end_scope(std::string name) {
+  program_.scope_ends.push_back(
+      {.name = std::move(name), .ops_before = static_cast<OpId>(program_.ops.size())});
+}
+
+void Marks::stamp(Op& op) {
+  if (op.module.empty() && !scope_names().empty()) {
+    op.module = scope_names().back();
+  }
+  if (!op.in_backward) {
+    modules_.try_emplace(at::sequence_number::peek(), op.module);
+  } else if (const auto node = torch::autograd::get_current_node(); node && op.module.empty()) {
+    const auto forward = modules_.upper_bound(node->sequence_nr());
+    op.module = forward == modules_.end() ? "" : forward->second;
+  }
+  op.recompute_id = op.in_backward ? kNone : region_;
+  op.excluded_from_recompute = exclusion_depth_ > 0;
+}
+
+}  // namespace refleet::detail

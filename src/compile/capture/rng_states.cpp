@@ -1,0 +1,72 @@
+#include "compile/capture/rng_states.h"
+
+#include <algorithm>
+
+#include "base/refusal.h"
+#include "interop/tensor/generators.h"
+
+namespace refleet::detail {
+
+RngStates::~RngStates() {
+  for (const Watched& entry : watched_) {
+    assign_state(entry.generator, entry.original);
+  }
+}
+
+void RngStates::watch(const at::Generator& generator) {
+  watched(generator);
+}
+
+RngStates::Watched& RngStates::watched(const at::Generator& generator) {
+  const auto known = std::ranges::find(watched_, generator, &Watched::generator);
+  if (known != watched_.end()) {
+    return *known;
+  }
+  watched_.push_back({.generator = generator,
+                      .original = copy_of(generator),
+                      .use = kNone,
+                      .states = {{state_bytes(generator), kNone}}});
+  return watched_.back();
+}
+
+int RngStates::current_state(const Watched& entry) {
+  const auto state = entry.states.find(state_bytes(entry.generator));
+  if (state == entry.states.end()) {
+    throw Refusal(
+        "a random generator was seeded or set during the step, or drawn from by something other "
+        "than the step's ops, and a program cannot repeat that",
+        "Call manual_seed and set_state outside the step, let no other thread draw meanwhile");
+  }
+  return state->second;
+}
+
+RngUse RngStates::before_op(const at::Generator& generator) {
+  Watched& entry = watched(generator);
+  if (entry.use == kNone) {
+    const int initial = program_.generator_states++;
+    entry.use = static_cast<int>(program_.generators.size());
+    entry.states.begin()->second = initial;
+    program_.generators.push_back({.generator = generator, .initial_state = initial});
+  }
+  return {.generator = entry.use, .state_before = current_state(entry)};
+}
+
+void RngStates::after_op(const at::Generator& generator, RngUse& draw) {
+  // Even an op that drew nothing gets a state of its own, as it may draw on other data.
+  draw.state_after = program_.generator_states++;
+  const auto [state, is_new] = watched(generator).states.try_emplace(state_bytes(generator), kNone);
+  if (is_new || state->second == draw.state_before) {
+    state->second = draw.state_after;
+  }
+}
+
+void RngStates::finish() {
+  for (const Watched& entry : watched_) {
+    const int state = current_state(entry);
+    if (entry.use != kNone) {
+      program_.generators[entry.use].final_state = state;
+    }
+  }
+}
+
+}  // namespace refleet::detail

@@ -1,0 +1,202 @@
+#include "compile/cost/op_profiler.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+#include <utility>
+
+#include "backend/backend.h"
+#include "backend/cuda/device_meter.h"
+#include "backend/memory_meter.h"
+#include "interop/dispatch/op_info.h"
+#include "ir/comparison.h"
+
+namespace refleet::detail {
+namespace {
+
+/// A first run loads the kernel and faults its memory in, which matters less to a long one.
+constexpr int kMostRuns = 3;
+constexpr double kEnoughSeconds = 5e-3;
+/// An op's few tensors must fit beside each other.
+constexpr std::int64_t kBytesPerSlabByte = 8;
+constexpr std::int64_t kSmallestSlabBytes = 16 << 20;
+constexpr unsigned kAsksBeforeRetiming = 4;
+
+/// Ones suit a divisor, and zeros an index.
+at::Tensor filled(const Op& op, const Operand& operand) {
+  TensorMeta meta = operand.ref.meta;
+  meta.offset = 0;
+  const c10::Storage storage = allocate_storage(operand.device, meta.extent_bytes());
+  const auto numel = static_cast<std::int64_t>(storage.nbytes() / c10::elementSize(meta.dtype));
+  const bool is_index = op.handle->schema().arguments()[operand.argument].name() == "target";
+  make_tensor(storage, {.dtype = meta.dtype, .sizes = {numel}, .strides = {1}})
+      .fill_(is_index ? 0 : 1);
+  return make_tensor(storage, meta);
+}
+
+std::int64_t bytes_of(const Op& op) {
+  std::int64_t bytes = 0;
+  for (const Operand& operand : op.operands) {
+    bytes += operand.ref.meta.extent_bytes();
+  }
+  for (const TensorRef& result : op.results) {
+    bytes += result.meta.extent_bytes();
+  }
+  return bytes;
+}
+
+bool writes_first(const Op& op) {
+  return op.handle->schema().is_mutable();
+}
+
+}  // namespace
+
+OpProfiler::OpProfiler(const Program& program, std::span<const at::Tensor> inputs,
+                       std::int64_t resident_bytes, std::int64_t most_bytes, bool is_careful)
+    : device_(program.device),
+      resident_bytes_(resident_bytes),
+      most_bytes_(most_bytes),
+      is_careful_(is_careful) {
+  for (std::size_t index = 0; index < inputs.size(); ++index) {
+    if (inputs[index].storage().data() != nullptr) {
+      inputs_[program.inputs[index].value] = inputs[index].storage();
+    }
+  }
+}
+
+OpProfile OpProfiler::profile(const Op& op) {
+  Op call = op;
+  std::string key = op.name;
+  for (Operand& operand : call.operands) {
+    operand.ref.value = operand.ref.meta.offset = 0;
+    key += operand.ref.meta.type_name();
+  }
+  const auto [first, last] = known_.equal_range(key);
+  auto found = std::find_if(first, last,
+                            [&](const auto& entry) { return same_call(entry.second.call, call); });
+  if (found == last) {
+    // A device's first run also leaves workspaces behind.
+    const OpProfile fresh = run(op, /*needs_warming=*/is_careful_ || !device_.is_cpu());
+    found = known_.emplace(key, Known{.call = std::move(call), .profile = fresh});
+  }
+  Known& known = found->second;
+  ++known.asked;
+  // One unlucky timing would count once for each of the call's tiles and layers.
+  if (known.asked >= kAsksBeforeRetiming && std::has_single_bit(known.asked) && is_careful_ &&
+      device_.is_cpu()) {
+    known.profile.seconds =
+        std::min(known.profile.seconds, run(op, /*needs_warming=*/false).seconds);
+  }
+  return known.profile;
+}
+
+OpProfile OpProfiler::profile(const OpSample& sample) {
+  // A slab has strides of its own, through which an input's storage must not be read.
+  const auto inputs = std::exchange(inputs_, {});
+  const auto restore = c10::make_scope_exit([&] { inputs_ = inputs; });
+  OpProfile whole = profile(sample.op);
+  whole.seconds *= sample.scale;
+  for (std::size_t index = 0; index < whole.results.size(); ++index) {
+    if (OpProfile::Result& result = whole.results[index]; result.bytes > 0) {
+      result.meta = sample.whole_result(index, result.meta);
+      result.bytes = result.meta.extent_bytes();
+    }
+  }
+  return whole;
+}
+
+OpProfile OpProfiler::run(const Op& op, bool needs_warming) {
+  const KernelScope kernels;
+  if (!device_.is_cpu()) {
+    release_cached_segments_for(device_, bytes_of(op), resident_bytes_);
+  }
+  const auto meter = MemoryMeter::start(device_, resident_bytes_);
+  torch::jit::Stack arguments = copy_arguments(op.arguments, op.operands);
+  for (const Operand& operand : op.operands) {
+    const auto input = inputs_.find(operand.ref.value);
+    const bool is_written = writes_argument(*op.handle, op.arguments, operand.argument);
+    set_operand(arguments, operand,
+                operand.ref.value == kNone ? make_dataless_tensor(operand.device, operand.ref.meta)
+                : input == inputs_.end() || is_written
+                    ? filled(op, operand)
+                    : make_tensor(input->second, operand.ref.meta));
+  }
+  OpProfile profile{.seconds = std::numeric_limits<double>::infinity()};
+  const int fewest_runs = needs_warming ? 2 : 1;
+  for (int run = 0;
+       run < fewest_runs || (run < kMostRuns && run * profile.seconds < kEnoughSeconds); ++run) {
+    torch::jit::Stack stack = arguments;
+    meter->take_recent_peak();
+    profile.seconds =
+        std::min(profile.seconds, Backend::time(device_, [&] { op.mode.call(*op.handle, stack); }));
+    profile.temporary_bytes = meter->take_recent_peak() - meter->live();
+    profile.results.clear();
+    for_each_tensor(stack, [&](const at::Tensor& tensor, int /*position*/, int /*element*/) {
+      OpProfile::Result& result = profile.results.emplace_back();
+      if (tensor.defined()) {
+        result = {.bytes = static_cast<std::int64_t>(tensor.storage().nbytes()),
+                  .meta = TensorMeta::of(tensor),
+                  .device = tensor.device()};
+      }
+    });
+  }
+  if (is_careful_ && device_.is_cpu()) {
+    arguments.clear();
+    profile.seconds = calibration_.at_first_speed(profile.seconds);
+  }
+  return profile;
+}
+
+void OpProfiler::measure(Op& op) {
+  // A generated kernel has no temporaries, and a plan may fit it by writing over an operand.
+  const bool is_over_budget = op.name == "refleet::fused" && !device_.is_cpu() &&
+                              bytes_of(op) > std::max(resident_bytes_, kSmallestSlabBytes) &&
+                              resident_bytes_ > 0;
+  if (bytes_of(op) > most_bytes_ || is_over_budget) {
+    return;
+  }
+  const OpProfile found = profile(op);
+  op.seconds = found.seconds;
+  op.temporary_bytes = found.temporary_bytes;
+  op.is_estimated = false;
+}
+
+TensorRef OpProfiler::complete(Program& program, Op& op) {
+  op.results.clear();
+  op.made.clear();
+  op.writes.clear();
+  const std::int64_t most_bytes =
+      device_.is_cpu() ? kUnlimitedBytes
+                       : std::max(resident_bytes_ / kBytesPerSlabByte, kSmallestSlabBytes);
+  const std::optional<OpSample> sample = OpSample::of(op, most_bytes);
+  if (sample) {
+    op.seconds = profile(*sample).seconds;
+    op.is_estimated = true;
+  } else if (!writes_first(op) || bytes_of(op) <= most_bytes) {
+    measure(op);
+  }
+  const auto add = [&](const Value& value, const TensorMeta& meta) {
+    op.made.push_back(static_cast<ValueId>(program.values.size()));
+    op.results.push_back({.value = op.made.back(), .meta = meta});
+    program.values.push_back(value);
+  };
+  if (writes_first(op)) {
+    const TensorRef& written = op.operands[0].ref;
+    add(Value(program.values[written.value]), written.meta);
+    op.writes.push_back({.before = written.value, .after = op.made[0]});
+    return op.results[0];
+  }
+  const OpProfile found = sample ? profile(*sample) : profile(op);
+  for (const auto& [bytes, meta, device] : found.results) {
+    if (bytes == 0) {
+      op.results.emplace_back();
+    } else {
+      add({.bytes = bytes, .device = device, .type_name = meta.type_name()}, meta);
+    }
+  }
+  return op.results[0];
+}
+
+}  // namespace refleet::detail

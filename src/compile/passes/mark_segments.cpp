@@ -1,0 +1,185 @@
+#include "compile/passes/mark_segments.h"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+#include <span>
+#include <stdexcept>
+#include <string_view>
+
+#include "base/format.h"
+#include "interop/nearest_name.h"
+
+namespace refleet::detail {
+namespace {
+
+using Segment = std::vector<OpId>;
+
+/// Without the namespace, the overload, and underscores at either end: "softmax", "add".
+std::string bare_name(std::string_view name) {
+  name.remove_prefix(name.find("::") == std::string_view::npos ? 0 : name.find("::") + 2);
+  name = name.substr(0, name.find('.'));
+  name.remove_prefix(std::min(name.find_first_not_of('_'), name.size()));
+  return std::string(name.substr(0, name.find_last_not_of('_') + 1));
+}
+
+/// Names from Paddle or from above the dispatcher, and the ops that they stand for.
+const std::map<std::string, std::vector<std::string>>& aliases() {
+  static const std::map<std::string, std::vector<std::string>> table{
+      {"matmul", {"mm", "bmm", "addmm", "baddbmm"}},
+      {"multiply", {"mul"}},
+      {"subtract", {"sub"}},
+      {"divide", {"div"}},
+      {"softmax", {"softmax", "safe_softmax"}},
+      {"conv2d", {"convolution"}},
+      {"layer_norm", {"native_layer_norm"}},
+      {"batch_norm", {"native_batch_norm", "cudnn_batch_norm"}},
+      {"flash_attn",
+       {"scaled_dot_product_flash_attention", "scaled_dot_product_flash_attention_for_cpu",
+        "scaled_dot_product_efficient_attention", "scaled_dot_product_cudnn_attention"}}};
+  return table;
+}
+
+bool is_named(const Op& op, const std::string& wanted) {
+  const auto alias = aliases().find(wanted);
+  const std::string name = bare_name(op.name);
+  return alias == aliases().end() ? name == wanted : std::ranges::count(alias->second, name) > 0;
+}
+
+std::vector<std::string> chain_of(const RefinedOpsPattern& pattern, const Program& program) {
+  if (pattern.main_ops.empty()) {
+    throw std::invalid_argument("a pattern in refined_ops_patterns has no main_ops; name one");
+  }
+  std::vector<std::string> chain;
+  for (const auto* part : {&pattern.pre_ops, &pattern.main_ops, &pattern.suf_ops}) {
+    std::ranges::transform(*part, std::back_inserter(chain), bare_name);
+  }
+  std::vector<std::string> known;
+  known.reserve(program.ops.size() + aliases().size());
+  for (const Op& op : program.ops) {
+    known.push_back(bare_name(op.name));
+  }
+  for (const auto& [alias, names] : aliases()) {
+    known.push_back(alias);
+  }
+  require_known(chain, known, "op in this step");
+  return chain;
+}
+
+bool reads_from(const Program& program, const Op& reader, OpId producer) {
+  return std::ranges::any_of(reader.operands, [&](const Operand& operand) {
+    return operand.ref.value != kNone && program.values[operand.ref.value].producer == producer;
+  });
+}
+
+/// Extends `path` along producer-to-consumer edges, depth first, until it spells `chain`.
+bool complete_match(const Program& program, const Segment& segment,
+                    const std::vector<std::string>& chain, std::span<const int> must_be_new,
+                    Segment& path) {
+  if (path.size() == chain.size()) {
+    return true;
+  }
+  const bool is_main = std::ranges::count(must_be_new, std::ssize(path)) > 0;
+  for (const OpId id : segment) {
+    const Op& op = program.ops[id];
+    if ((path.empty() || reads_from(program, op, path.back())) &&
+        !(is_main && op.excluded_from_recompute) && is_named(op, chain[path.size()])) {
+      path.push_back(id);
+      if (complete_match(program, segment, chain, must_be_new, path)) {
+        return true;
+      }
+      path.pop_back();
+    }
+  }
+  return false;
+}
+
+void exclude_matches(Program& program, const std::vector<Segment>& segments,
+                     const RefinedOpsPattern& pattern) {
+  const std::vector<std::string> chain = chain_of(pattern, program);
+  std::vector<int> main(pattern.main_ops.size());
+  std::iota(main.begin(), main.end(), static_cast<int>(pattern.pre_ops.size()));
+  for (const Segment& segment : segments) {
+    for (int count = 0; pattern.num < 0 || count < pattern.num; ++count) {
+      Segment path;
+      if (!complete_match(program, segment, chain, main, path)) {
+        break;
+      }
+      for (const int position : main) {
+        program.ops[path[position]].excluded_from_recompute = true;
+      }
+    }
+  }
+}
+
+/// Ops that a recompute() call has marked keep their own segment.
+void mark_checkpoints(Program& program, const std::vector<std::string>& checkpoints) {
+  std::vector<std::string> known;
+  std::ranges::transform(program.scope_ends, std::back_inserter(known), &ScopeEnd::name);
+  require_known(checkpoints, known, "module or NameScope that the step runs");
+  int id = 0;
+  for (const Op& op : program.ops) {
+    id = std::max(id, op.recompute_id + 1);
+  }
+  OpId next = 0;
+  for (const ScopeEnd& end : program.scope_ends) {
+    if (next == end.ops_before || std::ranges::count(checkpoints, end.name) == 0) {
+      continue;
+    }
+    for (; next < end.ops_before; ++next) {
+      Op& op = program.ops[next];
+      op.recompute_id = op.recompute_id == kNone && !op.in_backward ? id : op.recompute_id;
+    }
+    ++id;
+  }
+}
+
+/// In the order of their first ops. One op alone has nothing to gain, and does not count.
+std::vector<Segment> find_segments(const Program& program) {
+  std::vector<Segment> segments;
+  std::map<int, std::size_t> places;
+  for (OpId id = 0; id < std::ssize(program.ops); ++id) {
+    if (const int mark = program.ops[id].recompute_id; mark != kNone) {
+      const std::size_t place = places.emplace(mark, segments.size()).first->second;
+      segments.resize(std::max(segments.size(), place + 1));
+      segments[place].push_back(id);
+    }
+  }
+  std::erase_if(segments, [](const Segment& segment) { return segment.size() == 1; });
+  return segments;
+}
+
+}  // namespace
+
+void require_known(const std::vector<std::string>& names, const std::vector<std::string>& known,
+                   const std::string& role) {
+  for (const std::string& name : names) {
+    if (std::ranges::count(known, name) > 0) {
+      continue;
+    }
+    throw std::invalid_argument(
+        format("recompute_configs names \"{}\", which is no {}. {}", name, role,
+               known.empty() ? "There are none."
+                             : format("Did you mean \"{}\"?", nearest_name(name, known))));
+  }
+}
+
+void mark_segments(Program& program, const RecomputeConfigs& configs) {
+  mark_checkpoints(program, configs.checkpoints);
+  const std::vector<Segment> segments = find_segments(program);
+  for (const RefinedOpsPattern& pattern : configs.refined_ops_patterns) {
+    exclude_matches(program, segments, pattern);
+  }
+  for (const int position : configs.no_recompute_segments) {
+    if (position < 0 || position >= std::ssize(segments)) {
+      throw std::invalid_argument(
+          format("no_recompute_segments has {}, but the step has {} segments, counted from 0",
+                 position, segments.size()));
+    }
+    for (const OpId id : segments[position]) {
+      program.ops[id].recompute_id = kNone;
+    }
+  }
+}
+
+}  // namespace refleet::detail

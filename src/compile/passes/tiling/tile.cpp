@@ -1,0 +1,237 @@
+#include "compile/passes/tiling/tile.h"
+
+#include <ATen/ops/mm.h>
+#include <ATen/ops/zeros.h>
+
+#include <algorithm>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "compile/passes/clean_up.h"
+#include "compile/passes/tiling/open_reductions.h"
+#include "compile/passes/tiling/tile_groups.h"
+#include "compile/passes/tiling/tile_order.h"
+#include "ir/editing.h"
+
+namespace refleet::detail {
+namespace {
+
+/// Past these, planning would take minutes.
+constexpr std::size_t kMostPiecesPerOp = 12;
+constexpr std::size_t kPiecesAlwaysAllowed = 1000;
+/// Adds a product of 16-bit matrices to a float32 sum.
+constexpr std::string_view kWideningProduct = "refleet::add_product_";
+
+/// What some tiles have made of one result.
+struct Part {
+  /// In the whole result's storage.
+  TensorMeta box;
+  TensorRef ref;
+};
+
+/// Other kernels may trust that what their forward saved is still contiguous, as layer norm's does.
+bool takes_any_strides(const Op& op) {
+  return op.name.find("backward") == std::string::npos || op.handle->hasTag(at::Tag::pointwise);
+}
+
+/// Whether a product of 16-bit matrices can give its result in float32. That depends on the kind of
+/// device, on its generation and on torch's settings.
+bool has_float32_products(c10::Device device, c10::ScalarType dtype) {
+  if (device.is_cpu()) {
+    return false;
+  }
+  const KernelScope kernels;
+  const at::Tensor matrix = at::zeros({2, 2}, at::device(device).dtype(dtype));
+  try {
+    return at::mm(matrix, matrix, at::kFloat).defined();
+  } catch (const c10::Error&) {
+    return false;
+  }
+}
+
+/// Every result is also put together under its old id, and that is dead code if all its readers
+/// found their parts. So only axes_of() has to be right; the choice of regions decides the gain.
+class Tiler {
+ public:
+  Tiler(Program& program, OpProfiler& profiler)
+      : program_(program), profiler_(profiler), replacements_(program.values.size(), kNone) {}
+
+  void run(const std::vector<std::optional<TiledOp>>& tiled) {
+    for (std::size_t id = 0; id < tiled.size(); ++id) {
+      if (tiled[id]) {
+        append_tiles(program_.ops[id], *tiled[id]);
+      } else {
+        ops_.push_back(program_.ops[id]);
+      }
+    }
+    program_.set_ops(std::move(ops_));
+    replace_values(program_, replacements_);
+    dce(program_);
+  }
+
+ private:
+  TensorRef append(Op op) {
+    TensorRef result = profiler_.complete(program_, op);
+    ops_.push_back(std::move(op));
+    return result;
+  }
+
+  TensorRef append(const Op& like, std::string_view name, const std::vector<NewArgument>& items) {
+    return append(make_op(program_, like, name, items));
+  }
+
+  /// The same elements, in a part if one holds them all.
+  TensorRef locate(const Op& reader, TensorRef ref) {
+    TensorMeta& meta = ref.meta;
+    if (const Op* unpack = producer_of(program_, ref.value);
+        unpack != nullptr && unpack->name == "refleet::unpack_mask") {
+      const std::int64_t first = std::exchange(meta.offset, 0);
+      const auto numel =
+          static_cast<std::int64_t>(meta.extent_bytes() / c10::elementSize(meta.dtype));
+      ref.value = append(reader, unpack->name, {unpack->operands[0].ref, first, numel}).value;
+      return ref;
+    }
+    for (const auto& [box, held] : parts_[ref.value]) {
+      if (box.dtype == meta.dtype && box.offset <= meta.offset &&
+          meta.extent_bytes() <= box.extent_bytes()) {
+        meta.offset -= box.offset;
+        ref.value = held.value;
+        break;
+      }
+    }
+    return ref;
+  }
+
+  Op piece_of(const Op& op, const TiledOp& tiled, int index) {
+    Op piece = op;
+    piece.tile = {.region = tiled.region, .index = index};
+    for (std::size_t place = 0; place < op.operands.size(); ++place) {
+      TensorRef& ref = piece.operands[place].ref;
+      ref.meta = cut(ref.meta, tiled.axes.operands[place], tiled.tiles[index]);
+      ref = ref.value == kNone ? ref : locate(piece, ref);
+      if (!takes_any_strides(op) && is_contiguous(op.operands[place].ref.meta) &&
+          !is_contiguous(ref.meta)) {
+        ref = append(piece, "aten::clone", {ref, c10::MemoryFormat::Contiguous});
+      }
+    }
+    if (TensorRef& written = piece.operands[0].ref;
+        !op.writes.empty() && !is_whole_intermediate(program_, written)) {
+      written = append(piece, "aten::clone", {written});
+    }
+    return piece;
+  }
+
+  /// Half-precision pieces are added up in float32.
+  TensorRef add_up(const Op& piece, TensorRef sum, const TensorRef& term) {
+    if (c10::isReducedFloatingType(sum.meta.dtype)) {
+      sum = append(piece, "aten::_to_copy", {sum, at::kFloat});
+    }
+    return append(piece, "aten::add_.Tensor", {sum, term});
+  }
+
+  /// The op that adds a piece to the sum as it computes it, or nothing.
+  [[nodiscard]] std::string_view product_that_adds(const Op& op, const TiledOp& tiled) const {
+    const TensorMeta& result = op.results[0].meta;
+    if (c10::isReducedFloatingType(result.dtype)) {
+      const bool can_widen =
+          op.name == "aten::mm" &&
+          cut(result, tiled.axes.results[0], tiled.tiles[0]).sizes == result.sizes &&
+          has_float32_products(program_.device, result.dtype);
+      return can_widen ? kWideningProduct : "";
+    }
+    return op.name == "aten::mm" ? "aten::addmm_" : op.name == "aten::bmm" ? "aten::baddbmm_" : "";
+  }
+
+  void append_tiles(const Op& op, const TiledOp& tiled) {
+    std::vector<std::vector<Part>> parts(op.results.size());
+    const std::string_view adding_op = product_that_adds(op, tiled);
+    for (int index = 0; index < std::ssize(tiled.tiles); ++index) {
+      const auto box_of = [&](std::size_t result) {
+        return cut(op.results[result].meta, tiled.axes.results[result], tiled.tiles[index]);
+      };
+      // Tiles that differ only along axes which the result lacks add to the same part.
+      const auto sum_so_far = [&](std::size_t result) {
+        const auto part = std::ranges::find(parts[result], box_of(result), &Part::box);
+        return part == parts[result].end() ? nullptr : &part->ref;
+      };
+      Op piece = piece_of(op, tiled, index);
+      if (TensorRef* sum = sum_so_far(0); sum != nullptr && !adding_op.empty()) {
+        *sum = append(piece, adding_op, {*sum, piece.operands[0].ref, piece.operands[1].ref});
+        continue;
+      }
+      if (adding_op == kWideningProduct) {
+        piece = make_op(program_, piece, "aten::mm.dtype",
+                        {piece.operands[0].ref, piece.operands[1].ref, at::kFloat});
+      }
+      profiler_.complete(program_, piece);
+      ops_.push_back(piece);
+      for (std::size_t result = 0; result < parts.size(); ++result) {
+        if (op.results[result].value == kNone) {
+          continue;
+        }
+        if (TensorRef* sum = sum_so_far(result)) {
+          *sum = add_up(piece, *sum, piece.results[result]);
+        } else {
+          parts[result].push_back({.box = box_of(result), .ref = piece.results[result]});
+        }
+      }
+    }
+    for (std::size_t result = 0; result < parts.size(); ++result) {
+      if (!parts[result].empty()) {
+        append_whole(op, op.results[result], parts[result]);
+      }
+    }
+  }
+
+  void append_whole(const Op& op, const TensorRef& whole, std::vector<Part>& parts) {
+    std::vector<TensorRef> refs;
+    std::vector<std::int64_t> offsets;
+    for (Part& part : parts) {
+      if (part.ref.meta.dtype != whole.meta.dtype) {
+        part.ref = append(op, "aten::_to_copy", {part.ref, whole.meta.dtype});
+      }
+      refs.push_back(part.ref);
+      offsets.push_back(part.box.offset);
+      if (same_layout(part.box, part.ref.meta) && is_whole_intermediate(program_, part.ref)) {
+        parts_[whole.value].push_back(part);
+      }
+    }
+    if (parts.size() == 1 && !parts_[whole.value].empty()) {
+      replacements_[whole.value] = refs[0].value;
+      return;
+    }
+    Op assemble = make_op(
+        program_, op, "refleet::assemble",
+        {refs, offsets, c10::IntArrayRef(whole.meta.sizes), c10::IntArrayRef(whole.meta.strides)});
+    take_over(assemble, whole);
+    ops_.push_back(std::move(assemble));
+  }
+
+  Program& program_;
+  OpProfiler& profiler_;
+  std::vector<Op> ops_;
+  /// By whole value: the parts that are one stretch of its storage.
+  std::unordered_map<ValueId, std::vector<Part>> parts_;
+  std::vector<ValueId> replacements_;
+};
+
+}  // namespace
+
+bool tile(Program& program, OpProfiler& profiler, std::int64_t large_bytes) {
+  open_means(program, large_bytes);
+  open_likelihoods(program, large_bytes);
+  const std::vector<std::optional<TiledOp>> tiled = find_tiles(program, large_bytes);
+  std::size_t pieces = 0;
+  for (const std::optional<TiledOp>& op : tiled) {
+    pieces += op ? op->tiles.size() : 0;
+  }
+  if (pieces == 0 || pieces > kPiecesAlwaysAllowed + (kMostPiecesPerOp * tiled.size())) {
+    return false;
+  }
+  Tiler(program, profiler).run(tiled);
+  order_by_tile(program);
+  return true;
+}
+
+}  // namespace refleet::detail

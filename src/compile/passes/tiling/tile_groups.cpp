@@ -1,0 +1,250 @@
+#include "compile/passes/tiling/tile_groups.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <numeric>
+#include <set>
+#include <utility>
+
+#include "ir/editing.h"
+
+namespace refleet::detail {
+namespace {
+
+constexpr std::int64_t kMostTiles = 64;
+/// Matrix kernels work on panels of up to this many rows.
+constexpr std::int64_t kRowMultiple = 16;
+
+/// How many rows there are if one goes one, two, ... axes deep: [2, 3, 5] gives {2, 6, 30}.
+using RowCounts = std::vector<std::int64_t>;
+
+std::int64_t divided_up(std::int64_t number, std::int64_t divisor) {
+  return (number + divisor - 1) / divisor;
+}
+
+/// The op's axes that run through the value's storage from the outside in, for as long as a range
+/// of them is one stretch of it.
+AxisMap outer_axes(const TensorMeta& meta, const AxisMap& map, std::int64_t bytes) {
+  std::vector<int> dimensions(map.size());
+  std::iota(dimensions.begin(), dimensions.end(), 0);
+  std::ranges::stable_sort(dimensions, std::greater(), [&](int at) { return meta.strides[at]; });
+  AxisMap axes;
+  std::int64_t span = bytes / static_cast<std::int64_t>(c10::elementSize(meta.dtype));
+  for (const int at : dimensions) {
+    if (meta.sizes[at] == 1) {
+      continue;
+    }
+    if (map[at] == kNone || meta.sizes[at] * meta.strides[at] != span) {
+      break;
+    }
+    axes.push_back(map[at]);
+    span = meta.strides[at];
+  }
+  return axes;
+}
+
+RowCounts row_counts(const AxisMap& outer, const Axes& axes) {
+  RowCounts counts;
+  for (const int axis : outer) {
+    counts.push_back((counts.empty() ? 1 : counts.back()) * axes.sizes[axis]);
+  }
+  return counts;
+}
+
+struct Region {
+  /// The counts, from 1 up, at which a range of rows is a box for every op.
+  [[nodiscard]] RowCounts levels() const {
+    std::set<std::int64_t> counts;
+    for (const RowCounts& view : views) {
+      counts.insert(view.begin(), view.end());
+    }
+    RowCounts found{1};
+    for (const std::int64_t count : counts) {
+      const auto splits_there = [&](const RowCounts& view) {
+        const auto deeper = std::ranges::lower_bound(view, count);
+        return deeper != view.end() && *deeper % count == 0;
+      };
+      if (count % found.back() != 0 || !std::ranges::all_of(views, splits_there)) {
+        break;
+      }
+      found.push_back(count);
+    }
+    return found;
+  }
+
+  std::set<RowCounts> views;
+  std::int64_t largest_bytes = 0;
+};
+
+/// Rows `first` to `end` of `rows`.
+struct Stretch {
+  std::int64_t first;
+  std::int64_t end;
+  std::int64_t rows;
+};
+
+std::vector<Stretch> cut_rows(const RowCounts& levels, std::int64_t wanted) {
+  const auto level = std::min(std::ranges::lower_bound(levels, wanted), levels.end() - 1);
+  const std::int64_t outer = *(level - 1);
+  const std::int64_t inner = *level / outer;
+  std::int64_t length = divided_up(inner, divided_up(wanted, outer));
+  length = length > 2 * kRowMultiple ? divided_up(length, kRowMultiple) * kRowMultiple : length;
+  std::vector<Stretch> stretches;
+  for (std::int64_t start = 0; start < *level; start += inner) {
+    for (std::int64_t first = 0; first < inner; first += length) {
+      stretches.push_back(
+          {.first = start + first, .end = start + std::min(first + length, inner), .rows = *level});
+    }
+  }
+  return stretches;
+}
+
+Box box_of(const Stretch& stretch, const AxisMap& outer, const Axes& axes) {
+  const RowCounts counts = row_counts(outer, axes);
+  const auto depth = std::ranges::lower_bound(counts, stretch.rows) - counts.begin();
+  const std::int64_t scale = counts[depth] / stretch.rows;
+  Box box{.starts = c10::DimVector(axes.sizes.size()), .sizes = axes.sizes};
+  std::int64_t place = stretch.first * scale;
+  for (auto index = depth; index >= 0; --index) {
+    const int axis = outer[index];
+    box.starts[axis] = place % axes.sizes[axis];
+    box.sizes[axis] = index == depth ? (stretch.end - stretch.first) * scale : 1;
+    place /= axes.sizes[axis];
+  }
+  return box;
+}
+
+/// Takes wide values in, the largest first, unless their rows contradict those of the ones before.
+class RegionFinder {
+ public:
+  RegionFinder(const Program& program, std::int64_t large_bytes)
+      : program_(program),
+        large_bytes_(large_bytes),
+        uses_(program),
+        outer_(program.ops.size()),
+        leaders_(program.ops.size()) {
+    std::iota(leaders_.begin(), leaders_.end(), 0);
+    std::vector<ValueId> wide;
+    for (const Op& op : program.ops) {
+      const bool writes_part =
+          !op.writes.empty() && !is_whole_intermediate(program, op.operands[0].ref);
+      axes_.push_back(is_pure(op) && !writes_part ? axes_of(op) : std::nullopt);
+      std::ranges::copy_if(op.made, std::back_inserter(wide), [&](ValueId id) {
+        const Value& value = program.values[id];
+        return value.bytes > large_bytes && value.device == program.device && !uses_.lasts[id];
+      });
+    }
+    std::ranges::stable_sort(wide, std::greater(),
+                             [&](ValueId id) { return program.values[id].bytes; });
+    for (const ValueId value : wide) {
+      admit(value);
+    }
+  }
+
+  std::vector<std::optional<TiledOp>> tiles() {
+    // Elementwise ops alone already share their buffers, and would only gain a copy.
+    std::map<OpId, std::vector<Stretch>> stretches;
+    for (OpId id = 0; id < std::ssize(axes_); ++id) {
+      if (!outer_[id].empty() && program_.ops[id].name.ends_with("mm")) {
+        const Region& region = regions_[leader(id)];
+        stretches.try_emplace(leader(id), cut_rows(region.levels(), wanted_tiles(region)));
+      }
+    }
+    std::vector<std::optional<TiledOp>> found(axes_.size());
+    for (OpId id = 0; id < std::ssize(axes_); ++id) {
+      if (const auto region = stretches.find(leader(id)); region != stretches.end()) {
+        found[id] = {.region = region->first, .axes = *axes_[id]};
+        for (const Stretch& stretch : region->second) {
+          found[id]->tiles.push_back(box_of(stretch, outer_[id], *axes_[id]));
+        }
+      }
+    }
+    return found;
+  }
+
+ private:
+  OpId leader(OpId id) {
+    while (leaders_[id] != id) {
+      id = leaders_[id] = leaders_[leaders_[id]];
+    }
+    return id;
+  }
+
+  /// Every tile reads the weights again, so wider values get larger tiles, up to the last resort.
+  [[nodiscard]] std::int64_t wanted_tiles(const Region& region) const {
+    const double ratio =
+        static_cast<double>(region.largest_bytes) / static_cast<double>(large_bytes_);
+    return ratio >= kMostTiles
+               ? kMostTiles
+               : static_cast<std::int64_t>(std::ceil(std::min(ratio, 2 * std::sqrt(ratio))));
+  }
+
+  /// The op's outer axes that agree with all its views of the value, and with those so far.
+  [[nodiscard]] AxisMap agreed_axes(OpId id, ValueId value) const {
+    const Op& op = program_.ops[id];
+    std::optional<AxisMap> agreed = outer_[id].empty() ? std::nullopt : std::optional(outer_[id]);
+    const auto meet = [&](const TensorRef& ref, const AxisMap& map) {
+      if (ref.value == value) {
+        const AxisMap own = outer_axes(ref.meta, map, program_.values[value].bytes);
+        agreed = agreed.value_or(own);
+        agreed->erase(std::ranges::mismatch(*agreed, own).in1, agreed->end());
+      }
+    };
+    for (std::size_t index = 0; index < op.operands.size(); ++index) {
+      meet(op.operands[index].ref, axes_[id]->operands[index]);
+    }
+    for (std::size_t index = 0; index < op.results.size(); ++index) {
+      meet(op.results[index], axes_[id]->results[index]);
+    }
+    return agreed.value_or(AxisMap());
+  }
+
+  void admit(ValueId value) {
+    std::vector<OpId> ops = uses_.readers[value];
+    ops.push_back(program_.values[value].producer);
+    Region merged{.largest_bytes = program_.values[value].bytes};
+    std::int64_t needed_rows = 2;
+    std::vector<AxisMap> agreed;
+    for (const OpId id : ops) {
+      if (!axes_[id] || !axes_[id]->adds_up ||
+          agreed.emplace_back(agreed_axes(id, value)).empty()) {
+        return;
+      }
+      merged.views.insert(row_counts(agreed.back(), *axes_[id]));
+      if (const auto region = regions_.find(leader(id)); region != regions_.end()) {
+        const Region& part = region->second;
+        merged.views.insert(part.views.begin(), part.views.end());
+        merged.largest_bytes = std::max(merged.largest_bytes, part.largest_bytes);
+        needed_rows = std::max(needed_rows, std::min(part.levels().back(), wanted_tiles(part)));
+      }
+    }
+    if (merged.levels().back() < needed_rows) {
+      return;
+    }
+    for (std::size_t index = 0; index < ops.size(); ++index) {
+      outer_[ops[index]] = agreed[index];
+      regions_.erase(leader(ops[index]));
+      leaders_[leader(ops[index])] = leader(ops[0]);
+    }
+    regions_[leader(ops[0])] = std::move(merged);
+  }
+
+  const Program& program_;
+  std::int64_t large_bytes_;
+  Uses uses_;
+  /// By op. One that is in no region has no outer axes, and leads itself.
+  std::vector<std::optional<Axes>> axes_;
+  std::vector<AxisMap> outer_;
+  std::vector<OpId> leaders_;
+  /// By leader.
+  std::map<OpId, Region> regions_;
+};
+
+}  // namespace
+
+std::vector<std::optional<TiledOp>> find_tiles(const Program& program, std::int64_t large_bytes) {
+  return RegionFinder(program, large_bytes).tiles();
+}
+
+}  // namespace refleet::detail

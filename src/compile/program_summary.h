@@ -1,0 +1,28 @@
+#pragma once
+
+#include <memory>
+#include <utility>
+
+#include "compile/schedule/plan_program.h"
+#include "report/plan_summary.h"
+
+namespace refleet::detail {
+
+class ProgramSummary final : public PlanSummary {
+ public:
+  explicit ProgramSummary(std::shared_ptr<const PlannedProgram> planned)
+      : planned_(std::move(planned)) {}
+
+  [[nodiscard]] Tally recomputed(bool by_module) const override;
+  [[nodiscard]] Tally peak(bool by_module) const override;
+  [[nodiscard]] Tally packed() const override;
+  [[nodiscard]] Tally tiled() const override;
+  [[nodiscard]] std::string peak_place() const override;
+  [[nodiscard]] Memory memory(bool of_plain_step) const override;
+  [[nodiscard]] Outlook foresee(std::optional<std::int64_t> budget) const override;
+
+ private:
+  std::shared_ptr<const PlannedProgram> planned_;
+};
+
+}  // namespace refleet::detail

@@ -1,0 +1,201 @@
+#include "compile/program_training.h"
+
+#include <c10/util/ScopeExit.h>
+#include <c10/util/StringUtil.h>
+
+#include <stdexcept>
+
+#include "base/format.h"
+#include "train/optimizer_core.h"
+#include "train/strategy/composition.h"
+#include "train/strategy/strategy_text.h"
+
+namespace refleet::detail {
+namespace {
+
+class TrainedFunction final : public StepFunction {
+ public:
+  TrainedFunction(StepFunction& function, OptimizerCore& optimizer)
+      : function_(function), optimizer_(optimizer) {}
+
+  at::Tensor forward(const std::vector<at::Tensor>& arguments) override {
+    const std::shared_ptr<void> scope = optimizer_.enter_forward(nullptr);
+    return function_.forward(arguments);
+  }
+  void backward(const at::Tensor& loss) override {
+    const std::optional<LossScaler>& scaler = optimizer_.updater().scaler();
+    function_.backward(scaler ? scaler->scaled(loss) : loss);
+  }
+  Returned finish() override { return function_.finish(); }
+  void abandon() override { function_.abandon(); }
+
+  [[nodiscard]] std::shared_ptr<void> pack_saved_tensors(Packer packer) override {
+    return function_.pack_saved_tensors(std::move(packer));
+  }
+  [[nodiscard]] bool has_post_accumulate_hooks(const at::Tensor& leaf) const override {
+    return function_.has_post_accumulate_hooks(leaf);
+  }
+  void warn(const std::string& message) const override { function_.warn(message); }
+  [[nodiscard]] bool is_interruption(const std::exception& error) const override {
+    return function_.is_interruption(error);
+  }
+  [[nodiscard]] std::string location() const override { return function_.location(); }
+  [[nodiscard]] std::string module() const override { return function_.module(); }
+  [[nodiscard]] std::string location_of(const std::exception& error) const override {
+    return function_.location_of(error);
+  }
+
+ private:
+  StepFunction& function_;
+  OptimizerCore& optimizer_;
+};
+
+bool is_set(const Budget& budget) {
+  return rule_of(budget).kind != BudgetRule::Kind::kNone;
+}
+
+bool same(const Budget& left, const Budget& right) {
+  const auto fields = [](const BudgetRule& rule) {
+    return std::tuple(rule.kind, rule.bytes, rule.percent);
+  };
+  return fields(rule_of(left)) == fields(rule_of(right));
+}
+
+}  // namespace
+
+void require_unweighted(double weight) {
+  if (weight != 1) {
+    throw std::invalid_argument("a micro-batch's weight needs a step compiled with an optimizer");
+  }
+}
+
+CompileOptions settle_options(CompileOptions options) {
+  if (const std::shared_ptr<OptimizerCore>& optimizer = options.optimizer.core) {
+    const std::string given = to_prototxt(options.strategy);
+    if (given != to_prototxt(DistributedStrategy()) &&
+        given != to_prototxt(optimizer->composition().requested)) {
+      throw std::invalid_argument(
+          "compile was given a strategy that differs from its optimizer's; leave `strategy` out");
+    }
+    options.strategy = optimizer->composition().strategy;
+  } else {
+    require_no_optimizer_switch(options.strategy);
+  }
+  if (const RecomputeConfigs& configs = options.strategy.recompute_configs;
+      options.strategy.recompute) {
+    if (configs.enable_offload) {
+      throw std::invalid_argument(
+          "recompute_configs.enable_offload works in eager mode only; turn it off and give a "
+          "memory budget, or run this step without compile");
+    }
+    if (is_set(configs.memory_budget)) {
+      if (is_set(options.memory_budget) && !same(options.memory_budget, configs.memory_budget)) {
+        throw std::invalid_argument(
+            "compile and recompute_configs have different memory budgets; give only one");
+      }
+      options.memory_budget = configs.memory_budget;
+    }
+    options.exact = options.exact && configs.exact;
+  }
+  return options;
+}
+
+Returned ProgramTraining::wrapped(const StepCall& call, StepFunction& function,
+                                  const Action& action) const {
+  StepCall extended = call;
+  extended.key += format(" {} weights, {}", optimizer_->weights().all().size(),
+                         optimizer_->reduces_gradients());
+  if (const std::optional<LossScaler>& scaler = optimizer_->updater().scaler()) {
+    extended.state.push_back(scaler->tensor());
+  }
+  TrainedFunction trained(function, *optimizer_);
+  return action(extended, trained);
+}
+
+Returned ProgramTraining::run(const StepCall& call, StepFunction& function, double weight,
+                              const Action& action) const {
+  if (!optimizer_) {
+    require_unweighted(weight);
+    return action(call, function);
+  }
+  optimizer_->begin(weight);
+  Returned returned;
+  try {
+    returned = wrapped(call, function, action);
+  } catch (...) {
+    optimizer_->fail();
+    throw;
+  }
+  optimizer_->end(returned.tensors.front());
+  const auto clear = c10::make_scope_exit([this] { optimizer_->zero_grad(); });
+  optimizer_->step({});
+  return returned;
+}
+
+void ProgramTraining::prepare(const StepCall& call, StepFunction& function,
+                              const Action& action) const {
+  if (optimizer_) {
+    optimizer_->begin(1);
+    std::ignore = wrapped(call, function, action);
+  } else {
+    action(call, function);
+  }
+}
+
+std::vector<int> ProgramTraining::weights_of(std::span<const at::Tensor> inputs) const {
+  std::vector<int> weights;
+  if (optimizer_ && optimizer_->accumulator() != nullptr) {
+    static_assert(Weights::kAbsent == kNone);
+    for (const at::Tensor& input : inputs) {
+      weights.push_back(optimizer_->weights().index_of(input));
+    }
+  }
+  return weights;
+}
+
+std::vector<ReducedBucket> ProgramTraining::reduced_buckets() const {
+  std::vector<ReducedBucket> reduced;
+  if (!optimizer_ || !optimizer_->reduces_gradients()) {
+    return reduced;
+  }
+  const DistributedStrategy& strategy = optimizer_->composition().strategy;
+  const std::vector<Weight>& weights = optimizer_->weights().all();
+  for (const Bucket& bucket : optimizer_->accumulator()->buckets().all()) {
+    const bool in_half = strategy.fp16_allreduce && bucket.dtype == at::kFloat;
+    const TensorMeta sent{.dtype = in_half ? at::kHalf : bucket.dtype, .sizes = {bucket.numel}};
+    reduced.push_back(
+        {.weights = bucket.members,
+         .text = format("refleet::all_reduce(bucket {}: {})  # {} to {}{}", reduced.size(),
+                        sent.type_name(), weights[bucket.members.front()].name,
+                        weights[bucket.members.back()].name,
+                        strategy.gradient_merge ? ", once per window" : "")});
+  }
+  return reduced;
+}
+
+GradientSink ProgramTraining::sink() const {
+  GradientAccumulator* accumulator = optimizer_ ? optimizer_->accumulator() : nullptr;
+  // Opened this late, a rank can capture again, or refuse, without the others noticing.
+  return {.add =
+              [accumulator](int weight, const at::Tensor& gradient) {
+                accumulator->open();
+                accumulator->add(weight, gradient);
+              },
+          .reduce =
+              [accumulator](int bucket) {
+                accumulator->open();
+                accumulator->reduce_through(bucket);
+              }};
+}
+
+std::string ProgramTraining::frame(const std::string& main) const {
+  if (!optimizer_) {
+    return main;
+  }
+  const std::string& start_up = optimizer_->start_up_program();
+  return format("{}{}# update({})\n",
+                start_up.empty() ? "" : format("# start-up\n{}# main\n", start_up), main,
+                c10::Join(" > ", optimizer_->composition().applied));
+}
+
+}  // namespace refleet::detail

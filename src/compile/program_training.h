@@ -1,0 +1,54 @@
+// What an optimizer adds to a compiled step.
+#pragma once
+
+#include <refleet/detail/step_function.h>
+#include <refleet/options.h>
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "compile/execute/executor.h"
+#include "compile/schedule/all_reduces.h"
+
+namespace refleet::detail {
+
+/// For a step with no optimizer. Throws std::invalid_argument unless the weight is 1.
+void require_unweighted(double weight);
+
+/// With the optimizer's strategy, and that strategy's budget and exactness. Throws
+/// std::invalid_argument where they contradict each other, or would have no effect.
+CompileOptions settle_options(CompileOptions options);
+
+/// With no optimizer, it adds nothing.
+class ProgramTraining {
+ public:
+  using Action = std::function<Returned(const StepCall&, StepFunction&)>;
+
+  explicit ProgramTraining(std::shared_ptr<OptimizerCore> optimizer)
+      : optimizer_(std::move(optimizer)) {}
+
+  /// `action` gets a function that runs under autocast and scales its loss. run() makes that one
+  /// micro-batch, followed by the optimizer's step.
+  [[nodiscard]] Returned run(const StepCall& call, StepFunction& function, double weight,
+                             const Action& action) const;
+  void prepare(const StepCall& call, StepFunction& function, const Action& action) const;
+
+  /// As in ProblemOptions.
+  [[nodiscard]] std::vector<int> weights_of(std::span<const at::Tensor> inputs) const;
+  [[nodiscard]] std::vector<ReducedBucket> reduced_buckets() const;
+  [[nodiscard]] GradientSink sink() const;
+  /// The main program's text, between the start-up program and the update.
+  [[nodiscard]] std::string frame(const std::string& main) const;
+
+ private:
+  [[nodiscard]] Returned wrapped(const StepCall& call, StepFunction& function,
+                                 const Action& action) const;
+
+  std::shared_ptr<OptimizerCore> optimizer_;
+};
+
+}  // namespace refleet::detail

@@ -1,0 +1,72 @@
+#include "compile/schedule/clone_segments.h"
+
+#include <algorithm>
+#include <map>
+
+namespace refleet::detail {
+namespace {
+
+/// By value.
+std::vector<bool> find_dropped(const Program& program) {
+  std::vector<bool> dropped(program.values.size());
+  for (const Op& op : program.ops) {
+    for (const Operand& operand : op.operands) {
+      if (const ValueId value = operand.ref.value;
+          value != kNone && dropped[value] && !op.in_backward) {
+        dropped[value] =
+            program.ops[program.values[value].producer].recompute_id == op.recompute_id;
+      }
+    }
+    for (const ValueId value : op.made) {
+      dropped[value] =
+          op.recompute_id != kNone && !op.excluded_from_recompute && !op.has_side_effect;
+    }
+  }
+  for (const TensorRef& output : program.outputs) {
+    dropped[output.value] = false;
+  }
+  for (const Input& input : program.inputs) {
+    dropped[input.final_value] = false;
+  }
+  return dropped;
+}
+
+}  // namespace
+
+std::vector<OpId> clone_segments(const Program& program) {
+  const std::vector<bool> dropped = find_dropped(program);
+  const auto for_each_dropped_producer = [&](const Op& op, const auto& action) {
+    for (const Operand& operand : op.operands) {
+      if (operand.ref.value != kNone && dropped[operand.ref.value]) {
+        action(program.values[operand.ref.value].producer);
+      }
+    }
+  };
+
+  std::vector<bool> is_cloned(program.ops.size());
+  std::map<int, std::vector<OpId>> clones;
+  for (auto id = static_cast<OpId>(program.ops.size()); id-- > 0;) {
+    const Op& op = program.ops[id];
+    if (op.in_backward || is_cloned[id]) {
+      for_each_dropped_producer(op, [&](OpId producer) { is_cloned[producer] = true; });
+    }
+    if (is_cloned[id]) {
+      clones[op.recompute_id].push_back(id);
+    }
+  }
+
+  std::vector<OpId> order;
+  for (OpId id = 0; id < std::ssize(program.ops); ++id) {
+    if (program.ops[id].in_backward) {
+      for_each_dropped_producer(program.ops[id], [&](OpId producer) {
+        std::vector<OpId>& segment = clones[program.ops[producer].recompute_id];
+        order.insert(order.end(), segment.rbegin(), segment.rend());
+        segment.clear();
+      });
+    }
+    order.push_back(id);
+  }
+  return order;
+}
+
+}  // namespace refleet::detail

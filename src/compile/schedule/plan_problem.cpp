@@ -1,0 +1,250 @@
+#include "compile/schedule/plan_problem.h"
+
+#include <c10/util/StringUtil.h>
+
+#include <algorithm>
+#include <string>
+#include <unordered_map>
+
+#include "interop/tensor/generators.h"
+#include "ir/editing.h"
+
+namespace refleet::detail {
+namespace {
+
+/// Rough figures for work that a capture does not time.
+constexpr double kSecondsPerInstruction = 1e-6;
+constexpr double kHostSecondsPerCopiedByte = 2e-10;
+/// A gradient may be copied into its weight's layout. ATen transposes a matrix through one tile.
+constexpr plan::Bytes kTransposeTileElements = 60 * 60;
+/// For the scalars and short messages that go with handing a gradient to an optimizer.
+constexpr plan::Bytes kMessageBytes = 2048;
+
+/// A capture times each op once, with cold caches and page faults. Calls that look alike share the
+/// best of their times.
+std::vector<double> steady_seconds(const Program& program) {
+  std::unordered_map<std::string, double> best;
+  std::vector<const double*> best_of_op;
+  for (const Op& op : program.ops) {
+    std::string call = op.name;
+    for (const Operand& operand : op.operands) {
+      call += operand.ref.meta.type_name() + c10::Join(",", operand.ref.meta.strides);
+    }
+    for (const TensorRef& result : op.results) {
+      call += result.meta.type_name();
+    }
+    double& seconds = best.try_emplace(call, op.seconds).first->second;
+    seconds = std::min(seconds, op.seconds);
+    best_of_op.push_back(&seconds);
+  }
+  std::vector<double> seconds;
+  seconds.reserve(best_of_op.size());
+  for (const double* shared : best_of_op) {
+    seconds.push_back(*shared + kSecondsPerInstruction);
+  }
+  return seconds;
+}
+
+/// On a device a copy is as fast as the op that moves its bytes the fastest.
+double seconds_per_copied_byte(const Program& program) {
+  double best = kHostSecondsPerCopiedByte;
+  for (const Op& op : program.ops) {
+    if (!program.device.is_cpu() && is_pure(op) && op.seconds > 0 && !op.is_estimated &&
+        (op.name == "refleet::fused" || op.handle->hasTag(at::Tag::pointwise))) {
+      best = std::min(best, op.seconds / static_cast<double>(program.values[op.made[0]].bytes));
+    }
+  }
+  return best;
+}
+
+/// A gradient that goes into a sum may first be widened to float32, or laid out like its weight.
+plan::Bytes bytes_to_hand_over(const TensorMeta& gradient, const at::Tensor& weight) {
+  const auto element_bytes = static_cast<plan::Bytes>(c10::elementSize(gradient.dtype));
+  if (element_bytes >= 4 && weight.strides() == c10::IntArrayRef(gradient.strides)) {
+    return kMessageBytes;
+  }
+  return kMessageBytes +
+         ((gradient.numel() + kTransposeTileElements) * std::max<plan::Bytes>(element_bytes, 4));
+}
+
+}  // namespace
+
+PlanProblem::PlanProblem(const Program& program, std::span<const at::Tensor> inputs,
+                         const ProblemOptions& options)
+    : program_(program),
+      options_(options),
+      seconds_per_copied_byte_(seconds_per_copied_byte(program)),
+      graph_values_(program.values.size(), kNone) {
+  for (const GeneratorUse& use : program.generators) {
+    generator_state_bytes_ =
+        std::max(generator_state_bytes_, std::ssize(state_bytes(use.generator)));
+  }
+  const std::vector<double> seconds = steady_seconds(program);
+  std::vector<bool> has_gradient(inputs.size());
+  for (const Op& op : program.ops) {
+    const bool makes_gradient = !op.handle && weight_of(op) == kNone && !has_gradient[op.leaf] &&
+                                !inputs[op.leaf].grad().defined();
+    const bool may_reuse = op.handle ? options.reuses_buffers : makes_gradient;
+    reuses_.push_back(may_reuse ? find_reuse(program, op, inputs) : std::nullopt);
+    plan::Node node = make_node(op);
+    if (weight_of(op) != kNone) {
+      node.temporary = bytes_to_hand_over(op.operands[0].ref.meta, inputs[op.leaf]);
+    }
+    node.cost = seconds[graph_.nodes.size()];
+    if (makes_gradient) {
+      has_gradient[op.leaf] = true;
+      add_gradient(node, op);
+    }
+    if (const std::optional<Reuse>& reuse = reuses_.back()) {
+      add_overwrite(node, reuse->candidates, node.outputs[0], /*must_copy=*/!op.handle);
+    }
+    graph_.nodes.push_back(std::move(node));
+  }
+  add_order();
+  add_final_node();
+}
+
+plan::Bytes PlanProblem::counted_bytes(ValueId value) const {
+  return program_.values[value].device == program_.device ? program_.values[value].bytes : 0;
+}
+
+int PlanProblem::weight_of(const Op& op) const {
+  return op.handle || options_.weight_of_input.empty() ? kNone : options_.weight_of_input[op.leaf];
+}
+
+plan::ValueId PlanProblem::add_value(ValueId value, plan::Bytes bytes) {
+  graph_.values.push_back({.bytes = bytes});
+  program_values_.push_back(value);
+  return static_cast<plan::ValueId>(graph_.values.size()) - 1;
+}
+
+plan::Node PlanProblem::make_node(const Op& op) {
+  plan::Node node;
+  node.has_side_effect = op.has_side_effect;
+  node.temporary = op.temporary_bytes;
+  // An op that cannot be handed a generator has the real one set, through a tensor.
+  if (op.rng && op.rng->argument == kNone) {
+    node.temporary = std::max(node.temporary, generator_state_bytes_);
+  }
+  for (const Operand& operand : op.operands) {
+    const plan::ValueId input =
+        operand.ref.value == kNone ? kNone : graph_values_[operand.ref.value];
+    if (input != kNone && std::ranges::count(node.inputs, input) == 0) {
+      node.inputs.push_back(input);
+    }
+  }
+  for (const ValueId value : op.made) {
+    graph_values_[value] = add_value(value, counted_bytes(value));
+    node.outputs.push_back(graph_values_[value]);
+  }
+  for (const Write& write : op.writes) {
+    if (counted_bytes(write.before) != counted_bytes(write.after)) {
+      node.temporary += counted_bytes(write.before);
+    } else if (graph_values_[write.before] != kNone) {
+      add_overwrite(node, {&write.before, 1}, graph_values_[write.after], /*must_copy=*/true);
+    }
+  }
+  return node;
+}
+
+void PlanProblem::add_gradient(plan::Node& node, const Op& op) {
+  const Operand& gradient = op.operands[0];
+  const TensorMeta& meta = gradient.ref.meta;
+  const auto element_bytes = static_cast<plan::Bytes>(c10::elementSize(meta.dtype));
+  const plan::Bytes bytes = meta.numel() * element_bytes;
+  node.outputs.push_back(add_value(kNone, gradient.device == program_.device ? bytes : 0));
+  graph_.values.back().pinned = true;
+  if (!reuses_.back() && meta.sizes.size() == 2 && meta.numel() >= kTransposeTileElements) {
+    node.temporary = kTransposeTileElements * std::max<plan::Bytes>(element_bytes, 4);
+  }
+}
+
+void PlanProblem::add_overwrite(plan::Node& node, std::span<const ValueId> candidates,
+                                plan::ValueId output, bool must_copy) const {
+  plan::Overwrite& overwrite = node.overwrites.emplace_back();
+  overwrite.output = output;
+  for (const ValueId candidate : candidates) {
+    overwrite.candidates.push_back(graph_values_[candidate]);
+  }
+  if (must_copy) {
+    overwrite.copy_cost =
+        seconds_per_copied_byte_ * static_cast<double>(graph_.values[output].bytes);
+  }
+}
+
+/// Nothing runs before the guards that led the step's code to it, sums keep their order, and a draw
+/// follows the one that leaves its state. A gradient that a sum takes is not put off, as that saves
+/// nothing and would hold up every bucket behind its own.
+void PlanProblem::add_order() {
+  OpId latest_guard = kNone;
+  OpId latest_handed_over = kNone;
+  std::vector<OpId> latest_sum(program_.inputs.size(), kNone);
+  std::vector<OpId> reached_by(program_.generator_states, kNone);
+  for (OpId id = 0; id < std::ssize(program_.ops); ++id) {
+    const Op& op = program_.ops[id];
+    std::vector<plan::NodeId>& after = graph_.nodes[id].after;
+    after.push_back(std::max(latest_guard, latest_handed_over));
+    if (op.rng) {
+      after.push_back(reached_by[op.rng->state_before]);
+      reached_by[op.rng->state_after] = id;
+    }
+    if (!op.handle) {
+      after.push_back(std::exchange(latest_sum[op.leaf], id));
+    }
+    std::erase(after, kNone);
+    latest_guard = op.guard ? id : latest_guard;
+    latest_handed_over = weight_of(op) != kNone ? id : latest_handed_over;
+  }
+}
+
+void PlanProblem::add_final_node() {
+  plan::Node node;
+  node.has_side_effect = true;
+  node.temporary = generator_state_bytes_;
+  const auto pin = [&](ValueId value) {
+    if (graph_values_[value] != kNone) {
+      graph_.values[graph_values_[value]].pinned = true;
+    }
+  };
+  for (const Input& input : program_.inputs) {
+    pin(input.final_value);
+  }
+  for (const TensorRef& output : program_.outputs) {
+    pin(output.value);
+    if (program_.values[output.value].origin == Value::Origin::kConstant) {
+      node.temporary += counted_bytes(output.value);
+    }
+  }
+  for (plan::ValueId value = 0; value < std::ssize(graph_.values); ++value) {
+    if (graph_.values[value].pinned) {
+      node.inputs.push_back(value);
+    }
+  }
+  graph_.nodes.push_back(std::move(node));
+}
+
+Schedule PlanProblem::to_schedule(const plan::Schedule& nodes,
+                                  const plan::Simulation& simulation) const {
+  Schedule schedule;
+  for (std::size_t step = 0; step < nodes.size(); ++step) {
+    if (nodes[step] == std::ssize(program_.ops)) {
+      continue;
+    }
+    Instruction& instruction = schedule.emplace_back();
+    instruction.op = nodes[step];
+    instruction.weight = weight_of(program_.ops[instruction.op]);
+    for (const plan::ValueId value : simulation.freed[step]) {
+      instruction.frees.push_back(program_values_[value]);
+    }
+    if (const std::optional<Reuse>& reuse = reuses_[instruction.op]) {
+      const auto dying = std::ranges::find_first_of(reuse->candidates, instruction.frees);
+      if (dying != reuse->candidates.end()) {
+        instruction.reused = *dying;
+        instruction.overload = reuse->overload;
+      }
+    }
+  }
+  return schedule;
+}
+
+}  // namespace refleet::detail

@@ -1,0 +1,260 @@
+#include "compile/schedule/plan_program.h"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "backend/memory_meter.h"
+#include "compile/passes/tiling/tile_order.h"
+#include "compile/schedule/clone_segments.h"
+#include "compile/schedule/plan_problem.h"
+#include "plan/fragmentation.h"
+#include "plan/planner.h"
+#include "plan/validator.h"
+
+namespace refleet::detail {
+namespace {
+
+/// Refining an earlier plan gets about a quarter of a plain step's time.
+constexpr double kRefiningMovesPerSecond = 80'000;
+/// In plain steps. A form that costs more leaves "min" too little time for recomputation.
+constexpr double kDearestForm = 1.5;
+/// A device's allocator may reserve a tenth more than the budget, and this many bytes.
+constexpr plan::Bytes kBudgetPerSpareByte = 10;
+constexpr plan::Bytes kSpareBytes = 128 << 20;
+/// Of a plan's peak: the room for gaps, and by how much each try lowers a peak that leaves too
+/// many.
+constexpr plan::Bytes kPeakPerGapByte = 12;
+constexpr plan::Bytes kPeakPerLoweredByte = 24;
+constexpr int kMostLowerings = 6;
+
+bool same_sizes(const plan::Graph& left, const plan::Graph& right) {
+  return std::ranges::equal(left.values, right.values, {}, &plan::Value::bytes,
+                            &plan::Value::bytes);
+}
+
+plan::SearchOptions search_options(const PlannedProgram& planned,
+                                   std::span<const PlannedProgram* const> earlier) {
+  plan::SearchOptions options;
+  for (const PlannedProgram* other : earlier) {
+    if (!plan::same_structure(other->graph, planned.graph)) {
+      continue;
+    }
+    if (same_sizes(other->graph, planned.graph)) {
+      return {.start = other->plan.schedule, .refining_moves = 0};
+    }
+    if (options.start.size() < other->plan.schedule.size() &&
+        options.start.size() <= planned.graph.nodes.size()) {
+      options.start = other->plan.schedule;
+    }
+  }
+  options.refining_moves =
+      static_cast<std::int64_t>(kRefiningMovesPerSecond * planned.plain_seconds);
+  return options;
+}
+
+void describe_peak(PlannedProgram& planned, const PlanProblem& problem,
+                   const plan::Simulation& simulation) {
+  const plan::NodeId node = planned.plan.schedule[simulation.peak_step];
+  planned.peak_op = node + 1 == std::ssize(planned.graph.nodes) ? kNone : node;
+  planned.temporary_bytes_at_peak = planned.graph.nodes[node].temporary;
+  for (const plan::ValueId value : simulation.live_at_peak) {
+    const plan::Bytes bytes = planned.graph.values[value].bytes;
+    if (problem.value_of(value) == kNone) {
+      planned.gradient_bytes_at_peak += bytes;
+    } else if (bytes > 0) {
+      planned.values_at_peak.push_back(problem.value_of(value));
+    }
+  }
+}
+
+class Chooser {
+ public:
+  Chooser(const Program& captured, std::span<const at::Tensor> inputs,
+          std::optional<std::int64_t> budget, const PassOptions& passes,
+          std::span<const PlannedProgram* const> earlier, std::int64_t most_probed_bytes)
+      : inputs_(inputs),
+        budget_(budget),
+        options_{.weight_of_input = passes.weight_of_input, .reuses_buffers = passes.optimizes},
+        earlier_(earlier),
+        is_on_device_(!captured.device.is_cpu()),
+        profiler_(captured, inputs, budget.value_or(0), most_probed_bytes,
+                  passes.timing == Timing::kCareful),
+        variants_(captured, passes, profiler_) {
+    const plan::Graph plain = PlanProblem(variants_.plain(), inputs, options_).graph();
+    plain_seconds_ = plan::validated(plain, plan::given_order(plain)).cost;
+    plan::Bytes lasting_bytes = 0;
+    for (const plan::Value& value : plain.values) {
+      lasting_bytes += value.pinned ? value.bytes : 0;
+    }
+    variants_.set_floor(lasting_bytes);
+    for (std::size_t id = 0; id < captured.ops.size(); ++id) {
+      plain_memory_.emplace_back(plain.nodes[id].cost, variants_.plain().ops[id].plain_bytes);
+    }
+  }
+
+  PlannedProgram run() {
+    PlannedProgram planned =
+        budget_ ? fit(*budget_) : searched(finest(kDearestForm * plain_seconds_));
+    if (is_on_device_ && budget_ != kUnlimitedBytes) {
+      leave_room_for_gaps(planned);
+    }
+    return completed(std::move(planned));
+  }
+
+ private:
+  PlannedProgram fit(std::int64_t budget) {
+    std::optional<PlannedProgram> best = unplanned(Variants::kFastest, budget);
+    if (best && best->plan.peak <= budget) {
+      return searched(std::move(*best));
+    }
+    best.reset();
+    const auto consider = [&](int form) {
+      std::optional<PlannedProgram> planned = unplanned(form, budget);
+      if (!planned || (best && planned->plan.cost >= best->plan.cost)) {
+        return;
+      }
+      planned = searched(std::move(*planned), /*persists=*/false);
+      if (planned->plan.peak <= budget && (!best || planned->plan.cost < best->plan.cost)) {
+        best = std::move(planned);
+      }
+    };
+    if (variants_.may_tile()) {
+      const int suited = variants_.suited_to(budget);
+      consider(suited);
+      // Each tile reads and writes whole weight gradients, and fusion makes a tile's values
+      // smaller.
+      if (is_on_device_ && suited - 1 > Variants::kCompact) {
+        consider(suited - 1);
+      }
+      consider(Variants::kCompact);
+      for (int form = suited + 1; !best && form < variants_.finest(); ++form) {
+        consider(form);
+      }
+    }
+    // No budget chooses this form, so the peak that a failure names is found again.
+    return best ? std::move(*best) : searched(finest(std::numeric_limits<double>::infinity()));
+  }
+
+  /// In the given order.
+  std::optional<PlannedProgram> unplanned(int form, std::int64_t most_bytes) {
+    std::optional<Program> program = variants_.make(form, most_bytes);
+    if (!program) {
+      return std::nullopt;
+    }
+    PlannedProgram planned{.program = std::move(*program), .plain_seconds = plain_seconds_};
+    planned.graph = PlanProblem(planned.program, inputs_, options_).graph();
+    planned.plan = plan::validated(planned.graph, plan::given_order(planned.graph));
+    return planned;
+  }
+
+  PlannedProgram finest(double most_seconds) {
+    for (int form = variants_.finest();; --form) {
+      std::optional<PlannedProgram> planned = unplanned(form, kUnlimitedBytes);
+      if (planned && (form <= Variants::kCompact || planned->plan.cost <= most_seconds)) {
+        return std::move(*planned);
+      }
+    }
+  }
+
+  [[nodiscard]] PlannedProgram searched(PlannedProgram planned, bool persists = true) const {
+    plan::Schedule marked = clone_segments(planned.program);
+    marked.push_back(static_cast<plan::NodeId>(planned.program.ops.size()));
+    plan::SearchOptions options = search_options(planned, earlier_);
+    if (options.start.empty() && marked.size() > planned.graph.nodes.size()) {
+      options = {.start = marked, .refining_moves = std::numeric_limits<std::int64_t>::max()};
+    }
+    options.persists = persists;
+    options.low_memory_start = repeat_tiles(planned.program);
+    options.low_memory_start.push_back(marked.back());
+    if (budget_ == kUnlimitedBytes) {
+      planned.plan = plan::validated(planned.graph, std::move(marked));
+    } else {
+      planned.plan = budget_ ? plan::fit_budget(planned.graph, *budget_, options)
+                             : plan::minimize_peak(planned.graph, plain_seconds_, options);
+    }
+    return planned;
+  }
+
+  /// One segment of both sizes would show as a higher peak in the allocator's statistics.
+  void leave_room_for_gaps(PlannedProgram& planned) const {
+    const plan::Bytes peak = planned.plan.peak;
+    planned.segments = {peak / kPeakPerGapByte, peak};
+    if (!budget_ || peak > *budget_) {
+      return;
+    }
+    const auto leaves_room = [&](const plan::Plan& plan) {
+      return plan::reserved_bytes(planned.graph, plan.schedule, planned.segments) <=
+             *budget_ + (*budget_ / kBudgetPerSpareByte) + kSpareBytes;
+    };
+    plan::Plan lower = planned.plan;
+    for (int tries = 1; !leaves_room(lower); ++tries) {
+      const plan::Bytes limit = lower.peak - (peak / kPeakPerLoweredByte);
+      lower = plan::fit_budget(planned.graph, limit, {.start = lower.schedule, .persists = false});
+      if (tries > kMostLowerings || lower.peak > limit) {
+        return;
+      }
+    }
+    planned.plan = std::move(lower);
+  }
+
+  [[nodiscard]] PlannedProgram completed(PlannedProgram planned) const {
+    const std::vector<int>& weights = options_.weight_of_input;
+    planned.room_for_gradient.assign(inputs_.size(), true);
+    for (const Op& op : planned.program.ops) {
+      if (!op.handle && (weights.empty() || weights[op.leaf] == kNone)) {
+        planned.room_for_gradient[op.leaf] = !inputs_[op.leaf].grad().defined();
+      }
+    }
+    const PlanProblem problem(planned.program, inputs_, options_);
+    const plan::Simulation simulation = plan::validate(planned.graph, planned.plan.schedule);
+    planned.schedule = problem.to_schedule(planned.plan.schedule, simulation);
+    describe_peak(planned, problem, simulation);
+    planned.fusion_notes = variants_.fusion_notes();
+    planned.plain_memory = plain_memory_;
+    for (std::size_t step = 0; const plan::NodeId node : planned.plan.schedule) {
+      planned.memory.emplace_back(planned.graph.nodes[node].cost, simulation.bytes[step++]);
+    }
+    return planned;
+  }
+
+  std::span<const at::Tensor> inputs_;
+  std::optional<std::int64_t> budget_;
+  ProblemOptions options_;
+  std::span<const PlannedProgram* const> earlier_;
+  bool is_on_device_;
+  OpProfiler profiler_;
+  Variants variants_;
+  double plain_seconds_ = 0;
+  MemoryOverTime plain_memory_;
+};
+
+}  // namespace
+
+bool PlannedProgram::suits(std::span<const at::Tensor> inputs) const {
+  for (std::size_t index = 0; index < inputs.size(); ++index) {
+    if (!room_for_gradient[index] && !inputs[index].grad().defined()) {
+      return false;
+    }
+  }
+  return true;
+}
+
+PlannedProgram plan_program(const Program& captured, std::span<const at::Tensor> inputs,
+                            std::optional<std::int64_t> budget, const PassOptions& passes,
+                            std::span<const PlannedProgram* const> earlier) {
+  PlannedProgram planned =
+      Chooser(captured, inputs, budget, passes, earlier, kUnlimitedBytes).run();
+  planned.source = {.captured = captured, .passes = passes};
+  for (const at::Tensor& input : inputs) {
+    planned.source.inputs.push_back(make_dataless_tensor(input.device(), TensorMeta::of(input)));
+  }
+  return planned;
+}
+
+plan::Plan foresee_plan(const PlannedProgram& planned, std::optional<std::int64_t> budget) {
+  const auto& [captured, inputs, passes] = planned.source;
+  return Chooser(captured, inputs, budget, passes, {}, planned.plan.peak).run().plan;
+}
+
+}  // namespace refleet::detail

@@ -1,0 +1,71 @@
+// Chooses the order of a program's ops, and which of them run again, to fit a budget.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "compile/schedule/variants.h"
+#include "ir/program.h"
+#include "ir/schedule.h"
+#include "plan/graph.h"
+
+namespace refleet::detail {
+
+/// How long each op takes, and the bytes that are live meanwhile.
+using MemoryOverTime = std::vector<std::pair<double, std::int64_t>>;
+
+struct PlannedProgram {
+  /// What it was planned from. The inputs have no data.
+  struct Source {
+    Program captured;
+    std::vector<at::Tensor> inputs;
+    PassOptions passes;
+  };
+
+  Source source;
+  /// The captured program after every pass.
+  Program program;
+  Schedule schedule;
+  /// The planner's view, from which a like program's search can start.
+  plan::Graph graph;
+  plan::Plan plan;
+  /// Of the captured ops in their own order.
+  double plain_seconds = 0;
+  /// By input: whether the plan has room for making its gradient.
+  std::vector<bool> room_for_gradient;
+
+  /// What a device's allocator should have free when the step starts. None without a budget.
+  std::vector<plan::Bytes> segments;
+  FusionNotes fusion_notes;
+
+  MemoryOverTime memory;
+  MemoryOverTime plain_memory;
+  /// What the peak consists of. The op is kNone if the peak is the step's end.
+  OpId peak_op = kNone;
+  std::vector<ValueId> values_at_peak;
+  std::int64_t gradient_bytes_at_peak = 0;
+  std::int64_t temporary_bytes_at_peak = 0;
+
+  /// Predicted, as a share of the plain step's time. Negative if it is faster.
+  [[nodiscard]] double overhead() const { return (plan.cost / plain_seconds) - 1; }
+  /// False if a gradient that existed when it was planned is gone.
+  [[nodiscard]] bool suits(std::span<const at::Tensor> inputs) const;
+};
+
+/// With no `budget`, finds the smallest peak that at most doubles the time. A plan over the budget
+/// means that none fits. `earlier` are other plans of the same step, the latest first. Marked
+/// segments are recomputed as marked if the budget is unlimited, and else are the search's start.
+PlannedProgram plan_program(const Program& captured, std::span<const at::Tensor> inputs,
+                            std::optional<std::int64_t> budget, const PassOptions& passes,
+                            std::span<const PlannedProgram* const> earlier);
+
+/// What another budget would give, as from no gradients. Ops too large for this plan's memory keep
+/// their estimated times.
+plan::Plan foresee_plan(const PlannedProgram& planned, std::optional<std::int64_t> budget);
+
+}  // namespace refleet::detail

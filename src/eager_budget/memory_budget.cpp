@@ -1,0 +1,28 @@
+#include <refleet/memory_budget.h>
+
+#include <exception>
+#include <utility>
+
+#include "eager_budget/budget_core.h"
+
+namespace refleet {
+
+MemoryBudget::MemoryBudget(const Budget& budget)
+    : core_(std::make_shared<detail::BudgetCore>(budget)) {}
+
+Report MemoryBudget::report() const {
+  return core_->report();
+}
+
+MemoryBudget::Scope::Scope(std::shared_ptr<detail::BudgetCore> core)
+    : core_(std::move(core)), exceptions_(std::uncaught_exceptions()) {
+  static detail::FrontEnd cpp;
+  core_->enter(cpp);
+}
+
+MemoryBudget::Scope::~Scope() noexcept(false) {
+  using Leaving = detail::BudgetCore::Leaving;
+  core_->leave(std::uncaught_exceptions() > exceptions_ ? Leaving::kByError : Leaving::kDone);
+}
+
+}  // namespace refleet

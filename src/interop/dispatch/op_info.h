@@ -1,0 +1,58 @@
+// What an op does beyond computing its results, read from its schema and tags.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/core/ivalue.h>
+
+#include <cstddef>
+#include <optional>
+#include <set>
+#include <span>
+
+namespace refleet::detail {
+
+struct OpInfo {
+  explicit OpInfo(const c10::OperatorHandle& op);
+
+  /// Defined outside ATen. Its tags may be incomplete and its kernel may have any effect.
+  bool is_custom = false;
+  /// Only tells a profiler where we are.
+  bool is_marker = false;
+  bool is_collective = false;
+  /// Announces a tensor that was just built from host data.
+  bool lifts_constant = false;
+  /// Returns memory that nothing has written.
+  bool only_allocates = false;
+  /// Takes nothing but geometry from its tensor arguments.
+  bool ignores_data = false;
+  /// Makes a view, or changes its argument's geometry.
+  bool only_views = false;
+  bool may_use_rng = false;
+  /// It keeps a random state that no generator shows.
+  bool hides_state = false;
+  /// The position of the Generator argument, or -1.
+  int generator_argument = -1;
+};
+
+/// Whether the call writes the argument's data. This covers ATen's ops whose schemas hide a write.
+bool writes_argument(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments,
+                     std::size_t position);
+
+/// Whether tensors' values can decide the shapes of the call's results.
+bool shapes_depend_on_values(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments);
+
+/// Attention is tagged as random even when it draws nothing.
+bool has_dropout_off(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments);
+
+/// Their softmax kernels read an element for the last time just before they write it, if the rows
+/// lie along the last axis.
+std::set<c10::DeviceType>& devices_with_row_kernels();
+
+/// The overload that writes the same bits into a tensor appended to the arguments, even if that
+/// tensor is also an argument with the result's geometry.
+std::optional<c10::OperatorHandle> overwriting_overload(const c10::OperatorHandle& op,
+                                                        std::span<const c10::IValue> arguments,
+                                                        c10::IntArrayRef result_sizes,
+                                                        c10::Device device);
+
+}  // namespace refleet::detail

@@ -1,0 +1,180 @@
+#include "interop/tensor/storages.h"
+
+#include <ATen/EmptyTensor.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/TensorOptions.h>
+#include <c10/util/StringUtil.h>
+#include <c10/util/accumulate.h>
+#include <torch/csrc/autograd/variable.h>
+#include <torch/version.h>
+
+#include <utility>
+
+#include "base/format.h"
+
+namespace refleet::detail {
+namespace {
+
+std::string short_name(c10::ScalarType dtype) {
+  const std::size_t bits = 8 * c10::elementSize(dtype);
+  switch (dtype) {
+    case c10::kBool:
+      return "bool";
+    case c10::kByte:
+      return "u8";
+    case c10::kBFloat16:
+      return "bf16";
+    case c10::kHalf:
+    case c10::kFloat:
+    case c10::kDouble:
+      return format("f{}", bits);
+    case c10::kChar:
+    case c10::kShort:
+    case c10::kInt:
+    case c10::kLong:
+      return format("i{}", bits);
+    default:
+      return c10::toString(dtype);
+  }
+}
+
+c10::Storage borrow_storage(c10::DataPtr data, std::int64_t bytes) {
+  return {c10::Storage::use_byte_size_t(), static_cast<std::size_t>(bytes), std::move(data)};
+}
+
+}  // namespace
+
+TensorMeta TensorMeta::of(const at::Tensor& tensor) {
+  return {.dtype = tensor.scalar_type(),
+          .sizes = c10::DimVector(tensor.sizes()),
+          .strides = c10::DimVector(tensor.strides()),
+          .offset = tensor.storage_offset(),
+          .conjugated = tensor.is_conj(),
+          .negated = tensor.is_neg()};
+}
+
+std::int64_t TensorMeta::numel() const {
+  return c10::multiply_integers(sizes);
+}
+
+std::int64_t TensorMeta::extent_bytes() const {
+  return static_cast<std::int64_t>(
+      at::detail::computeStorageNbytes(sizes, strides, c10::elementSize(dtype), offset));
+}
+
+bool TensorMeta::covers(std::int64_t bytes) const {
+  return offset == 0 && !conjugated && !negated && extent_bytes() == bytes &&
+         make_dataless_tensor(c10::kCPU, *this).is_non_overlapping_and_dense();
+}
+
+std::string TensorMeta::type_name() const {
+  return format("{}[{}]", short_name(dtype), c10::Join(", ", sizes));
+}
+
+at::Tensor make_tensor(c10::Storage storage, const TensorMeta& meta) {
+  const c10::DispatchKeySet keys(
+      c10::computeDispatchKey(meta.dtype, c10::kStrided, storage.device()));
+  auto tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys,
+                                                         c10::scalarTypeToTypeMeta(meta.dtype));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(meta.sizes, meta.strides, meta.offset);
+  if (meta.conjugated) {
+    tensor._set_conj(true);
+  }
+  if (meta.negated) {
+    tensor._set_neg(true);
+  }
+  return tensor;
+}
+
+at::Tensor make_dataless_tensor(c10::Device device, const TensorMeta& meta) {
+  return make_tensor(borrow_storage({nullptr, device}, meta.extent_bytes()), meta);
+}
+
+at::Tensor rebase(const at::Tensor& tensor) {
+  TensorMeta meta = TensorMeta::of(tensor);
+  meta.offset = 0;
+  // The const pointer, so that a copy-on-write tensor is not copied for being read.
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast)
+  void* first = const_cast<void*>(tensor.const_data_ptr());
+  c10::DataPtr data = c10::InefficientStdFunctionContext::makeDataPtr(
+      first, [owner = tensor.storage()](void* /*data*/) {}, tensor.device());
+  return make_tensor(borrow_storage(std::move(data), meta.extent_bytes()), meta);
+}
+
+c10::Storage allocate_storage(c10::Device device, std::int64_t bytes) {
+  const c10::DeviceGuard on_device(device);
+  return {c10::Storage::use_byte_size_t(), bytes, c10::GetAllocator(device.type()),
+          /*resizable=*/true};
+}
+
+c10::Storage clone_storage(const c10::Storage& storage) {
+  c10::Storage copy =
+      allocate_storage(storage.device(), static_cast<std::int64_t>(storage.nbytes()));
+  copy_into(copy, storage);
+  return copy;
+}
+
+at::Tensor as_bytes(const c10::Storage& storage) {
+  return make_tensor(storage,
+                     {.sizes = {static_cast<std::int64_t>(storage.nbytes())}, .strides = {1}});
+}
+
+void copy_into(const c10::Storage& target, const c10::Storage& source) {
+  const at::Tensor bytes = as_bytes(source);
+  make_tensor(target, TensorMeta::of(bytes)).copy_(bytes);
+}
+
+bool is_trainable_leaf(const at::Tensor& tensor) {
+  const auto* autograd_meta = torch::autograd::impl::get_autograd_meta(tensor);
+  return autograd_meta != nullptr && autograd_meta->requires_grad_ && !autograd_meta->grad_fn_;
+}
+
+const char* unusual_kind(const at::Tensor& tensor) {
+  if (tensor.key_set().has(c10::DispatchKey::Python)) {
+    return "subclassed";
+  }
+  if (tensor.is_nested()) {
+    return "nested";
+  }
+  if (tensor.is_mkldnn()) {
+    return "oneDNN";
+  }
+  if (tensor.layout() != c10::kStrided) {
+    return "sparse";
+  }
+  if (tensor.is_quantized()) {
+    return "quantized";
+  }
+  if (tensor.is_meta()) {
+    return "meta";
+  }
+  return tensor.has_storage() ? nullptr : "wrapped";
+}
+
+void forbid_data_access(c10::StorageImpl& storage, const std::string& message) {
+  // Despite its name, this keeps the data.
+  storage.release_data_and_set_meta_custom_data_ptr_error_msg_(message);
+}
+
+#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 14
+// These versions have no call that undoes seal(). An explicit instantiation may name a private
+// member.
+bool& sealed_flag(c10::StorageImpl& storage);
+
+template <bool c10::StorageImpl::* Flag>
+struct SealedFlag {
+  friend bool& sealed_flag(c10::StorageImpl& storage) { return storage.*Flag; }
+};
+template struct SealedFlag<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
+
+void allow_data_access(c10::StorageImpl& storage) {
+  sealed_flag(storage) = false;
+  storage.get_extra_meta().custom_data_ptr_error_msg_.reset();
+}
+#else
+void allow_data_access(c10::StorageImpl& storage) {
+  storage.clear_data_ptr_access_error_msg_();
+}
+#endif
+
+}  // namespace refleet::detail

@@ -1,0 +1,131 @@
+#include "ir/comparison.h"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "base/format.h"
+#include "ir/printer.h"
+
+namespace refleet::detail {
+namespace {
+
+bool same_bytes(const c10::Storage& left, const c10::Storage& right) {
+  const KernelScope kernels;
+  return left.nbytes() == right.nbytes() && as_bytes(left).equal(as_bytes(right));
+}
+
+bool same_literal(const c10::IValue& left, const c10::IValue& right) {
+  if (left.isTensor() && right.isTensor()) {
+    const at::Tensor& a = left.toTensor();
+    const at::Tensor& b = right.toTensor();
+    if (!a.defined() || !b.defined()) {
+      return a.defined() == b.defined();
+    }
+    return TensorMeta::of(a) == TensorMeta::of(b) &&
+           (!a.unsafeGetTensorImpl()->is_wrapped_number() || same_bytes(a.storage(), b.storage()));
+  }
+  if (left.isList() && right.isList()) {
+    return std::ranges::equal(left.toListRef(), right.toListRef(), same_literal);
+  }
+  if (left.isDouble() && right.isDouble()) {
+    return std::bit_cast<std::uint64_t>(left.toDouble()) ==
+           std::bit_cast<std::uint64_t>(right.toDouble());
+  }
+  return left.tagKind() == right.tagKind() && left == right;
+}
+
+const CapturedTensor* captured_behind(const Program& program, ValueId value) {
+  const std::size_t first = program.inputs.size() - program.captured.size();
+  for (std::size_t index = 0; index < program.captured.size(); ++index) {
+    if (program.inputs[first + index].value == value) {
+      return &program.captured[index];
+    }
+  }
+  return nullptr;
+}
+
+/// Why the value, which both programs read in the same place, is not the same in both; or null.
+const char* value_difference(const Program& earlier, const Program& later, ValueId id) {
+  if (id == kNone) {
+    return nullptr;
+  }
+  const Value& left = earlier.values[id];
+  const Value& right = later.values[id];
+  if (left.origin != right.origin) {
+    return "another tensor";
+  }
+  if (left.origin == Value::Origin::kConstant) {
+    return same_bytes(left.constant, right.constant) ? nullptr : "a constant with other values";
+  }
+  if (left.origin == Value::Origin::kInput) {
+    const CapturedTensor* was = captured_behind(earlier, id);
+    const CapturedTensor* now = captured_behind(later, id);
+    if (was != nullptr && now != nullptr ? was->storage != now->storage : was != now) {
+      return "another tensor";
+    }
+  }
+  return nullptr;
+}
+
+Comparison different(std::string difference) {
+  return {.verdict = Comparison::Verdict::kDifferent, .difference = std::move(difference)};
+}
+
+Comparison compare_ops(const Program& earlier, const Program& later, std::size_t index) {
+  const Op& was = earlier.ops[index];
+  const Op& now = later.ops[index];
+  if (same_call(was, now)) {
+    for (const Operand& operand : now.operands) {
+      if (const char* difference = value_difference(earlier, later, operand.ref.value)) {
+        return different(format("{} now reads {}", now.label(), difference));
+      }
+    }
+    if (was.guard != now.guard) {
+      return {.verdict = Comparison::Verdict::kOtherOutcome, .difference = now.label()};
+    }
+    if (was.results == now.results && was.writes == now.writes &&
+        was.recompute_id == now.recompute_id) {
+      return {};
+    }
+  }
+  const std::string before = print_op(earlier, was);
+  const std::string after = print_op(later, now);
+  return different(before == after
+                       ? format("{} now has another generator, mode or layout", now.label())
+                       : format("{} was `{}` and is now `{}`", now.label(), before, after));
+}
+
+}  // namespace
+
+bool same_call(const Op& left, const Op& right) {
+  return left.handle == right.handle && left.leaf == right.leaf &&
+         left.operands == right.operands && left.rng == right.rng &&
+         left.mode.grad_enabled == right.mode.grad_enabled &&
+         left.mode.autocast == right.mode.autocast &&
+         std::ranges::equal(left.arguments, right.arguments, same_literal);
+}
+
+Comparison compare(const Program& earlier, const Program& later) {
+  for (std::size_t index = 0; index < std::min(earlier.ops.size(), later.ops.size()); ++index) {
+    if (Comparison found = compare_ops(earlier, later, index);
+        found.verdict != Comparison::Verdict::kSame) {
+      return found;
+    }
+  }
+  if (earlier.ops.size() != later.ops.size()) {
+    return different(format("it ran {} ops and now runs {}", earlier.ops.size(), later.ops.size()));
+  }
+  if (earlier.generators != later.generators) {
+    return different("it draws from another generator");
+  }
+  if (earlier.outputs != later.outputs || earlier.inputs != later.inputs ||
+      std::ranges::any_of(later.outputs, [&](const TensorRef& output) {
+        return value_difference(earlier, later, output.value) != nullptr;
+      })) {
+    return different("it returns or changes other tensors");
+  }
+  return {};
+}
+
+}  // namespace refleet::detail

@@ -1,0 +1,145 @@
+#include "ir/editing.h"
+
+#include <c10/util/strides.h>
+
+#include <algorithm>
+#include <string>
+
+namespace refleet::detail {
+
+Op make_op(const Program& program, const Op& like, std::string_view name,
+           const std::vector<NewArgument>& arguments) {
+  const std::size_t dot = name.find('.');
+  const std::string overload(dot == std::string_view::npos ? "" : name.substr(dot + 1));
+  Op op;
+  op.handle = c10::Dispatcher::singleton().findSchemaOrThrow(
+      std::string(name.substr(0, dot)).c_str(), overload.c_str());
+  op.name = name;
+  op.in_backward = like.in_backward;
+  op.recompute_id = like.recompute_id;
+  op.excluded_from_recompute = like.excluded_from_recompute;
+  op.origin = like.origin;
+  op.module = like.module;
+  op.tile = like.tile;
+  op.is_estimated = true;
+  const auto add_operand = [&](const TensorRef& ref, int element) {
+    op.operands.push_back({.argument = static_cast<int>(op.arguments.size()),
+                           .element = element,
+                           .ref = ref,
+                           .device = program.values[ref.value].device});
+  };
+  for (const NewArgument& argument : arguments) {
+    if (const auto* ref = std::get_if<TensorRef>(&argument)) {
+      add_operand(*ref, kNone);
+      op.arguments.emplace_back();
+    } else if (const auto* refs = std::get_if<std::vector<TensorRef>>(&argument)) {
+      for (int element = 0; element < std::ssize(*refs); ++element) {
+        add_operand((*refs)[element], element);
+      }
+      op.arguments.emplace_back(std::vector<at::Tensor>(refs->size()));
+    } else {
+      op.arguments.push_back(std::get<c10::IValue>(argument));
+    }
+  }
+  for (const c10::Argument& missing :
+       std::span(op.handle->schema().arguments()).subspan(arguments.size())) {
+    op.arguments.push_back(missing.default_value().value());
+  }
+  return op;
+}
+
+TensorRef add_result(Program& program, Op& op, const TensorMeta& meta, c10::Device device) {
+  op.made.push_back(static_cast<ValueId>(program.values.size()));
+  program.values.push_back(
+      {.bytes = meta.extent_bytes(), .device = device, .type_name = meta.type_name()});
+  return op.results.emplace_back(op.made.back(), meta);
+}
+
+void take_over(Op& op, const TensorRef& existing) {
+  op.made = {existing.value};
+  op.results = {existing};
+}
+
+NewArgument argument_of(const Op& op, int position) {
+  const auto operand = std::ranges::find(op.operands, position, &Operand::argument);
+  return operand == op.operands.end() ? NewArgument(op.arguments[position])
+                                      : NewArgument(operand->ref);
+}
+
+void replace_values(Program& program, std::span<const ValueId> replacements) {
+  const auto replace = [&](ValueId& value) {
+    if (value != kNone && value < std::ssize(replacements) && replacements[value] != kNone) {
+      value = replacements[value];
+    }
+  };
+  for (Op& op : program.ops) {
+    for (Operand& operand : op.operands) {
+      replace(operand.ref.value);
+    }
+    for (Write& write : op.writes) {
+      replace(write.before);
+    }
+    for (TensorRef& result : op.results) {
+      replace(result.value);
+    }
+  }
+  for (TensorRef& output : program.outputs) {
+    replace(output.value);
+  }
+  for (Input& input : program.inputs) {
+    replace(input.final_value);
+  }
+}
+
+Uses::Uses(const Program& program)
+    : readers(program.values.size()),
+      lasts(program.values.size()),
+      is_overwritten(program.values.size()) {
+  for (OpId id = 0; id < std::ssize(program.ops); ++id) {
+    for (const Operand& operand : program.ops[id].operands) {
+      const ValueId value = operand.ref.value;
+      if (value != kNone && (readers[value].empty() || readers[value].back() != id)) {
+        readers[value].push_back(id);
+      }
+    }
+    for (const Write& write : program.ops[id].writes) {
+      is_overwritten[write.before] = true;
+    }
+  }
+  for (const TensorRef& output : program.outputs) {
+    lasts[output.value] = true;
+  }
+  for (const Input& input : program.inputs) {
+    lasts[input.final_value] = true;
+  }
+}
+
+bool is_whole_intermediate(const Program& program, const TensorRef& ref) {
+  return ref.value != kNone && program.values[ref.value].origin == Value::Origin::kOp &&
+         ref.meta.covers(program.values[ref.value].bytes);
+}
+
+const Op* producer_of(const Program& program, ValueId value) {
+  const OpId id = value == kNone ? kNone : program.values[value].producer;
+  return id == kNone ? nullptr : &program.ops[id];
+}
+
+TensorMeta contiguous_meta(c10::ScalarType dtype, c10::IntArrayRef sizes) {
+  return {
+      .dtype = dtype, .sizes = c10::DimVector(sizes), .strides = c10::contiguous_strides(sizes)};
+}
+
+bool same_layout(const TensorMeta& left, const TensorMeta& right) {
+  if (left.dtype != right.dtype || left.sizes != right.sizes ||
+      left.conjugated != right.conjugated || left.negated != right.negated) {
+    return false;
+  }
+  for (std::size_t axis = 0; axis < left.sizes.size(); ++axis) {
+    if (left.sizes[axis] != 1 && left.strides[axis] != right.strides[axis]) {
+      return false;
+    }
+  }
+  return true;
+}
+
+}  // namespace refleet::detail

@@ -1,0 +1,68 @@
+// What passes need to read and to rewrite a program.
+#pragma once
+
+#include <string_view>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "ir/program.h"
+
+namespace refleet::detail {
+
+using NewArgument = std::variant<TensorRef, std::vector<TensorRef>, c10::IValue>;
+
+/// A call of `name`, as in "aten::add.Tensor", with the marks and the origin of `like`. Missing
+/// arguments take their defaults. It has no results or measurements yet.
+Op make_op(const Program& program, const Op& like, std::string_view name,
+           const std::vector<NewArgument>& arguments);
+
+/// Adds a result with a new value that it covers.
+TensorRef add_result(Program& program, Op& op, const TensorMeta& meta, c10::Device device);
+
+/// Makes an op with one new result produce `existing` in its place. That one's producer must go.
+void take_over(Op& op, const TensorRef& existing);
+
+/// The tensor or the literal at a position that holds no list of tensors.
+NewArgument argument_of(const Op& op, int position);
+
+/// Whatever uses a value v then uses replacements[v], unless that is kNone.
+void replace_values(Program& program, std::span<const ValueId> replacements);
+
+/// How each value is used.
+struct Uses {
+  explicit Uses(const Program& program);
+
+  /// In ascending order, each once.
+  std::vector<std::vector<OpId>> readers;
+  /// The step returns it, or leaves it in an input.
+  std::vector<bool> lasts;
+  std::vector<bool> is_overwritten;
+};
+
+/// It only computes its results, and shows nothing to the step's code.
+inline bool is_pure(const Op& op) {
+  return op.handle && !op.has_side_effect && !op.guard && !op.rng && !op.made.empty();
+}
+
+/// Whether an op has made the value, and the tensor covers it.
+bool is_whole_intermediate(const Program& program, const TensorRef& ref);
+
+/// The op that has made the value, or null.
+const Op* producer_of(const Program& program, ValueId value);
+
+TensorMeta contiguous_meta(c10::ScalarType dtype, c10::IntArrayRef sizes);
+
+/// Equal but for the offset, and for the strides of dimensions of size 1.
+bool same_layout(const TensorMeta& left, const TensorMeta& right);
+
+inline bool is_contiguous(const TensorMeta& meta) {
+  return same_layout(meta, contiguous_meta(meta.dtype, meta.sizes));
+}
+
+/// The op's schema must have it.
+inline const c10::IValue& argument_named(const Op& op, std::string_view name) {
+  return op.arguments[op.handle->schema().argumentIndexWithName(name).value()];
+}
+
+}  // namespace refleet::detail

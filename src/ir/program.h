@@ -1,0 +1,206 @@
+// One training step, forward and backward, as a graph.
+#pragma once
+
+#include <ATen/core/Generator.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/core/ivalue.h>
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "interop/dispatch/op_mode.h"
+#include "interop/tensor/arguments.h"
+#include "interop/tensor/storages.h"
+
+namespace refleet::detail {
+
+using ValueId = std::int32_t;
+using OpId = std::int32_t;
+inline constexpr std::int32_t kNone = -1;
+
+/// One version of one storage. A view is only a geometry over a value, and an in-place op makes a
+/// new value, so values never change and any op can run again.
+struct Value {
+  enum class Origin : std::uint8_t { kInput, kConstant, kOp };
+
+  Origin origin = Origin::kOp;
+  std::int64_t bytes = 0;
+  c10::Device device = c10::kCPU;
+  /// Of the first tensor seen on the storage, for people to recognise it by.
+  std::string type_name;
+  /// kNone also once a pass has removed the value's op.
+  OpId producer = kNone;
+  c10::Storage constant;
+};
+
+struct TensorRef {
+  /// kNone for an undefined result, and for an operand whose data the op ignores.
+  ValueId value = kNone;
+  TensorMeta meta;
+  bool operator==(const TensorRef&) const = default;
+};
+
+/// A tensor among an op's arguments.
+struct Operand {
+  int argument = 0;
+  /// The place in a list argument, or kNone.
+  int element = kNone;
+  TensorRef ref;
+  c10::Device device = c10::kCPU;
+  bool requires_grad = false;
+  bool operator==(const Operand&) const = default;
+};
+
+struct Write {
+  ValueId before = kNone;
+  ValueId after = kNone;
+  bool operator==(const Write&) const = default;
+};
+
+/// A random op takes a generator from one numbered state to another.
+struct RngUse {
+  int generator = 0;
+  int state_before = 0;
+  int state_after = 0;
+  /// The position of the op's Generator argument, or kNone.
+  int argument = kNone;
+  bool operator==(const RngUse&) const = default;
+};
+
+/// Which piece of a tiled op an op belongs to.
+struct Tile {
+  int region = kNone;
+  int index = 0;
+  bool operator==(const Tile&) const = default;
+};
+
+struct Op {
+  /// Empty for the op that adds its one operand to the gradient of the input `leaf`.
+  std::optional<c10::OperatorHandle> handle;
+  std::string name;
+  int leaf = kNone;
+  /// With None in place of each operand.
+  std::vector<c10::IValue> arguments;
+  std::vector<Operand> operands;
+  std::vector<Write> writes;
+  /// Every tensor that it returns, lists flattened.
+  std::vector<TensorRef> results;
+  /// The values that it makes: new storages, and new versions of those that it writes.
+  std::vector<ValueId> made;
+  std::optional<RngUse> rng;
+  /// What the step's code saw of the results, if that can depend on tensors' values. The rest of
+  /// the program holds only while the op shows the same.
+  std::optional<std::string> guard;
+  /// It may have an effect that we cannot see, and is never repeated.
+  bool has_side_effect = false;
+  OpMode mode;
+  bool in_backward = false;
+  /// The marked segment that this forward op belongs to, and whether its results are kept anyway.
+  int recompute_id = kNone;
+  bool excluded_from_recompute = false;
+  /// A source line, or in backward the autograd node.
+  std::string origin;
+  /// The module or NameScope that ran it, or in backward its forward op.
+  std::string module;
+  Tile tile;
+
+  double seconds = 0;
+  std::int64_t temporary_bytes = 0;
+  /// What the plain step holds while it runs.
+  std::int64_t plain_bytes = 0;
+  /// For an op that packs a value: that value's size.
+  std::int64_t packs_bytes = 0;
+  /// It has not run at this size, so its time and temporaries are guesses.
+  bool is_estimated = false;
+  /// Its capture passed over it, so what it gave there was nonsense.
+  bool is_inferred = false;
+
+  /// The name and the origin.
+  [[nodiscard]] std::string label() const;
+};
+
+/// A tensor that exists before the step. Those that share a storage share a value.
+struct Input {
+  ValueId value = kNone;
+  /// The value that the step leaves in the storage.
+  ValueId final_value = kNone;
+  bool bumps_version = false;
+  bool operator==(const Input&) const = default;
+};
+
+struct GeneratorUse {
+  at::Generator generator;
+  int initial_state = 0;
+  int final_state = 0;
+  bool operator==(const GeneratorUse&) const = default;
+};
+
+/// An input that the step's code found by itself. It is read anew at each run, for as long as its
+/// owner keeps it.
+struct CapturedTensor {
+  static CapturedTensor of(const at::Tensor& tensor);
+
+  /// Undefined if the tensor is gone, or is no longer what was captured.
+  [[nodiscard]] at::Tensor lock() const;
+
+  /// Empty if the step saw only a passing alias of the storage.
+  std::optional<WeakTensor> tensor;
+  WeakStorage storage;
+  TensorMeta meta;
+  std::size_t bytes = 0;
+  bool requires_grad = false;
+};
+
+/// Where a module or a NameScope ended, among the ops as they were captured.
+struct ScopeEnd {
+  std::string name;
+  OpId ops_before = 0;
+};
+
+/// An op from outside ATen. Its library may be unloaded, and the handle then dangles.
+struct CustomOp {
+  explicit CustomOp(const c10::OperatorHandle& op) : handle(op), schema(op.schema()) {}
+
+  [[nodiscard]] bool is_still_defined() const;
+
+  c10::OperatorHandle handle;
+  c10::FunctionSchema schema;
+};
+
+struct Program {
+  /// Replaces the ops, and points each value at its producer's new place.
+  void set_ops(std::vector<Op> new_ops);
+
+  std::vector<Value> values;
+  /// In the order in which they were captured.
+  std::vector<Op> ops;
+  /// The caller's tensors, then the captured ones.
+  std::vector<Input> inputs;
+  std::vector<CapturedTensor> captured;
+  std::vector<ScopeEnd> scope_ends;
+  /// By name.
+  std::map<std::string, CustomOp> custom_ops;
+  std::vector<GeneratorUse> generators;
+  int generator_states = 0;
+  /// The loss first.
+  std::vector<TensorRef> outputs;
+  /// The device whose memory the budget limits.
+  c10::Device device = c10::kCPU;
+};
+
+/// The text of a guard, for an op's results.
+std::string describe_outcome(std::span<const c10::IValue> results);
+
+/// Puts `item` in the operand's place. `arguments` must not share its lists: see copy_arguments().
+void set_operand(std::vector<c10::IValue>& arguments, const Operand& operand, c10::IValue item);
+
+/// A copy with lists of its own wherever an operand stands in one.
+std::vector<c10::IValue> copy_arguments(std::span<const c10::IValue> arguments,
+                                        std::span<const Operand> operands);
+
+}  // namespace refleet::detail

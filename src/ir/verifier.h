@@ -1,0 +1,11 @@
+#pragma once
+
+#include "ir/program.h"
+
+namespace refleet::detail {
+
+/// Throws std::logic_error, naming the op, unless every value and generator state is made once and
+/// before its uses, and every geometry lies within its value.
+void verify(const Program& program);
+
+}  // namespace refleet::detail

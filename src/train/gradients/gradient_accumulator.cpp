@@ -1,0 +1,318 @@
+#include "train/gradients/gradient_accumulator.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/mul.h>
+#include <ATen/ops/tensor.h>
+#include <ATen/ops/zeros_like.h>
+
+#include <algorithm>
+#include <stdexcept>
+#include <utility>
+
+#include "base/format.h"
+#include "interop/dispatch/op_mode.h"
+
+namespace refleet::detail {
+namespace {
+
+void scale(const at::Tensor& tensor, double factor) {
+  if (factor != 1) {
+    tensor.mul_(factor);
+  }
+}
+
+void assign_times(at::Tensor& sum, const at::Tensor& gradient, double factor) {
+  if (factor != 1 && gradient.scalar_type() == sum.scalar_type()) {
+    at::mul_outf(gradient, factor, sum);
+  } else {
+    scale(sum.copy_(gradient), factor);
+  }
+}
+
+/// ATen fuses the product and the sum on some paths only, so every gradient takes the same one.
+at::Tensor laid_out_like(const at::Tensor& gradient, const at::Tensor& sum) {
+  const bool same =
+      gradient.scalar_type() == sum.scalar_type() && gradient.strides() == sum.strides();
+  return same ? gradient : at::empty_like(sum).copy_(gradient);
+}
+
+}  // namespace
+
+GradientAccumulator::GradientAccumulator(const Weights& weights, Reducer& reducer,
+                                         const AccumulatorSettings& settings)
+    : weights_(weights),
+      reducer_(reducer),
+      settings_(settings),
+      buckets_(weights, settings.bucket_sizes, settings.merges),
+      halves_(buckets_.all().size()),
+      states_(weights.all().size(), State::kEmpty),
+      late_(weights.all().size()) {}
+
+void GradientAccumulator::prepare(const MicroBatch& batch) {
+  batch_ = batch;
+  if (weights_.all().empty() || std::ranges::count(states_, State::kEmpty) < std::ssize(states_)) {
+    return;
+  }
+  buckets_.claim(weights_.all().front().device);
+  for (std::size_t index = 0; index < halves_.size(); ++index) {
+    const Bucket& bucket = buckets_.all()[index];
+    if (settings_.sends_half && bucket.dtype == at::kFloat && !halves_[index].defined()) {
+      halves_[index] = at::empty_like(bucket.flat, at::dtype(at::kHalf));
+    }
+  }
+}
+
+void GradientAccumulator::open() {
+  if (is_open_) {
+    return;
+  }
+  const KernelScope kernels;
+  const int ranks = batch_.sharing == Sharing::kAlone ? 1 : reducer_.size();
+  const double own = total_weight_ + batch_.weight;
+  if (batch_.closes && ranks > 1) {
+    meeting_ =
+        reducer_.start_meeting(Reducer::Purpose::kGradients,
+                               {own, batch_.rates_mark, batch_.rates_mark * batch_.rates_mark});
+  } else if (batch_.closes) {
+    meeting_ = [own] { return Reducer::Numbers{own}; };
+  }
+  is_open_ = true;
+  is_spoilt_ = others_wait_ = false;
+  const int copies = batch_.follows_result && !settings_.averages_ranks ? ranks : 1;
+  for (int index = 0; const Weight& weight : weights_.all()) {
+    if (const at::Tensor earlier = std::move(weight.parameter.mutable_grad()); earlier.defined()) {
+      add_times(index, earlier, batch_.weight * batch_.loss_scale / copies);
+    }
+    ++index;
+  }
+}
+
+/// Put off until a gradient needs it, so that a rank which is ahead goes on with backward.
+void GradientAccumulator::agree() {
+  if (!meeting_) {
+    return;
+  }
+  const int ranks = batch_.sharing == Sharing::kAlone ? 1 : reducer_.size();
+  // If the meeting fails, the window's sums are of no more use.
+  const bool was_spoilt = std::exchange(is_spoilt_, true);
+  const auto [total, marks, squared_marks, unused] = std::exchange(meeting_, nullptr)();
+  if (total > 0 && !reducer_.were_equal(marks, squared_marks)) {
+    throw std::runtime_error(
+        "the ranks have different learning rates, so their weights would drift apart. Step the "
+        "scheduler after every update on every rank, also after flush(), and give it the same "
+        "numbers");
+  }
+  is_spoilt_ = was_spoilt;
+  batch_.sharing = total == 0 ? Sharing::kAlone : batch_.sharing;
+  double divisor = settings_.averages_micro_batches && total > 0 ? total : ranks;
+  divisor /= settings_.averages_ranks ? 1 : ranks;
+  share_ = (batch_.sharing == Sharing::kWeighed ? ranks : 1) / divisor;
+  others_wait_ = batch_.sharing != Sharing::kAlone;
+}
+
+void GradientAccumulator::add(int weight, const at::Tensor& gradient) {
+  const KernelScope kernels;
+  add_times(weight, gradient, batch_.weight);
+}
+
+void GradientAccumulator::take(int weight) {
+  const at::Tensor gradient = std::move(weights_.all()[weight].parameter.mutable_grad());
+  if (gradient.defined()) {
+    add(weight, gradient);
+  }
+}
+
+void GradientAccumulator::add_times(int weight, const at::Tensor& gradient, double factor) {
+  // The mean loss of no tokens has NaN for a gradient.
+  if (factor == 0) {
+    return;
+  }
+  agree();
+  is_spoilt_ = true;
+  const at::Tensor dense = gradient.layout() == c10::kStrided ? gradient : gradient.to_dense();
+  at::Tensor sum = buckets_.sum_of(weight);
+  writers_.add_current(sum.device());
+  State& state = states_[weight];
+  if (buckets_.bucket_of(weight) < started_) {
+    at::Tensor& late = late_[weight];
+    late = (late.defined() ? late : at::zeros_like(sum)).add_(dense, factor * share_);
+  } else if (state == State::kEmpty) {
+    assign_times(sum, dense, batch_.closes ? factor * share_ : factor);
+    state = batch_.closes ? State::kDivided : State::kSummed;
+  } else {
+    sum.add_(laid_out_like(dense, sum), state == State::kDivided ? factor * share_ : factor);
+    if (batch_.closes) {
+      divide(weight);
+    }
+  }
+}
+
+void GradientAccumulator::divide(int weight) {
+  if (states_[weight] == State::kSummed) {
+    scale(buckets_.sum_of(weight), share_);
+    states_[weight] = State::kDivided;
+  }
+}
+
+void GradientAccumulator::reduce_through(int bucket) {
+  const KernelScope kernels;
+  agree();
+  while (batch_.closes && batch_.sharing == Sharing::kReduced && started_ <= bucket) {
+    start_reducing(started_);
+    ++started_;
+  }
+}
+
+void GradientAccumulator::start_reducing(int bucket) {
+  const Bucket& own = buckets_.all()[bucket];
+  writers_.join(weights_.all().front().device);
+  for (const int member : own.members) {
+    divide(member);
+    if (states_[member] == State::kEmpty) {
+      buckets_.sum_of(member).zero_();
+    }
+  }
+  if (own.numel > 0) {
+    const at::Tensor& half = halves_[bucket];
+    waits_.push_back(reducer_.start_sum(half.defined() ? half.copy_(own.flat) : own.flat));
+  }
+}
+
+/// Ends the window's collectives, and returns by weight the flags that any rank has set.
+std::vector<std::uint8_t> GradientAccumulator::settle(bool failed) {
+  others_wait_ = false;
+  reduce_through(static_cast<int>(buckets_.all().size()) - 1);
+  for (const Wait& wait : std::exchange(waits_, {})) {
+    wait();
+  }
+  std::vector<std::uint8_t> flags;
+  flags.reserve(states_.size() + 1);
+  for (std::size_t index = 0; index < states_.size(); ++index) {
+    flags.push_back(late_[index].defined() ? kUsed | kLate
+                                           : (states_[index] == State::kEmpty ? 0 : kUsed));
+  }
+  flags.push_back(failed ? kFailed : 0);
+  if (batch_.sharing == Sharing::kAlone) {
+    return flags;
+  }
+  const at::Tensor all = reducer_.gather(at::tensor(flags, at::kByte)).cpu();
+  for (int rank = 0; rank < reducer_.size(); ++rank) {
+    const std::uint8_t* others = all.const_data_ptr<std::uint8_t>() + (rank * flags.size());
+    if (others[states_.size()] == kFailed) {
+      throw std::runtime_error(format(
+          "backward failed on rank {}, so every rank has dropped this update's gradients", rank));
+    }
+    std::ranges::transform(flags, std::span(others, flags.size()), flags.begin(), std::bit_or());
+  }
+  return flags;
+}
+
+void GradientAccumulator::reduce_late(const std::vector<std::uint8_t>& flags) {
+  std::vector<at::Tensor> sums;
+  std::vector<at::Tensor> late;
+  for (int index = 0; index < std::ssize(late_); ++index) {
+    if ((flags[index] & kLate) != 0) {
+      sums.push_back(buckets_.sum_of(index));
+      late.push_back(late_[index].defined() ? late_[index] : at::zeros_like(sums.back()));
+    }
+  }
+  reducer_.sum(late, settings_.sends_half);
+  for (std::size_t index = 0; index < sums.size(); ++index) {
+    sums[index].add_(late[index]);
+  }
+}
+
+void GradientAccumulator::publish(const std::vector<std::uint8_t>& flags) {
+  for (int index = 0; index < std::ssize(states_); ++index) {
+    if ((flags[index] & kUsed) == 0) {
+      continue;
+    }
+    const Weight& weight = weights_.all()[index];
+    const at::Tensor sum = buckets_.sum_of(index);
+    divide(index);
+    if (states_[index] == State::kEmpty && batch_.sharing != Sharing::kReduced) {
+      sum.zero_();
+    }
+    scale(sum, 1 / batch_.loss_scale);
+    weight.parameter.mutable_grad() = weight.master.defined() ? sum : sum.to(weight.dtype);
+  }
+}
+
+void GradientAccumulator::finish() {
+  open();
+  for (int index = 0; index < std::ssize(states_); ++index) {
+    take(index);
+  }
+  total_weight_ += batch_.weight;
+  if (batch_.closes) {
+    const KernelScope kernels;
+    agree();
+    is_spoilt_ = true;
+    const std::vector<std::uint8_t> flags = settle(/*failed=*/false);
+    for (int bucket = 0; bucket < started_; ++bucket) {
+      if (halves_[bucket].defined()) {
+        buckets_.all()[bucket].flat.copy_(halves_[bucket]);
+      }
+    }
+    reduce_late(flags);
+    publish(flags);
+    clear();
+  }
+  is_open_ = false;
+}
+
+bool GradientAccumulator::abandon() noexcept {
+  if (!std::exchange(is_open_, false)) {
+    return false;
+  }
+  for (const Weight& weight : weights_.all()) {
+    weight.parameter.mutable_grad().reset();
+  }
+  try {
+    const KernelScope kernels;
+    agree();
+    if (others_wait_) {
+      is_spoilt_ = true;
+      settle(/*failed=*/true);
+    }
+  } catch (...) {  // NOLINT(bugprone-empty-catch): the caller has the first cause
+  }
+  if (is_spoilt_) {
+    clear();
+  }
+  return is_spoilt_;
+}
+
+void GradientAccumulator::clear() {
+  std::ranges::fill(states_, State::kEmpty);
+  std::ranges::fill(late_, at::Tensor());
+  total_weight_ = 0;
+  started_ = 0;
+  waits_.clear();
+}
+
+void GradientAccumulator::list_state(StateFields& fields) {
+  const auto sums = std::make_shared<std::vector<at::Tensor>>(states_.size());
+  for (int index = 0; const Weight& weight : weights_.all()) {
+    const c10::ScalarType dtype = buckets_.all()[buckets_.bucket_of(index)].dtype;
+    at::Tensor& sum = (*sums)[index];
+    sum = states_[index] == State::kEmpty ? at::Tensor() : buckets_.sum_of(index);
+    fields.tensor("window.sum." + weight.name, sum,
+                  [&weight, dtype] { return at::empty(weight.sizes, dtype); });
+    ++index;
+  }
+  fields.after_loading([this, sums] {
+    clear();
+    for (int index = 0; index < std::ssize(states_); ++index) {
+      if (const at::Tensor sum = std::move((*sums)[index]); sum.defined()) {
+        prepare(batch_);
+        buckets_.sum_of(index).copy_(sum);
+        states_[index] = State::kSummed;
+      }
+    }
+  });
+  fields.real("window.total_weight", total_weight_);
+}
+
+}  // namespace refleet::detail

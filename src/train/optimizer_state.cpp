@@ -1,0 +1,98 @@
+// The parts of OptimizerCore that save and load it.
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "train/optimizer_core.h"
+
+namespace refleet::detail {
+namespace {
+
+constexpr std::int64_t kOptimizerStateFormat = 1;
+
+}  // namespace
+
+void OptimizerCore::handshake_for_state(bool loads) {
+  const auto place = static_cast<double>(loads ? 0 : micro_batches_);
+  const Reducer::Numbers sums = reducer_.handshake(
+      loads ? Reducer::Purpose::kLoad : Reducer::Purpose::kSave, {place, place * place});
+  if (!reducer_.were_equal(sums[0], sums[1])) {
+    throw std::runtime_error(
+        "the ranks are out of step: they are at different micro-batches of a window. Save after "
+        "the same step on all of them");
+  }
+  note_new_group();
+}
+
+bool OptimizerCore::has_own_state() const {
+  const DistributedStrategy& strategy = composition_.strategy;
+  return std::ranges::any_of(composition_.applied, [&](const std::string& name) {
+    return name != "recompute" && name != "fp16_allreduce" &&
+           (name != "gradient_merge" || micro_batches_ > 0) &&
+           (name != "amp" || scales_loss(strategy) || weights_.has_masters());
+  });
+}
+
+void OptimizerCore::list_state(StateFields& fields) {
+  if (fields.loads() && fields.dict().contains("format") &&
+      fields.dict().at("format") != kOptimizerStateFormat) {
+    throw std::invalid_argument("the optimizer state is from a later refleet; upgrade refleet");
+  }
+  fields.constant("format", kOptimizerStateFormat);
+  const DistributedStrategy& strategy = composition_.strategy;
+  const int length = strategy.gradient_merge ? strategy.gradient_merge_configs.k_steps : 1;
+  const std::int64_t micro_batches = fields.count("micro_batches", micro_batches_);
+  fields.require(micro_batches < length,
+                 "it is further into a window than gradient_merge_configs.k_steps allows");
+  if (micro_batches > 0 || strategy.dgc || strategy.localsgd || strategy.adaptive_localsgd) {
+    fields.constant("ranks", reducer_.size());
+    fields.constant("rank", reducer_.group().rank());
+  }
+  fields.real("total_weight", loss_weight_);
+  fields.tensor("total_loss", total_loss_,
+                [this] { return at::empty({}, at::device(device_).dtype(at::kFloat)); });
+  reducer_.list_state(fields);
+  if (accumulator_) {
+    accumulator_->list_state(fields);
+  }
+  updater_->list_state(fields);
+}
+
+StateDict OptimizerCore::state() {
+  if (awaits_step_ && is_closed_) {
+    throw std::invalid_argument(
+        "an update's gradients are waiting, which are not part of the state; call step() first");
+  }
+  StateFields fields = StateFields::saving();
+  list_state(fields);
+  return fields.dict();
+}
+
+void OptimizerCore::load_state(const std::optional<StateDict>& saved,
+                               const std::function<void()>& load_wrapped) {
+  if (!saved && has_own_state()) {
+    throw std::invalid_argument(
+        "the state is a plain optimizer's, and lacks what the strategy keeps; load it into the "
+        "wrapped optimizer before you wrap that. lars and lamb start their moments from zero all "
+        "the same");
+  }
+  StateFields fields = StateFields::loading(saved.value_or(make_state_dict()));
+  if (saved) {
+    list_state(fields);
+    fields.require_no_others();
+  }
+  {
+    // An optimizer casts its state to the dtype of the weights that it sees.
+    const c10::NoGradGuard no_grad;
+    const MastersInPlace masters(weights_);
+    load_wrapped();
+  }
+  fields.commit();
+  if (saved) {
+    hooks_.reset();
+    is_closed_ = awaits_step_ = false;
+  }
+}
+
+}  // namespace refleet::detail

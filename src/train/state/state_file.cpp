@@ -1,0 +1,295 @@
+#include "train/state/state_file.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+#include <c10/util/StringUtil.h>
+#include <c10/util/safe_numerics.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <map>
+#include <stdexcept>
+#include <tuple>
+#include <utility>
+
+#include "base/format.h"
+#include "train/state/state_tree.h"
+
+namespace refleet::detail {
+namespace {
+
+constexpr std::int64_t kStateFileFormat = 1;
+constexpr std::string_view kMagic = "refleet\n";
+constexpr std::int64_t kMostIndexBytes = std::int64_t{1} << 30;
+constexpr std::size_t kMostDimensions = 64;
+
+/// The file's last bytes. Later formats keep `format` and `magic` where they are.
+struct Trailer {
+  std::int64_t index_bytes;
+  std::uint64_t head_checksum;
+  std::uint64_t index_checksum;
+  std::int64_t format;
+  std::array<char, kMagic.size()> magic;
+};
+
+struct TypeName {
+  c10::ScalarType dtype;
+  std::string_view name;
+};
+
+/// As safetensors has them. It lacks the last.
+constexpr std::array<TypeName, 17> kTypeNames{{{.dtype = at::kBool, .name = "BOOL"},
+                                               {.dtype = at::kByte, .name = "U8"},
+                                               {.dtype = at::kChar, .name = "I8"},
+                                               {.dtype = at::kShort, .name = "I16"},
+                                               {.dtype = at::kInt, .name = "I32"},
+                                               {.dtype = at::kLong, .name = "I64"},
+                                               {.dtype = at::kUInt16, .name = "U16"},
+                                               {.dtype = at::kUInt32, .name = "U32"},
+                                               {.dtype = at::kUInt64, .name = "U64"},
+                                               {.dtype = at::kFloat8_e5m2, .name = "F8_E5M2"},
+                                               {.dtype = at::kFloat8_e4m3fn, .name = "F8_E4M3"},
+                                               {.dtype = at::kHalf, .name = "F16"},
+                                               {.dtype = at::kBFloat16, .name = "BF16"},
+                                               {.dtype = at::kFloat, .name = "F32"},
+                                               {.dtype = at::kDouble, .name = "F64"},
+                                               {.dtype = at::kComplexFloat, .name = "C64"},
+                                               {.dtype = at::kComplexDouble, .name = "C128"}}};
+
+std::string name_of(c10::ScalarType dtype) {
+  const auto* known = std::ranges::find(kTypeNames, dtype, &TypeName::dtype);
+  if (known == kTypeNames.end()) {
+    throw std::invalid_argument(format("it has a tensor of type {}", c10::toString(dtype)));
+  }
+  return std::string(known->name);
+}
+
+void require(bool holds, const char* otherwise = "its index is damaged") {
+  if (!holds) {
+    throw std::invalid_argument(otherwise);
+  }
+}
+
+std::string json_text(std::string_view text) {
+  std::string quoted = "\"";
+  for (const unsigned char letter : text) {
+    const bool is_plain = letter >= ' ' && letter != '"' && letter != '\\';
+    quoted += is_plain ? std::string(1, static_cast<char>(letter))
+                       : format("\\u{:04x}", static_cast<int>(letter));
+  }
+  return quoted + '"';
+}
+
+std::string json_entry(std::string_view name, StoredTensor tensor) {
+  if (tensor.dtype == at::kComplexDouble) {
+    tensor.dtype = at::kDouble;
+    tensor.sizes.push_back(2);
+  }
+  return format(R"(,{}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})", json_text(name),
+                name_of(tensor.dtype), c10::Join(",", tensor.sizes), tensor.offset,
+                tensor.offset + tensor.bytes());
+}
+
+template <typename Plain>
+std::string raw_bytes(const Plain& plain) {
+  return {std::bit_cast<std::array<char, sizeof plain>>(plain).data(), sizeof plain};
+}
+
+std::string encode_plain(const c10::IValue& tree) {
+  std::vector<at::Tensor> none;
+  return encode_tree(tree, none);
+}
+
+bool is_dense(const std::vector<std::int64_t>& sizes, const std::vector<std::int64_t>& strides) {
+  std::multimap<std::int64_t, std::int64_t> by_stride;
+  for (std::size_t axis = 0; axis < sizes.size() && axis < strides.size(); ++axis) {
+    if (sizes[axis] != 1) {
+      by_stride.emplace(strides[axis], sizes[axis]);
+    }
+  }
+  std::int64_t expected = 1;
+  return sizes.size() == strides.size() && std::ranges::all_of(by_stride, [&](const auto& axis) {
+           return axis.first == std::exchange(expected, expected * axis.second);
+         });
+}
+
+StoredTensor decode_tensor(const c10::IValue& entry) {
+  require(entry.isTuple() && entry.toTupleRef().size() == 5);
+  const c10::ArrayRef<c10::IValue> parts = entry.toTupleRef().elements().asArrayRef();
+  require(parts[0].isString() && parts[1].isList() && parts[2].isInt() && parts[3].isInt() &&
+          parts[4].isList());
+  const auto* type = std::ranges::find(kTypeNames, parts[0].toStringView(), &TypeName::name);
+  require(type != kTypeNames.end() && parts[1].toListRef().size() <= kMostDimensions);
+  StoredTensor tensor{.dtype = type->dtype,
+                      .checksum = static_cast<std::uint64_t>(parts[2].toInt()),
+                      .offset = parts[3].toInt()};
+  auto most_bytes = static_cast<std::int64_t>(c10::elementSize(tensor.dtype));
+  for (const c10::IValue& size : parts[1].toListRef()) {
+    require(size.isInt() && size.toInt() >= 0 &&
+            !c10::mul_overflows(most_bytes, std::max<std::int64_t>(size.toInt(), 1), &most_bytes));
+    tensor.sizes.push_back(size.toInt());
+  }
+  for (const c10::IValue& stride : parts[4].toListRef()) {
+    require(stride.isInt() && stride.toInt() >= 0);
+    tensor.strides.push_back(stride.toInt());
+  }
+  require(tensor.strides.empty() || is_dense(tensor.sizes, tensor.strides));
+  return tensor;
+}
+
+}  // namespace
+
+at::Tensor StoredTensor::to_plain(const at::Tensor& tensor) {
+  return tensor.cpu().resolve_conj().resolve_neg().contiguous();
+}
+
+StoredTensor StoredTensor::of(const at::Tensor& tensor) {
+  const at::Tensor plain = to_plain(tensor);
+  const bool is_permuted = !tensor.is_contiguous() && tensor.is_non_overlapping_and_dense();
+  return {.dtype = plain.scalar_type(),
+          .sizes = plain.sizes().vec(),
+          .strides = is_permuted ? tensor.strides().vec() : std::vector<std::int64_t>(),
+          .checksum = detail::checksum(bytes_of(plain))};
+}
+
+std::int64_t StoredTensor::bytes() const {
+  return c10::multiply_integers(sizes) * static_cast<std::int64_t>(c10::elementSize(dtype));
+}
+
+std::string RankIndex::encode() const {
+  c10::impl::GenericList entries(c10::AnyType::get());
+  entries.emplace_back(tree);
+  for (const StoredTensor& tensor : tensors) {
+    entries.emplace_back(std::tuple(name_of(tensor.dtype), tensor.sizes,
+                                    static_cast<std::int64_t>(tensor.checksum), tensor.offset,
+                                    tensor.strides));
+  }
+  return encode_plain(entries);
+}
+
+RankIndex RankIndex::decode(std::string_view bytes) {
+  const c10::IValue entries = decode_tree(bytes, {});
+  require(entries.isList() && !entries.toListRef().empty() && entries.toListRef()[0].isString());
+  RankIndex index{.tree = entries.toListRef()[0].toStringRef()};
+  for (const c10::IValue& entry : entries.toListRef().slice(1)) {
+    index.tensors.push_back(decode_tensor(entry));
+  }
+  return index;
+}
+
+StateLayout::StateLayout(std::vector<RankIndex> ranks, const std::vector<std::string>& names) {
+  const auto at = [&](const Block& block) -> StoredTensor& {
+    return ranks[block.rank].tensors[block.tensor];
+  };
+  const auto is_named = [&](const Block& block) {
+    return block.rank == 0 && block.tensor < names.size() && !names[block.tensor].empty();
+  };
+  std::map<std::pair<std::uint64_t, std::int64_t>, Block> by_contents;
+  std::vector<std::pair<Block, Block>> repeats;
+  for (int rank = 0; rank < std::ssize(ranks); ++rank) {
+    for (std::size_t tensor = 0; tensor < ranks[rank].tensors.size(); ++tensor) {
+      const Block block{.rank = rank, .tensor = tensor};
+      const auto [first, is_new] =
+          by_contents.try_emplace({at(block).checksum, at(block).bytes()}, block);
+      if (is_new || is_named(block)) {
+        blocks.push_back(block);
+      } else {
+        repeats.emplace_back(block, first->second);
+      }
+    }
+  }
+  // The widest types first, so that every tensor is aligned with no gaps.
+  std::ranges::stable_sort(blocks, std::greater(),
+                           [&](const Block& block) { return c10::elementSize(at(block).dtype); });
+  std::string json = R"({"__metadata__":{"format":"pt"})";
+  std::int64_t offset = 0;
+  for (const Block& block : blocks) {
+    at(block).offset = std::exchange(offset, offset + at(block).bytes());
+    json += json_entry(
+        is_named(block) ? names[block.tensor] : format(".refleet.{}.{}", block.rank, block.tensor),
+        at(block));
+  }
+  for (const auto& [repeat, first] : repeats) {
+    at(repeat).offset = at(first).offset;
+  }
+
+  std::vector<std::string> encoded;
+  std::ranges::transform(ranks, std::back_inserter(encoded), &RankIndex::encode);
+  tail = encode_plain(encoded);
+  require(std::ssize(tail) <= kMostIndexBytes, "its plain values take more than 1 GiB");
+  const auto tail_bytes = static_cast<std::int64_t>(tail.size() + sizeof(Trailer));
+  json += json_entry(".refleet.index", {.sizes = {tail_bytes}, .offset = offset}) + '}';
+  json.resize((json.size() + 7) / 8 * 8, ' ');
+  head = raw_bytes(static_cast<std::int64_t>(json.size())) + json;
+  Trailer trailer{.index_bytes = std::ssize(tail),
+                  .head_checksum = checksum(head),
+                  .index_checksum = checksum(tail),
+                  .format = kStateFileFormat};
+  std::ranges::copy(kMagic, trailer.magic.begin());
+  tail += raw_bytes(trailer);
+}
+
+StateReader::StateReader(const std::filesystem::path& file) : file_(file, std::ios::binary) {
+  constexpr const char* kForeign = "it was not written by refleet's save, or has been cut short";
+  if (!file_) {
+    throw std::invalid_argument(std::generic_category().message(errno));
+  }
+  const std::int64_t end = static_cast<std::int64_t>(file_.seekg(0, std::ios::end).tellg()) -
+                           static_cast<std::int64_t>(sizeof(Trailer));
+  require(end >= 8, kForeign);
+  Trailer trailer{};
+  std::memcpy(&trailer, read_bytes(end, sizeof trailer).data(), sizeof trailer);
+  require(std::ranges::equal(trailer.magic, kMagic), kForeign);
+  if (trailer.format != kStateFileFormat) {
+    throw std::invalid_argument(
+        format("it has format {}, and this refleet reads format {}; upgrade refleet",
+               trailer.format, kStateFileFormat));
+  }
+  std::int64_t json_bytes = 0;
+  std::memcpy(&json_bytes, read_bytes(0, sizeof json_bytes).data(), sizeof json_bytes);
+  for (const std::int64_t bytes : {json_bytes, trailer.index_bytes}) {
+    require(bytes >= 0 && bytes <= kMostIndexBytes);
+  }
+  data_start_ = 8 + json_bytes;
+  data_bytes_ = end - trailer.index_bytes - data_start_;
+  require(data_bytes_ >= 0);
+  const std::string index = read_bytes(end - trailer.index_bytes, trailer.index_bytes);
+  identity_ = checksum(index);
+  require(identity_ == trailer.index_checksum &&
+          checksum(read_bytes(0, data_start_)) == trailer.head_checksum);
+  const c10::IValue ranks = decode_tree(index, {});
+  require(ranks.isList() && !ranks.toListRef().empty());
+  for (const c10::IValue& rank : ranks.toListRef()) {
+    require(rank.isString());
+    ranks_.push_back(rank.toStringRef());
+  }
+}
+
+void StateReader::read_into(char* target, std::int64_t offset, std::int64_t count) {
+  require(static_cast<bool>(file_.seekg(offset).read(target, count)), "reading it failed");
+}
+
+std::string StateReader::read_bytes(std::int64_t offset, std::int64_t count) {
+  std::string bytes(count, '\0');
+  read_into(bytes.data(), offset, count);
+  return bytes;
+}
+
+c10::IValue StateReader::read(int rank) {
+  const RankIndex index = RankIndex::decode(ranks_.at(rank));
+  std::vector<at::Tensor> tensors;
+  for (const StoredTensor& stored : index.tensors) {
+    require(stored.offset >= 0 && stored.bytes() <= data_bytes_ - stored.offset);
+    at::Tensor& tensor = tensors.emplace_back(at::empty(stored.sizes, stored.dtype));
+    read_into(static_cast<char*>(tensor.mutable_data_ptr()), data_start_ + stored.offset,
+              stored.bytes());
+    require(checksum(bytes_of(tensor)) == stored.checksum, "a tensor in it is damaged");
+    if (!stored.strides.empty()) {
+      tensor = at::empty_strided(stored.sizes, stored.strides, stored.dtype).copy_(tensor);
+    }
+  }
+  return decode_tree(index.tree, tensors);
+}
+
+}  // namespace refleet::detail

@@ -1,0 +1,229 @@
+#include "train/state/state_tree.h"
+
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstring>
+#include <stdexcept>
+
+#include "base/format.h"
+#include "interop/tensor/storages.h"
+#include "train/state/state_fields.h"
+
+namespace refleet::detail {
+namespace {
+
+static_assert(std::endian::native == std::endian::little);
+
+/// Every node is its tag and one 64-bit word: its value, its length, or its number of items.
+enum Tag : char {
+  kNothing = 'n',
+  kBool = 'b',
+  kInt = 'i',
+  kReal = 'r',
+  kText = 's',
+  kTensor = 't',
+  kList = 'l',
+  kTuple = 'u',
+  kDict = 'd',
+};
+
+constexpr std::size_t kNodeBytes = 1 + sizeof(std::int64_t);
+
+bool is_key(const c10::IValue& value) {
+  return value.isString() || value.isInt() || value.isDouble() || value.isBool();
+}
+
+void require_depth(int depth) {
+  if (depth > kMostStateDepth) {
+    throw std::invalid_argument(
+        format("its values nest more than {} levels deep", kMostStateDepth));
+  }
+}
+
+class Encoder {
+ public:
+  explicit Encoder(std::vector<at::Tensor>& tensors) : tensors_(tensors) {}
+
+  void add(const c10::IValue& value, int depth) {
+    require_depth(depth);
+    if (value.isNone() || (value.isTensor() && !value.toTensor().defined())) {
+      put(kNothing, 0);
+    } else if (value.isBool()) {
+      put(kBool, value.toBool() ? 1 : 0);
+    } else if (value.isInt()) {
+      put(kInt, value.toInt());
+    } else if (value.isDouble()) {
+      put(kReal, std::bit_cast<std::int64_t>(value.toDouble()));
+    } else if (value.isString()) {
+      put(kText, std::ssize(value.toStringRef()));
+      bytes += value.toStringRef();
+    } else if (value.isTensor()) {
+      add_tensor(value.toTensor());
+    } else {
+      add_container(value, depth);
+    }
+  }
+
+  std::string bytes;
+
+ private:
+  void add_tensor(const at::Tensor& tensor) {
+    if (const char* kind = unusual_kind(tensor)) {
+      throw std::invalid_argument(format("it has a {} tensor; use plain dense ones", kind));
+    }
+    put(kTensor, std::ssize(tensors_));
+    tensors_.push_back(tensor.detach());
+  }
+
+  void add_container(const c10::IValue& value, int depth) {
+    if (value.isList() || value.isTuple()) {
+      const c10::ArrayRef<c10::IValue> items =
+          value.isList() ? value.toListRef() : value.toTupleRef().elements().asArrayRef();
+      put(value.isList() ? kList : kTuple, std::ssize(items));
+      for (const c10::IValue& item : items) {
+        add(item, depth + 1);
+      }
+    } else if (value.isGenericDict()) {
+      put(kDict, std::ssize(value.toGenericDict()));
+      for (const auto& entry : value.toGenericDict()) {
+        if (!is_key(entry.key())) {
+          throw std::invalid_argument("it has a dict whose keys are not text or numbers");
+        }
+        add(entry.key(), depth + 1);
+        add(entry.value(), depth + 1);
+      }
+    } else {
+      throw std::invalid_argument(format("it has a value of the kind {}", value.tagKind()));
+    }
+  }
+
+  void put(Tag tag, std::int64_t word) {
+    bytes += static_cast<char>(tag);
+    bytes.append(std::bit_cast<std::array<char, sizeof word>>(word).data(), sizeof word);
+  }
+
+  std::vector<at::Tensor>& tensors_;
+};
+
+class Decoder {
+ public:
+  Decoder(std::string_view bytes, std::span<const at::Tensor> tensors)
+      : rest_(bytes), tensors_(tensors) {}
+
+  c10::IValue whole() {
+    c10::IValue tree = next(0);
+    require(rest_.empty());
+    return tree;
+  }
+
+ private:
+  static void require(bool holds) {
+    if (!holds) {
+      throw std::invalid_argument("its index is damaged");
+    }
+  }
+
+  std::string_view take(std::uint64_t count) {
+    require(count <= rest_.size());
+    const std::string_view taken = rest_.substr(0, count);
+    rest_.remove_prefix(count);
+    return taken;
+  }
+
+  c10::IValue next(int depth) {
+    require_depth(depth);
+    const std::string_view node = take(kNodeBytes);
+    std::uint64_t word = 0;
+    std::memcpy(&word, &node[1], sizeof word);
+    switch (node[0]) {
+      case kNothing:
+        return {};
+      case kBool:
+        return word != 0;
+      case kInt:
+        return static_cast<std::int64_t>(word);
+      case kReal:
+        return std::bit_cast<double>(word);
+      case kText:
+        return std::string(take(word));
+      case kTensor:
+        require(word < tensors_.size());
+        return tensors_[word];
+      case kDict:
+        return dict(word, depth);
+      default:
+        require(node[0] == kList || node[0] == kTuple);
+    }
+    c10::impl::GenericList items(c10::AnyType::get());
+    for (; word > 0; --word) {
+      items.push_back(next(depth + 1));
+    }
+    return node[0] == kList ? c10::IValue(items) : c10::ivalue::Tuple::create(items.vec());
+  }
+
+  StateDict dict(std::uint64_t count, int depth) {
+    StateDict entries = make_state_dict();
+    for (; count > 0; --count) {
+      const c10::IValue key = next(depth + 1);
+      require(is_key(key));
+      entries.insert_or_assign(key, next(depth + 1));
+    }
+    return entries;
+  }
+
+  std::string_view rest_;
+  std::span<const at::Tensor> tensors_;
+};
+
+}  // namespace
+
+std::string encode_tree(const c10::IValue& tree, std::vector<at::Tensor>& tensors) {
+  Encoder encoder(tensors);
+  encoder.add(tree, 0);
+  return std::move(encoder.bytes);
+}
+
+c10::IValue decode_tree(std::string_view bytes, std::span<const at::Tensor> tensors) {
+  return Decoder(bytes, tensors).whole();
+}
+
+std::string_view bytes_of(const at::Tensor& plain) {
+  return {static_cast<const char*>(plain.const_data_ptr()), plain.nbytes()};
+}
+
+at::Tensor copy_bytes(std::string_view bytes) {
+  at::Tensor copy = at::empty({std::ssize(bytes)}, at::kByte);
+  std::ranges::copy(bytes, static_cast<char*>(copy.mutable_data_ptr()));
+  return copy;
+}
+
+std::uint64_t checksum(std::string_view bytes) {
+  const auto mix = [](std::uint64_t state, std::uint64_t word) {
+    constexpr std::uint64_t kOdd = 0x9E3779B97F4A7C15;
+    state = (state ^ word) * kOdd;
+    return (state ^ (state >> 32U)) * kOdd;
+  };
+  // Four lanes, so that the products overlap. The last block is padded with zeros.
+  std::array<std::uint64_t, 4> lanes{1, 2, 3, 4};
+  for (std::size_t at = 0; at < bytes.size(); at += sizeof lanes) {
+    std::array<std::uint64_t, 4> words{};
+    if (bytes.size() - at >= sizeof words) {
+      std::memcpy(words.data(), &bytes[at], sizeof words);
+    } else {
+      std::memcpy(words.data(), &bytes[at], bytes.size() - at);
+    }
+    for (std::size_t lane = 0; lane < lanes.size(); ++lane) {
+      lanes[lane] = std::rotl(mix(lanes[lane], words[lane]), 29);
+    }
+  }
+  std::uint64_t sum = bytes.size();
+  for (const std::uint64_t lane : lanes) {
+    sum = std::rotl(mix(sum, lane), 29);
+  }
+  return sum;
+}
+
+}  // namespace refleet::detail

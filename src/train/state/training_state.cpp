@@ -1,0 +1,351 @@
+#include "train/state/training_state.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/GradMode.h>
+
+#include <exception>
+#include <map>
+#include <optional>
+#include <set>
+#include <stdexcept>
+#include <utility>
+#include <vector>
+
+#include "base/draft_file.h"
+#include "base/format.h"
+#include "interop/tensor/storages.h"
+#include "train/state/generator_states.h"
+#include "train/state/state_file.h"
+#include "train/state/state_tree.h"
+
+namespace refleet::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kFileName = "state.safetensors";
+
+/// The bytes of `root`, on every rank. Each passes a tensor of the right size.
+at::Tensor from_rank(const Ranks& ranks, int root, const at::Tensor& bytes) {
+  const at::Tensor sent = bytes.to(ranks.device);
+  if (sent.numel() > 0) {
+    ranks.group.broadcast(sent, root);
+  }
+  return sent.cpu();
+}
+
+std::vector<std::string> from_all(const Ranks& ranks, const std::string& own) {
+  const at::Tensor sizes =
+      ranks.group
+          .all_gather(at::full({}, std::ssize(own), at::device(ranks.device).dtype(at::kLong)))
+          .cpu();
+  std::vector<std::string> texts;
+  for (int rank = 0; rank < ranks.group.size(); ++rank) {
+    const at::Tensor bytes = rank == ranks.group.rank()
+                                 ? copy_bytes(own)
+                                 : at::empty({sizes[rank].item<std::int64_t>()}, at::kByte);
+    texts.emplace_back(bytes_of(from_rank(ranks, rank, bytes)));
+  }
+  return texts;
+}
+
+/// Holds a rank's first error back until all can throw together.
+class Attempt {
+ public:
+  Attempt(const Ranks& ranks, std::string doing) : ranks_(ranks), doing_(std::move(doing)) {}
+
+  /// Does nothing after an error.
+  template <typename Action>
+  void run(const Action& action) {
+    try {
+      if (!error_) {
+        action();
+      }
+    } catch (const std::invalid_argument& error) {
+      cause_ = error.what();
+      error_ = std::make_exception_ptr(std::invalid_argument(format("{}: {}", doing_, cause_)));
+    } catch (const std::exception& error) {
+      cause_ = std::string("failed: ") + error.what();
+      error_ = std::current_exception();
+    }
+  }
+
+  void agree() {
+    const std::vector<std::string> causes = from_all(ranks_, cause_);
+    if (error_) {
+      std::rethrow_exception(error_);
+    }
+    for (int rank = 0; rank < std::ssize(causes); ++rank) {
+      if (!causes[rank].empty()) {
+        throw std::runtime_error(format("{}, because of rank {}: {}", doing_, rank, causes[rank]));
+      }
+    }
+  }
+
+ private:
+  const Ranks& ranks_;
+  std::string doing_;
+  std::string cause_;
+  std::exception_ptr error_;
+};
+
+using Place = std::pair<const c10::StorageImpl*, std::int64_t>;
+
+Place place_of(const at::Tensor& tensor) {
+  return unusual_kind(tensor) != nullptr
+             ? Place()
+             : Place(tensor.storage().unsafeGetStorageImpl(), tensor.storage_offset());
+}
+
+std::map<Place, std::string> names_by_place(const StateDict& model) {
+  std::map<Place, std::string> names;
+  for (const auto& entry : model) {
+    if (entry.key().isString() && entry.value().isTensor()) {
+      names.try_emplace(place_of(entry.value().toTensor()), entry.key().toStringRef());
+    }
+  }
+  return names;
+}
+
+/// Those that the optimizer trains and the model lacks, such as a loss's temperature.
+std::vector<at::Tensor> other_parameters(const RankState& state) {
+  const std::map<Place, std::string> names = names_by_place(state.model);
+  std::vector<at::Tensor> others;
+  for (const std::vector<at::Tensor>& parameters : state.parameter_groups) {
+    std::ranges::copy_if(parameters, std::back_inserter(others), [&](const at::Tensor& parameter) {
+      return !names.contains(place_of(parameter));
+    });
+  }
+  return others;
+}
+
+/// These words are part of the format.
+std::vector<std::string> describe_optimizer(const RankState& state) {
+  if (state.optimizer_class.empty()) {
+    return {};
+  }
+  std::map<Place, std::string> names = names_by_place(state.model);
+  std::set<std::string> switches(state.switches.begin(), state.switches.end());
+  switches.erase("recompute");
+  std::vector<std::string> items{state.optimizer_class,
+                                 format("switches [{}]", c10::Join(", ", switches))};
+  for (int group = 0; const std::vector<at::Tensor>& parameters : state.parameter_groups) {
+    for (const at::Tensor& parameter : parameters) {
+      items.push_back(format("group {}: {}[{}]", group, names[place_of(parameter)],
+                             c10::Join(", ", parameter.sizes())));
+    }
+    ++group;
+  }
+  return items;
+}
+
+/// The model comes first, so its tensors have the first places.
+c10::IValue to_tree(const RankState& state) {
+  StateDict tree = make_state_dict();
+  tree.insert("model", state.model);
+  tree.insert("optimizer_kind", describe_optimizer(state));
+  tree.insert("optimizer", state.optimizer);
+  if (const std::vector<at::Tensor> others = other_parameters(state); !others.empty()) {
+    tree.insert("other_parameters", others);
+  }
+  tree.insert("generators", save_generators());
+  tree.insert("foreign_generators", state.foreign_generators);
+  tree.insert("extra", state.extra);
+  return tree;
+}
+
+std::vector<std::string> names_of_tensors(const StateDict& model) {
+  std::vector<std::string> names;
+  std::vector<at::Tensor> tensors;
+  for (const auto& entry : model) {
+    encode_tree(entry.value(), tensors);
+    const bool is_named = entry.value().isTensor() && entry.key().isString();
+    names.resize(tensors.size(), is_named ? entry.key().toStringRef() : "");
+  }
+  return names;
+}
+
+std::string describe(const c10::IValue& value) {
+  return value.isTensor() ? TensorMeta::of(value.toTensor()).type_name() : "no tensor";
+}
+
+void require_same_model(const StateDict& present, const StateDict& saved, bool in_dtype) {
+  const auto refuse = [](const auto&... difference) {
+    throw std::invalid_argument(c10::str(difference..., ". Build the model as it was when saved"));
+  };
+  for (const auto& entry : present) {
+    if (!saved.contains(entry.key())) {
+      refuse("it has no '", entry.key(), "', which the model has");
+    }
+    const c10::IValue& now = entry.value();
+    const c10::IValue then = saved.at(entry.key());
+    if (now.isTensor() &&
+        (!then.isTensor() || then.toTensor().sizes() != now.toTensor().sizes() ||
+         (in_dtype && then.toTensor().scalar_type() != now.toTensor().scalar_type()))) {
+      refuse("its '", entry.key(), "' is ", describe(then), ", and the model's is ", describe(now));
+    }
+  }
+  for (const auto& entry : saved) {
+    if (!present.contains(entry.key())) {
+      refuse("it has '", entry.key(), "', which the model has not");
+    }
+  }
+}
+
+void require_same_optimizer(const std::vector<std::string>& present,
+                            const std::vector<std::string>& saved) {
+  if (const auto [now, then] = std::ranges::mismatch(present, saved); present != saved) {
+    throw std::invalid_argument(format(
+        "its optimizer has `{}` where this one has `{}`. Build the optimizer as it was, or load "
+        "the model alone",
+        then == saved.end() ? "nothing" : *then, now == present.end() ? "nothing" : *now));
+  }
+}
+
+/// Checks now, and returns what copies them.
+std::function<void()> prepare_other_parameters(const RankState& present, const StateDict& tree) {
+  const std::vector<at::Tensor> others = other_parameters(present);
+  const std::vector<c10::IValue> saved = tree.contains("other_parameters")
+                                             ? tree.at("other_parameters").toListRef().vec()
+                                             : std::vector<c10::IValue>();
+  if (!std::ranges::equal(others, saved, [](const at::Tensor& now, const c10::IValue& then) {
+        return describe(now) == describe(then);
+      })) {
+    throw std::invalid_argument(
+        "its parameters outside the model differ from this optimizer's in dtype or number. Build "
+        "them as they were");
+  }
+  return [others, saved] {
+    for (std::size_t index = 0; index < others.size(); ++index) {
+      others[index].copy_(saved[index].toTensor());
+    }
+  };
+}
+
+}  // namespace
+
+void save_state(const fs::path& folder, const Ranks& ranks,
+                const std::function<RankState()>& collect) {
+  const c10::NoGradGuard no_grad;
+  // The generator that counts is that of the model's device.
+  const c10::DeviceGuard on_device(ranks.device);
+  const int own_rank = ranks.group.rank();
+  Attempt attempt(ranks, format("cannot save the state to '{}'", folder.string()));
+  std::vector<at::Tensor> tensors;
+  std::vector<std::string> names;
+  std::string index;
+  std::optional<DraftFile> draft;
+  attempt.run([&] {
+    const RankState state = collect();
+    RankIndex own{.tree = encode_tree(to_tree(state), tensors)};
+    for (const at::Tensor& tensor : tensors) {
+      own.tensors.push_back(StoredTensor::of(tensor));
+    }
+    index = own.encode();
+    names = names_of_tensors(state.model);
+  });
+  attempt.agree();
+
+  std::vector<RankIndex> all;
+  for (const std::string& other : from_all(ranks, index)) {
+    all.push_back(RankIndex::decode(other));
+  }
+  // Names add only blocks of rank 0, so the ranks agree on the order of those that travel.
+  const StateLayout layout(all, own_rank == 0 ? names : std::vector<std::string>());
+  const auto on_rank_0 = [&](const auto& action) {
+    if (own_rank == 0) {
+      attempt.run(action);
+    }
+  };
+  on_rank_0([&] {
+    fs::create_directories(folder);
+    DraftFile::remove_abandoned(folder);
+    draft.emplace(folder / kFileName).write(layout.head);
+  });
+  for (const auto& [rank, place] : layout.blocks) {
+    const StoredTensor& stored = all[rank].tensors[place];
+    at::Tensor block = rank == own_rank ? StoredTensor::to_plain(tensors[place]) : at::Tensor();
+    if (rank != 0) {
+      block = from_rank(
+          ranks, rank,
+          rank == own_rank ? copy_bytes(bytes_of(block)) : at::empty({stored.bytes()}, at::kByte));
+    }
+    on_rank_0([&] {
+      if (checksum(bytes_of(block)) != stored.checksum) {
+        throw std::invalid_argument("a tensor changed meanwhile; let no other thread train");
+      }
+      draft->write(bytes_of(block));
+    });
+  }
+  on_rank_0([&] {
+    draft->write(layout.tail);
+    draft->commit();
+  });
+  attempt.agree();
+}
+
+void load_state(const fs::path& folder, const Ranks& ranks,
+                const std::function<RankState()>& present,
+                const std::function<void(const RankState&)>& apply) {
+  const c10::NoGradGuard no_grad;
+  // The generator that counts is that of the model's device.
+  const c10::DeviceGuard on_device(ranks.device);
+  Attempt attempt(ranks, format("cannot load the state in '{}'", folder.string()));
+  RankState saved;
+  std::function<void()> install_generators = [] {};
+  std::function<void()> install_other_parameters = [] {};
+  std::string identity;
+  attempt.run([&] {
+    const RankState now = present();
+    const bool resumes = !now.optimizer_class.empty();
+    std::error_code ignored;
+    const fs::path file = fs::is_directory(folder, ignored) ? folder / kFileName : folder;
+    if (!fs::is_regular_file(file, ignored)) {
+      throw std::invalid_argument(format("there is no file '{}'", file.string()));
+    }
+    StateReader reader(file);
+    identity = std::to_string(reader.identity());
+    if (resumes && reader.ranks() != ranks.group.size()) {
+      throw std::invalid_argument(
+          format("it was saved by {} ranks, and this job has {}. Start as many, or load the "
+                 "model alone",
+                 reader.ranks(), ranks.group.size()));
+    }
+    const c10::IValue whole = reader.read(resumes ? ranks.group.rank() : 0);
+    std::vector<std::string> saved_kind;
+    try {
+      const StateDict tree = whole.toGenericDict();
+      saved = {.model = tree.at("model").toGenericDict(),
+               .optimizer = tree.at("optimizer"),
+               .foreign_generators = tree.at("foreign_generators"),
+               .extra = tree.at("extra")};
+      for (const c10::IValue& item : tree.at("optimizer_kind").toListRef()) {
+        saved_kind.push_back(item.toStringRef());
+      }
+      install_generators = resumes ? prepare_generators(tree.at("generators")) : install_generators;
+    } catch (const std::exception&) {
+      throw std::invalid_argument(
+          "it lacks a part, or its generators' states do not suit this torch");
+    }
+    require_same_model(now.model, saved.model, /*in_dtype=*/resumes);
+    if (resumes) {
+      require_same_optimizer(describe_optimizer(now), saved_kind);
+      install_other_parameters = prepare_other_parameters(now, whole.toGenericDict());
+    }
+  });
+  const std::vector<std::string> identities = from_all(ranks, identity);
+  attempt.agree();
+  attempt.run([&] {
+    if (std::ranges::count(identities, identity) != std::ssize(identities)) {
+      throw std::invalid_argument("the ranks see different files there; give all the same one");
+    }
+    apply(saved);
+    install_other_parameters();
+    install_generators();
+  });
+  attempt.agree();
+}
+
+}  // namespace refleet::detail

@@ -1,0 +1,284 @@
+#include <c10/core/GradMode.h>
+#include <refleet/optimizers.h>
+#include <torch/serialize/input-archive.h>
+#include <torch/serialize/output-archive.h>
+
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <utility>
+
+#include "base/format.h"
+#include "train/update/layerwise.h"
+
+namespace refleet::detail {
+namespace {
+
+using torch::optim::OptimizerParamGroup;
+using torch::serialize::InputArchive;
+using torch::serialize::OutputArchive;
+
+/// LARS's velocity, or LAMB's two moments.
+struct WeightState : torch::optim::OptimizerCloneableParamState<WeightState> {
+  std::int64_t step = 0;
+  std::vector<at::Tensor> tensors;
+};
+
+template <typename Options>
+struct Rule;
+
+template <>
+struct Rule<LarsOptions> {
+  static constexpr const char* kName = "Lars";
+  static constexpr int kTensors = 1;
+
+  static LarsSettings settings(const LarsOptions& options) {
+    return {.lr = options.lr(),
+            .momentum = options.momentum(),
+            .lars_coeff = options.lars_coeff(),
+            .weight_decay = options.weight_decay(),
+            .epsilon = options.eps()};
+  }
+
+  static void update(const at::Tensor& weight, const WeightState& state,
+                     const LarsOptions& options) {
+    lars_update(weight, weight.grad(), state.tensors[0], settings(options));
+  }
+};
+
+template <>
+struct Rule<LambOptions> {
+  static constexpr const char* kName = "Lamb";
+  static constexpr int kTensors = 2;
+
+  static LambSettings settings(const LambOptions& options) {
+    return {.lr = options.lr(),
+            .beta1 = std::get<0>(options.betas()),
+            .beta2 = std::get<1>(options.betas()),
+            .eps = options.eps(),
+            .weight_decay = options.weight_decay()};
+  }
+
+  static void update(const at::Tensor& weight, const WeightState& state,
+                     const LambOptions& options) {
+    lamb_update(weight, weight.grad(), state.tensors[0], state.tensors[1], state.step,
+                settings(options));
+  }
+};
+
+template <typename Options>
+const Options& checked(const torch::optim::OptimizerOptions& any) {
+  const auto* options = dynamic_cast<const Options*>(&any);
+  if (options == nullptr) {
+    throw std::invalid_argument(
+        format("a parameter group of {0} needs {0}Options", Rule<Options>::kName));
+  }
+  require_valid(Rule<Options>::settings(*options));
+  return *options;
+}
+
+const WeightState* find_state(const torch::optim::Optimizer& optimizer, const at::Tensor& weight) {
+  const auto found = optimizer.state().find(weight.unsafeGetTensorImpl());
+  return found == optimizer.state().end() ? nullptr
+                                          : &dynamic_cast<const WeightState&>(*found->second);
+}
+
+std::unique_ptr<WeightState> make_state(const at::Tensor& weight, int tensors) {
+  auto state = std::make_unique<WeightState>();
+  for (int i = 0; i < tensors; ++i) {
+    state->tensors.push_back(make_update_state(weight));
+  }
+  return state;
+}
+
+void require_steppable(const torch::optim::Optimizer& optimizer, const at::Tensor& weight) {
+  if (!weight.grad().defined()) {
+    return;
+  }
+  require_updatable(weight, weight.grad());
+  if (const WeightState* state = find_state(optimizer, weight)) {
+    for (const at::Tensor& tensor : state->tensors) {
+      require_state_of(weight, tensor);
+    }
+  }
+}
+
+c10::IValue read(InputArchive& archive, const std::string& key) {
+  c10::IValue value;
+  if (!archive.try_read(key, value)) {
+    throw std::invalid_argument(
+        format("the archive has no {}: it was not saved by refleet's Lars or Lamb", key));
+  }
+  return value;
+}
+
+std::vector<std::int64_t> group_sizes(const torch::optim::Optimizer& optimizer) {
+  std::vector<std::int64_t> sizes;
+  for (const OptimizerParamGroup& group : optimizer.param_groups()) {
+    sizes.push_back(std::ssize(group.params()));
+  }
+  return sizes;
+}
+
+std::string state_key(std::size_t weight, const std::string& part) {
+  return format("weight_{}_{}", weight, part);
+}
+
+void write_group(OutputArchive& archive, const OptimizerParamGroup& group,
+                 const torch::optim::Optimizer& optimizer) {
+  group.options().serialize(archive);
+  for (std::size_t i = 0; i < group.params().size(); ++i) {
+    const WeightState* state = find_state(optimizer, group.params()[i]);
+    archive.write(state_key(i, "step"), c10::IValue(state != nullptr ? state->step : 0));
+    for (std::size_t part = 0; state != nullptr && part < state->tensors.size(); ++part) {
+      archive.write(state_key(i, std::to_string(part)), c10::IValue(state->tensors[part]));
+    }
+  }
+}
+
+/// Null for a weight that had never been updated.
+std::unique_ptr<WeightState> read_state(InputArchive& archive, std::size_t index,
+                                        const at::Tensor& weight, int tensors) {
+  const std::int64_t step = read(archive, state_key(index, "step")).toInt();
+  if (step <= 0) {
+    return nullptr;
+  }
+  auto state = std::make_unique<WeightState>();
+  state->step = step;
+  for (int part = 0; part < tensors; ++part) {
+    const c10::IValue saved = read(archive, state_key(index, std::to_string(part)));
+    state->tensors.push_back(restore_update_state(weight, saved.toTensor()));
+  }
+  return state;
+}
+
+}  // namespace
+
+template <typename Options>
+LayerwiseOptimizer<Options>::LayerwiseOptimizer(const std::vector<OptimizerParamGroup>& groups,
+                                                const Options& defaults)
+    : Optimizer(std::vector<OptimizerParamGroup>(),
+                std::make_unique<Options>(checked<Options>(defaults))) {
+  for (const OptimizerParamGroup& group : groups) {
+    add_param_group(group);
+  }
+}
+
+template <typename Options>
+void LayerwiseOptimizer<Options>::add_param_group(const OptimizerParamGroup& group) {
+  auto options = std::make_unique<Options>(
+      checked<Options>(group.has_options() ? group.options() : defaults()));
+  Optimizer::add_param_group(group);
+  param_groups_.back().set_options(std::move(options));
+}
+
+template <typename Options>
+at::Tensor LayerwiseOptimizer<Options>::step(LossClosure closure) {
+  at::Tensor loss;
+  if (closure) {
+    const c10::AutoGradMode with_grad(true);
+    loss = closure();
+  }
+  for (const OptimizerParamGroup& group : param_groups_) {
+    checked<Options>(group.options());
+    for (const at::Tensor& weight : group.params()) {
+      require_steppable(*this, weight);
+    }
+  }
+  for (const OptimizerParamGroup& group : param_groups_) {
+    const auto& options = static_cast<const Options&>(group.options());
+    for (const at::Tensor& weight : group.params()) {
+      if (!weight.grad().defined()) {
+        continue;
+      }
+      if (find_state(*this, weight) == nullptr) {
+        state_.emplace(weight.unsafeGetTensorImpl(), make_state(weight, Rule<Options>::kTensors));
+      }
+      auto& state = static_cast<WeightState&>(*state_.at(weight.unsafeGetTensorImpl()));
+      ++state.step;
+      Rule<Options>::update(weight, state, options);
+    }
+  }
+  return loss;
+}
+
+template <typename Options>
+void LayerwiseOptimizer<Options>::save(OutputArchive& archive) const {
+  archive.write("optimizer", c10::IValue(Rule<Options>::kName));
+  archive.write("group_sizes", c10::IValue(group_sizes(*this)));
+  for (std::size_t i = 0; i < param_groups_.size(); ++i) {
+    OutputArchive group(archive.compilation_unit());
+    write_group(group, param_groups_[i], *this);
+    archive.write(format("group_{}", i), group);
+  }
+}
+
+template <typename Options>
+void LayerwiseOptimizer<Options>::load(InputArchive& archive) {
+  const std::string name = read(archive, "optimizer").toStringRef();
+  const std::vector<std::int64_t> sizes = read(archive, "group_sizes").toIntVector();
+  if (name != Rule<Options>::kName || sizes != group_sizes(*this)) {
+    throw std::invalid_argument(c10::str(
+        "the archive holds a ", name, " with groups of ", c10::IntArrayRef(sizes),
+        " weights, but this is a ", Rule<Options>::kName, " with groups of ",
+        c10::IntArrayRef(group_sizes(*this)), ": build the optimizer as it was when it was saved"));
+  }
+  std::vector<Options> options;
+  decltype(state_) states;
+  for (const OptimizerParamGroup& group : param_groups_) {
+    InputArchive saved;
+    archive.read(format("group_{}", options.size()), saved);
+    options.emplace_back(0).serialize(saved);
+    checked<Options>(options.back());
+    for (std::size_t i = 0; i < group.params().size(); ++i) {
+      const at::Tensor& weight = group.params()[i];
+      if (auto state = read_state(saved, i, weight, Rule<Options>::kTensors)) {
+        states.emplace(weight.unsafeGetTensorImpl(), std::move(state));
+      }
+    }
+  }
+  for (std::size_t i = 0; i < options.size(); ++i) {
+    dynamic_cast<Options&>(param_groups_[i].options()) = options[i];
+  }
+  state_ = std::move(states);
+}
+
+template class LayerwiseOptimizer<LarsOptions>;
+template class LayerwiseOptimizer<LambOptions>;
+
+}  // namespace refleet::detail
+
+namespace refleet {
+
+void LarsOptions::serialize(torch::serialize::InputArchive& archive) {
+  lr(detail::read(archive, "lr").toDouble());
+  momentum(detail::read(archive, "momentum").toDouble());
+  lars_coeff(detail::read(archive, "lars_coeff").toDouble());
+  weight_decay(detail::read(archive, "weight_decay").toDouble());
+  eps(detail::read(archive, "eps").toDouble());
+}
+
+void LarsOptions::serialize(torch::serialize::OutputArchive& archive) const {
+  archive.write("lr", c10::IValue(lr()));
+  archive.write("momentum", c10::IValue(momentum()));
+  archive.write("lars_coeff", c10::IValue(lars_coeff()));
+  archive.write("weight_decay", c10::IValue(weight_decay()));
+  archive.write("eps", c10::IValue(eps()));
+}
+
+void LambOptions::serialize(torch::serialize::InputArchive& archive) {
+  lr(detail::read(archive, "lr").toDouble());
+  betas({detail::read(archive, "beta1").toDouble(), detail::read(archive, "beta2").toDouble()});
+  eps(detail::read(archive, "eps").toDouble());
+  weight_decay(detail::read(archive, "weight_decay").toDouble());
+}
+
+void LambOptions::serialize(torch::serialize::OutputArchive& archive) const {
+  archive.write("lr", c10::IValue(lr()));
+  archive.write("beta1", c10::IValue(std::get<0>(betas())));
+  archive.write("beta2", c10::IValue(std::get<1>(betas())));
+  archive.write("eps", c10::IValue(eps()));
+  archive.write("weight_decay", c10::IValue(weight_decay()));
+}
+
+}  // namespace refleet
