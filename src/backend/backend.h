@@ -1,4 +1,4 @@
-// What passes and captures need to know of a kind of device.
+// The one interface behind which everything sits that differs between types of device.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -13,6 +13,7 @@
 
 #include "backend/cuda/kernel_source.h"
 #include "backend/fused_expr.h"
+#include "backend/memory_meter.h"
 
 namespace refleet::detail {
 
@@ -48,25 +49,68 @@ using Launcher = std::function<void(const Launch&, std::span<const at::Tensor> i
 /// Throws KernelError.
 using Compiler = Launcher (*)(const std::string& source, c10::Device device);
 
-struct Backend {
-  /// Runs `work`, waits for it, and returns the seconds that the device took.
-  static double time(c10::Device device, c10::function_ref<void()> work);
+/// What a pass may ask of a kind of device.
+enum class Feature : std::uint8_t {
+  /// It runs fused expressions: at least the scalar ops up to kMultiplyAdd, but kColumn and
+  /// kInside.
+  kFusion,
+  /// It compiles fused expressions, which may then hold every ScalarOp but kMask, ranges,
+  /// reductions
+  /// and several results.
+  kGeneratedKernels,
+  /// It has our hand-written ops: packed masks, batch statistics and the softmax of attention.
+  kHandWrittenOps,
+  /// Its softmax kernels may write their result over an operand, if rows lie along the last axis.
+  kInPlaceSoftmax,
+  /// A convolution's gradient for its input reads only the shape of that input.
+  kShapeOnlyConvolutionInput,
+  /// Its kernels are queued, so reading a result on the host waits for all work before it.
+  kAsynchronous,
+};
 
-  /// Equal expressions share a kernel.
+/// One for each type of device. A method's `device` is of that type.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  [[nodiscard]] virtual bool supports(Feature feature) const = 0;
+  /// Whether a product of 16-bit matrices can give its result in float32.
+  [[nodiscard]] virtual bool has_float32_products(c10::Device device,
+                                                  c10::ScalarType dtype) const = 0;
+
+  /// Runs `work`, waits for it, and returns the seconds that the device took.
+  virtual double time(c10::Device device, c10::function_ref<void()> work) const = 0;
+
+  /// See MemoryMeter::start() and available_memory().
+  [[nodiscard]] virtual std::unique_ptr<MemoryMeter> start_meter(
+      c10::Device device, std::int64_t resident_bytes, std::shared_ptr<BlockPool> pool) const = 0;
+  [[nodiscard]] virtual std::int64_t available_bytes(c10::Device device) const = 0;
+  /// Returns a caching allocator's free segments to the device, if they and `bytes` more could pass
+  /// `limit` together.
+  virtual void trim_cache(c10::Device /*device*/, std::int64_t /*bytes*/,
+                          std::int64_t /*limit*/) const {}
+  /// Call before a step. Replaces a caching allocator's free segments with these, which grow in
+  /// size, unless it has cached about as much and `always` is false. Blocks that are cut from one
+  /// segment join again when freed, so little more is ever reserved.
+  virtual void reserve(c10::Device /*device*/, std::span<const std::int64_t> /*segments*/,
+                       bool /*always*/) const {}
+
+  /// Needs Feature::kFusion. Equal expressions share a kernel.
   [[nodiscard]] c10::intrusive_ptr<FusedKernel> kernel_for(FusedExpr expr,
                                                            c10::Device device) const;
-  /// A generated kernel can hold every ScalarOp but kMask, ranges, and several results. The
-  /// interpreter has the ops up to kMultiplyAdd but kColumn and kInside, and one result.
-  [[nodiscard]] bool generates_kernels() const { return compiler != nullptr; }
-  [[nodiscard]] bool fuses() const { return interprets || generates_kernels(); }
 
-  Compiler compiler = nullptr;
-  bool interprets = false;
+ private:
+  [[nodiscard]] virtual c10::intrusive_ptr<FusedKernel> make_kernel(FusedExpr expr,
+                                                                    c10::Device device) const = 0;
 };
 
 const Backend& backend_for(c10::Device device);
 
-/// For a device from outside torch, before its first step.
-void register_backend(c10::DeviceType type, const Backend& backend);
+inline bool supports(c10::Device device, Feature feature) {
+  return backend_for(device).supports(feature);
+}
+
+/// Gives a device from outside torch fused kernels. Call it before that device's first step.
+void register_compiler(c10::DeviceType type, Compiler compiler);
 
 }  // namespace refleet::detail

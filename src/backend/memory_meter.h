@@ -5,12 +5,11 @@
 #include <c10/util/FunctionRef.h>
 
 #include <cstdint>
-#include <limits>
 #include <memory>
 
-namespace refleet::detail {
+#include "base/sizes.h"
 
-inline constexpr std::int64_t kUnlimitedBytes = std::numeric_limits<std::int64_t>::max();
+namespace refleet::detail {
 
 /// Has a say in where the blocks that a meter's own thread allocates on the host go.
 class BlockPool {

@@ -19,6 +19,8 @@ namespace refleet::detail {
 namespace {
 
 constexpr double kMostBytes = 0x1p62;
+/// "auto" leaves the rest of what is free to the optimizer and to fragmentation.
+constexpr double kAutoPercent = 90;
 constexpr std::string_view kPrefixes = "kmgt";
 
 std::string_view trimmed(std::string_view text) {
@@ -92,6 +94,23 @@ BudgetRule parse_budget(std::string_view text) {
 
 const BudgetRule& rule_of(const Budget& budget) {
   return budget.rule_;
+}
+
+std::optional<std::int64_t> resolve_budget(const BudgetRule& rule, std::int64_t plain_peak_bytes,
+                                           const std::function<std::int64_t()>& free_bytes) {
+  switch (rule.kind) {
+    case BudgetRule::Kind::kNone:
+      return kUnlimitedBytes;
+    case BudgetRule::Kind::kBytes:
+      return rule.bytes;
+    case BudgetRule::Kind::kPercent:
+      return percent_of(plain_peak_bytes, rule.percent);
+    case BudgetRule::Kind::kAuto:
+      return percent_of(free_bytes(), kAutoPercent);
+    case BudgetRule::Kind::kSmallest:
+      break;
+  }
+  return std::nullopt;
 }
 
 std::string format_bytes(std::int64_t bytes) {

@@ -1,15 +1,19 @@
 // Sizes and budgets as people write them.
 #pragma once
 
+#include <refleet/budget.h>
+
 #include <cstdint>
+#include <functional>
+#include <limits>
+#include <optional>
 #include <string>
 
 #include "base/format.h"
 
 namespace refleet::detail {
 
-/// "auto" leaves the rest of what is free to the optimizer and to fragmentation.
-inline constexpr double kAutoPercent = 90;
+inline constexpr std::int64_t kUnlimitedBytes = std::numeric_limits<std::int64_t>::max();
 
 /// As in "1.5 GiB".
 std::string format_bytes(std::int64_t bytes);
@@ -24,5 +28,10 @@ inline std::string format_duration(double seconds) {
 
 /// Rounded up.
 std::int64_t percent_of(std::int64_t bytes, double percent);
+
+/// The bytes that a budget allows: kUnlimitedBytes if there is none, and nothing for "min", which
+/// asks for the smallest peak. `free_bytes` is called only for "auto".
+std::optional<std::int64_t> resolve_budget(const BudgetRule& rule, std::int64_t plain_peak_bytes,
+                                           const std::function<std::int64_t()>& free_bytes);
 
 }  // namespace refleet::detail

@@ -28,22 +28,9 @@ double effort_for(const planner::Graph& graph) {
   return std::clamp(1000.0 / static_cast<double>(graph.nodes.size() + 1), 1.0, 3.0);
 }
 
-/// Nothing for "min".
-std::optional<planner::Bytes> budget_in_bytes(const BudgetRule& rule, planner::Bytes plain_peak) {
-  switch (rule.kind) {
-    case BudgetRule::Kind::kNone:
-      return plain_peak;
-    case BudgetRule::Kind::kBytes:
-      return rule.bytes;
-    case BudgetRule::Kind::kPercent:
-      return detail::percent_of(plain_peak, rule.percent);
-    case BudgetRule::Kind::kAuto:
-      throw std::invalid_argument(
-          "a graph file has no device, so the budget cannot be \"auto\"; give a size or a share");
-    case BudgetRule::Kind::kSmallest:
-      break;
-  }
-  return std::nullopt;
+[[noreturn]] std::int64_t refuse_auto() {
+  throw std::invalid_argument(
+      "a graph file has no device, so the budget cannot be \"auto\"; give a size or a share");
 }
 
 ordered_json whole_if_possible(double number) {
@@ -57,7 +44,8 @@ void plan(const PlanOptions& options) {
   const BudgetRule rule = detail::parse_budget(options.budget);
   const GraphFile file = read_graph_file(options.graph);
   const planner::Simulation plain = planner::validate(file.graph, planner::given_order(file.graph));
-  const std::optional<planner::Bytes> budget = budget_in_bytes(rule, plain.peak);
+  std::optional<planner::Bytes> budget = detail::resolve_budget(rule, plain.peak, refuse_auto);
+  budget = budget == detail::kUnlimitedBytes ? plain.peak : budget;
   const planner::SearchOptions search{.effort = effort_for(file.graph)};
   planner::Plan found = budget ? planner::fit_budget(file.graph, *budget, search)
                                : planner::minimize_peak(file.graph, plain.cost, search);

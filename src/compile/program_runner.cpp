@@ -7,7 +7,7 @@
 #include <functional>
 #include <stdexcept>
 
-#include "backend/cuda/device_meter.h"
+#include "backend/backend.h"
 #include "backend/memory_meter.h"
 #include "base/format.h"
 #include "base/refusal.h"
@@ -22,7 +22,7 @@
 namespace refleet::detail {
 namespace {
 
-using Call = ProgramRunner::Call;
+using Invocation = ProgramRunner::Invocation;
 
 /// Guards have not settled if this many outcomes are new within so many steps of one key.
 constexpr std::size_t kMostSurprises = 6;
@@ -53,7 +53,8 @@ void note_surprise(CacheEntry& entry, const std::string& guard) {
 
 /// C++ modules can swap a member tensor without telling anyone, but the old one then loses a
 /// holder.
-std::vector<std::size_t> count_holders(const Call& call, const std::vector<at::Tensor>& inputs) {
+std::vector<std::size_t> count_holders(const Invocation& call,
+                                       const std::vector<at::Tensor>& inputs) {
   std::vector<std::size_t> holders(inputs.size());
   for (std::size_t index = 0; index < inputs.size() && !call.described.sees_rebinding; ++index) {
     holders[index] = inputs[index].use_count();
@@ -64,7 +65,7 @@ std::vector<std::size_t> count_holders(const Call& call, const std::vector<at::T
   return holders;
 }
 
-bool has_gradients(const Call& call) {
+bool has_gradients(const Invocation& call) {
   return std::ranges::any_of(call.inputs.tensors, [](const at::Tensor& tensor) {
     return tensor.requires_grad() && tensor.is_leaf() && tensor.grad().defined();
   });
@@ -85,7 +86,7 @@ std::string describe_fusion(const FusionNotes& notes) {
 }  // namespace
 
 Returned ProgramRunner::run(const StepCall& described, StepFunction& function) {
-  const Call call = begin(described, function);
+  const Invocation call = begin(described, function);
   CachedProgram* program = latest_valid(call);
   bool captured = false;
   // Guards that differ between runs on the same data could otherwise send us round for ever.
@@ -109,7 +110,7 @@ Returned ProgramRunner::run(const StepCall& described, StepFunction& function) {
 }
 
 void ProgramRunner::prepare(const StepCall& described, StepFunction& function) {
-  const Call call = begin(described, function);
+  const Invocation call = begin(described, function);
   CachedProgram* program = latest_valid(call);
   make_ready(call, program != nullptr ? *program : capture_and_match(call, nullptr));
 }
@@ -142,7 +143,8 @@ std::pair<const CachedProgram&, const PlannedProgram&> ProgramRunner::latest() c
   return {*cached, *cached->planned};
 }
 
-ProgramRunner::Call ProgramRunner::begin(const StepCall& described, StepFunction& function) const {
+ProgramRunner::Invocation ProgramRunner::begin(const StepCall& described,
+                                               StepFunction& function) const {
   if (at::SavedTensorDefaultHooks::get_hooks()) {
     throw Refusal("it is called under saved-tensor hooks, which a program would not run",
                   "Move the hooks into the loss function")
@@ -157,7 +159,7 @@ ProgramRunner::Call ProgramRunner::begin(const StepCall& described, StepFunction
           .entry = std::move(entry)};
 }
 
-CachedProgram* ProgramRunner::latest_valid(const Call& call) {
+CachedProgram* ProgramRunner::latest_valid(const Invocation& call) {
   CachedProgram* found = nullptr;
   for (CachedProgram* program : cache_.members(*call.entry)) {
     const auto inputs = bind_inputs(program->capture.program, call.inputs);
@@ -172,7 +174,7 @@ CachedProgram* ProgramRunner::latest_valid(const Call& call) {
   return found;
 }
 
-bool ProgramRunner::is_due_for_check(const Call& call, const CachedProgram& program) const {
+bool ProgramRunner::is_due_for_check(const Invocation& call, const CachedProgram& program) const {
   // Only then does it show whether the step's own code clears or reads them.
   if (!program.seen_with_gradients && has_gradients(call)) {
     return true;
@@ -183,7 +185,8 @@ bool ProgramRunner::is_due_for_check(const Call& call, const CachedProgram& prog
   return options_.verify_every && program.runs - *program.confirmed_at >= *options_.verify_every;
 }
 
-CachedProgram& ProgramRunner::capture_and_match(const Call& call, const CachedProgram* expected) {
+CachedProgram& ProgramRunner::capture_and_match(const Invocation& call,
+                                                const CachedProgram* expected) {
   const std::vector<CachedProgram*> members = cache_.members(*call.entry);
   CaptureOptions options{.generators = call.described.generators,
                          .resident_bytes = capture_allowance(),
@@ -255,24 +258,7 @@ std::int64_t ProgramRunner::bytes_to_sketch_from() const {
              : kSketchedBytesOfRelativeBudgets;
 }
 
-std::optional<std::int64_t> ProgramRunner::budget_for(const Capture& capture) const {
-  const BudgetRule& rule = rule_of(options_.memory_budget);
-  switch (rule.kind) {
-    case BudgetRule::Kind::kNone:
-      return kUnlimitedBytes;
-    case BudgetRule::Kind::kBytes:
-      return rule.bytes;
-    case BudgetRule::Kind::kPercent:
-      return percent_of(capture.plain_peak_bytes, rule.percent);
-    case BudgetRule::Kind::kAuto:
-      return percent_of(available_memory(capture.program.device), kAutoPercent);
-    case BudgetRule::Kind::kSmallest:
-      break;
-  }
-  return std::nullopt;
-}
-
-std::vector<at::Tensor> ProgramRunner::make_ready(const Call& call, CachedProgram& cached) {
+std::vector<at::Tensor> ProgramRunner::make_ready(const Invocation& call, CachedProgram& cached) {
   const Program& program = cached.capture.program;
   std::optional<std::vector<at::Tensor>> inputs = bind_inputs(program, call.inputs);
   if (!inputs) {
@@ -284,7 +270,9 @@ std::vector<at::Tensor> ProgramRunner::make_ready(const Call& call, CachedProgra
   require_separate_writes(program, call.inputs, *inputs);
   cache_.touch(cached);
   if (!cached.planned || !cached.planned->suits(*inputs)) {
-    const std::optional<std::int64_t> budget = budget_for(cached.capture);
+    const std::optional<std::int64_t> budget =
+        resolve_budget(rule_of(options_.memory_budget), cached.capture.plain_peak_bytes,
+                       [&] { return available_memory(program.device); });
     const DistributedStrategy& strategy = options_.strategy;
     const Timing worthwhile = cache_.plans().empty() ? Timing::kCareful : Timing::kQuick;
     const PassOptions passes{
@@ -315,14 +303,15 @@ std::vector<at::Tensor> ProgramRunner::make_ready(const Call& call, CachedProgra
   return std::move(*inputs);
 }
 
-std::variant<Returned, GuardMiss> ProgramRunner::attempt(const Call& call, CachedProgram& cached,
+std::variant<Returned, GuardMiss> ProgramRunner::attempt(const Invocation& call,
+                                                         CachedProgram& cached,
                                                          bool follows_capture) {
   const std::vector<at::Tensor> inputs = make_ready(call, cached);
   const PlannedProgram& planned = latest().second;
   const Program& program = planned.program;
   const bool is_fresh = follows_capture || cached.runs == 0;
   if (is_fresh || !has_gradients(call)) {
-    reserve_device_memory(program.device, planned.segments, is_fresh);
+    backend_for(program.device).reserve(program.device, planned.segments, is_fresh);
   }
   // A device's meter gets no limit, since it would wait for the device to give segments back.
   const auto meter =
@@ -347,7 +336,7 @@ std::variant<Returned, GuardMiss> ProgramRunner::attempt(const Call& call, Cache
                   .signature = {}};
 }
 
-void ProgramRunner::note_step(const Call& call, const CachedProgram& program, bool captured) {
+void ProgramRunner::note_step(const Invocation& call, const CachedProgram& program, bool captured) {
   captures_in_a_row_ = captured && program.runs == 1 ? captures_in_a_row_ + 1 : 0;
   if (captures_in_a_row_ == kCapturesInARowToWarnAt) {
     call.function.warn(format(

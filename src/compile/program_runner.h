@@ -22,7 +22,7 @@ namespace refleet::detail {
 class ProgramRunner {
  public:
   /// One call, as it goes through the runner.
-  struct Call {
+  struct Invocation {
     const StepCall& described;
     StepFunction& function;
     CallInputs inputs;
@@ -46,22 +46,20 @@ class ProgramRunner {
 
  private:
   [[nodiscard]] std::pair<const CachedProgram&, const PlannedProgram&> latest() const;
-  [[nodiscard]] Call begin(const StepCall& described, StepFunction& function) const;
+  [[nodiscard]] Invocation begin(const StepCall& described, StepFunction& function) const;
   /// Also drops the family's programs whose tensors may have been swapped for others.
-  CachedProgram* latest_valid(const Call& call);
-  [[nodiscard]] bool is_due_for_check(const Call& call, const CachedProgram& program) const;
+  CachedProgram* latest_valid(const Invocation& call);
+  [[nodiscard]] bool is_due_for_check(const Invocation& call, const CachedProgram& program) const;
   /// Captures the step, and returns the cached program that this confirms, or a new one.
-  CachedProgram& capture_and_match(const Call& call, const CachedProgram* expected);
+  CachedProgram& capture_and_match(const Invocation& call, const CachedProgram* expected);
   [[nodiscard]] std::int64_t capture_allowance() const;
   /// Only a program that may be tiled can do without its wide values.
   [[nodiscard]] std::int64_t bytes_to_sketch_from() const;
-  /// Nothing for "min".
-  [[nodiscard]] std::optional<std::int64_t> budget_for(const Capture& capture) const;
   /// Gives the program a plan that suits the call, and returns its inputs.
-  std::vector<at::Tensor> make_ready(const Call& call, CachedProgram& cached);
-  std::variant<Returned, GuardMiss> attempt(const Call& call, CachedProgram& cached,
+  std::vector<at::Tensor> make_ready(const Invocation& call, CachedProgram& cached);
+  std::variant<Returned, GuardMiss> attempt(const Invocation& call, CachedProgram& cached,
                                             bool follows_capture);
-  void note_step(const Call& call, const CachedProgram& program, bool captured);
+  void note_step(const Invocation& call, const CachedProgram& program, bool captured);
 
   const CompileOptions& options_;
   ProgramTraining& training_;

@@ -14,7 +14,7 @@ namespace refleet::detail {
 namespace {
 
 std::string module_of(const Op& op) {
-  return module_label(op.module);
+  return module_label(op.source.module);
 }
 
 }  // namespace
@@ -24,7 +24,7 @@ Tally ProgramSummary::recomputed(bool by_module) const {
   std::vector<bool> ran(planned_->program.ops.size());
   for (const Instruction& instruction : planned_->schedule) {
     if (const Op& op = planned_->program.ops[instruction.op]; ran[instruction.op]) {
-      tally.add(by_module ? module_of(op) : op.name, planned_->graph.nodes[instruction.op].cost);
+      tally.add(by_module ? module_of(op) : op.name(), planned_->graph.nodes[instruction.op].cost);
     }
     ran[instruction.op] = true;
   }
@@ -66,10 +66,10 @@ Tally ProgramSummary::tiled() const {
   };
   std::map<int, Region> regions;
   for (const Op& op : planned_->program.ops) {
-    if (op.tile.region != kNone && !op.made.empty()) {
-      Region& region = regions[op.tile.region];
+    if (op.source.tile.region != kNone && !op.made.empty()) {
+      Region& region = regions[op.source.tile.region];
       region.modules.insert(module_of(op));
-      region.tiles = std::max(region.tiles, op.tile.index + 1);
+      region.tiles = std::max(region.tiles, op.source.tile.index + 1);
       region.bytes = std::max(region.bytes, planned_->program.values[op.made[0]].bytes);
     }
   }

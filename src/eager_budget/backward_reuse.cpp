@@ -4,6 +4,7 @@
 
 #include <span>
 
+#include "backend/backend.h"
 #include "interop/dispatch/dispatch_mode.h"
 #include "interop/dispatch/op_info.h"
 #include "interop/tensor/storages.h"
@@ -31,7 +32,8 @@ std::optional<c10::OperatorHandle> overload_over_gradient(const c10::OperatorHan
       gradient.scalar_type() != arguments[3].toScalarType()) {
     return std::nullopt;
   }
-  return overwriting_overload(op, arguments, gradient.sizes(), gradient.device());
+  return overwriting_overload(op, arguments, gradient.sizes(), gradient.device(),
+                              supports(gradient.device(), Feature::kInPlaceSoftmax));
 }
 
 }  // namespace refleet::detail

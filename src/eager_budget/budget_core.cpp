@@ -22,19 +22,15 @@ constexpr double kSafePercent = 103;
 BudgetCore::BudgetCore(const Budget& budget) : rule_(rule_of(budget)) {}
 
 std::optional<MemoryLimit> BudgetCore::limit_on(c10::Device device) const {
-  switch (rule_.kind) {
-    case BudgetRule::Kind::kBytes:
-      return MemoryLimit::of_bytes(rule_.bytes);
-    case BudgetRule::Kind::kPercent:
-      return MemoryLimit::of_share(std::min(rule_.percent, 1e4) / 100);
-    case BudgetRule::Kind::kAuto:
-      return MemoryLimit::of_bytes(percent_of(available_memory(device), kAutoPercent));
-    case BudgetRule::Kind::kSmallest:
-      return MemoryLimit::smallest();
-    case BudgetRule::Kind::kNone:
-      break;
+  // The plain peak is not known before the step has run, so a share follows the peak so far.
+  if (rule_.kind == BudgetRule::Kind::kPercent) {
+    return MemoryLimit::of_share(std::min(rule_.percent, 1e4) / 100);
   }
-  return std::nullopt;
+  const auto bytes = resolve_budget(rule_, 0, [&] { return available_memory(device); });
+  if (bytes == kUnlimitedBytes) {
+    return std::nullopt;
+  }
+  return bytes ? MemoryLimit::of_bytes(*bytes) : MemoryLimit::smallest();
 }
 
 void BudgetCore::on_overrun(const std::shared_ptr<const StepLog>& log, const FrontEnd& front_end) {

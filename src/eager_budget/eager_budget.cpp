@@ -216,7 +216,7 @@ void EagerBudget::move_on_if_due(std::span<const c10::IValue> arguments) {
 void EagerBudget::observe(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
                           torch::jit::Stack& stack) {
   const OpInfo& traits = traits_.try_emplace(handle, handle).first->second;
-  if (traits.is_marker && handle.schema().name() == "aten::record_stream") {
+  if (traits.is_marker && has_fact(handle.schema().name(), OpFact::kRecordsStream)) {
     step_->record_stream(handle, keys, stack);
     return;
   }

@@ -331,7 +331,7 @@ std::vector<c10::Storage> EagerStep::repeat(plan::NodeId call,
     }
     return storage;
   });
-  run_kernel(*recipe.op.handle, prepared.stack, lock, [&] { recipe.run(prepared); });
+  run_kernel(recipe.op.call().handle, prepared.stack, lock, [&] { recipe.run(prepared); });
   log_->calls[call].repeats += room_ ? 1 : 0;
   return std::move(prepared.made);
 }

@@ -128,14 +128,14 @@ void OpEntry::describe(c10::DispatchKeySet keys, std::span<const c10::IValue> ar
   });
   keep_literals(op, arguments);
   const c10::Device device = device_of_call(arguments);
-  op.handle = handle_;
-  op.mode = OpMode::current(device.type(), keys);
+  op.kind = Call(handle_);
+  op.call().mode = OpMode::current(device.type(), keys);
   if (traits_.may_use_rng && !device.is_meta() && !has_dropout_off(handle_, arguments)) {
     const int position = traits_.generator_argument;
     const bool is_named = position != kNone && arguments[position].isGenerator();
     recipe_->generator = is_named ? arguments[position].toGenerator() : default_generator(device);
     recipe_->state = copy_of(recipe_->generator);
-    op.rng = RngUse{.argument = position};
+    op.call().rng = RngUse{.argument = position};
   }
 }
 
@@ -198,7 +198,7 @@ bool OpEntry::finish(std::span<const c10::IValue> results, StepLog& log, double 
     }
   }
   if (recipe_ && !recipe_->op.made.empty()) {
-    if (packs && recipe_->op.rng && made_.size() == 1 && results[0].isTensor()) {
+    if (packs && recipe_->op.rng() && made_.size() == 1 && results[0].isTensor()) {
       const UnseenOps unseen;
       const at::Tensor& mask = results[0].toTensor();
       if (const auto bits = pack_drawn_mask(recipe_->op, mask)) {

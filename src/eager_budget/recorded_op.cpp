@@ -30,8 +30,8 @@ RecordedOp RecordedOp::unpacking(const TensorRef& bits, const TensorRef& mask) {
   static const c10::OperatorHandle unpack = find_op("refleet::unpack_mask");
   const std::int64_t numel = mask.meta.numel();
   RecordedOp recipe;
-  recipe.op.handle = unpack;
-  recipe.op.arguments = {{}, 0, numel};
+  recipe.op.kind = Call(unpack);
+  recipe.op.call().arguments = {{}, 0, numel};
   recipe.op.operands = {{.ref = bits}};
   recipe.op.results = {{.value = mask.value, .meta = contiguous_meta(mask.meta.dtype, {numel})}};
   recipe.op.made = {mask.value};
@@ -45,50 +45,41 @@ RecordedOp::Prepared RecordedOp::prepare(const std::function<c10::Storage(ValueI
     return known != storages.end() ? known->second
                                    : storages.emplace_back(value, take(value)).second;
   };
-  Prepared prepared{.stack = copy_arguments(op.arguments, op.operands),
-                    .made = std::vector<c10::Storage>(op.made.size())};
+  Prepared prepared{.made = std::vector<c10::Storage>(op.made.size())};
   for (const Write& write : op.writes) {
     c10::Storage& storage = storage_of(write.before);
     storage = storage.use_count() == 1 ? storage : clone_storage(storage);
     keep(op, write.after, storage, prepared.made);
   }
-  for (const Operand& operand : op.operands) {
-    const ValueId value = operand.ref.value;
-    set_operand(prepared.stack, operand,
-                make_operand(operand, value == kNone ? c10::Storage() : storage_of(value)));
-  }
+  prepared.stack = bind_operands(op, [&](const Operand& operand) {
+    return make_operand(operand, storage_of(operand.ref.value));
+  });
   return prepared;
 }
 
 void RecordedOp::run(Prepared& prepared) const {
   torch::jit::Stack& stack = prepared.stack;
   if (state.defined()) {
-    call_with_rng_state(op.mode, *op.handle, op.rng->argument, generator, state, stack);
+    invoke_random(op.call(), generator, state, stack);
   } else {
-    op.mode.call(*op.handle, stack);
+    invoke(op.call(), stack);
   }
-  std::size_t index = 0;
-  for_each_tensor(stack, [&](const at::Tensor& result, int /*position*/, int /*element*/) {
-    const TensorRef& expected = op.results.at(index++);
-    if (expected.value == kNone) {
-      return;
-    }
-    if (!result.defined() || result.storage_offset() != expected.meta.offset ||
-        !same_layout(TensorMeta::of(result), expected.meta)) {
-      throw std::runtime_error(format(
-          "{} no longer returned {} when the memory budget ran it again: a kernel before it is not "
-          "deterministic. Call torch.use_deterministic_algorithms(True), or raise the budget.",
-          op.handle->schema().name(), expected.meta.type_name()));
-    }
-    keep(op, expected.value, result.storage(), prepared.made);
-  });
+  const auto keep_made = [&](ValueId value, const c10::Storage& storage) {
+    keep(op, value, storage, prepared.made);
+  };
+  if (const TensorRef* changed = check_results(op, stack, keep_made)) {
+    throw std::runtime_error(format(
+        "{} no longer returned {} when the memory budget ran it again: a kernel before it is not "
+        "deterministic. Call torch.use_deterministic_algorithms(True), or raise the budget.",
+        op.call().handle.schema().name(), changed->meta.type_name()));
+  }
 }
 
 std::optional<at::Tensor> pack_drawn_mask(const Op& op, const at::Tensor& result) {
   static const c10::OperatorHandle pack = find_op("refleet::pack_mask");
   const std::size_t bytes = result.storage().nbytes();
   const TensorMeta meta = TensorMeta::of(result);
-  if (op.handle->schema().name() != "aten::bernoulli_" || !result.is_cpu() ||
+  if (op.call().handle.schema().name() != "aten::bernoulli_" || !result.is_cpu() ||
       !result.is_floating_point() || result.element_size() == 1 || bytes < kSmallestPackedBytes ||
       !meta.covers(static_cast<std::int64_t>(bytes))) {
     return std::nullopt;

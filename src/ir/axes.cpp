@@ -58,20 +58,20 @@ std::optional<Axes> pointwise(const Op& op) {
     }
     axes.operands.push_back(broadcast(operand.ref.meta.sizes, all, axes.sizes));
   }
-  axes.results.assign(op.handle->schema().returns().size(), all);
+  axes.results.assign(op.call().handle.schema().returns().size(), all);
   return axes;
 }
 
 /// The axes are the batch, the rows, the columns and the inner one.
 std::optional<Axes> product(const Op& op) {
   const std::size_t count = op.operands.size();
-  const bool adds = op.name.find("add") != std::string::npos;
+  const bool adds = op.name().find("add") != std::string::npos;
   if (count != (adds ? 3U : 2U)) {
     return std::nullopt;
   }
   const c10::DimVector& left = sizes_of(op, count - 2);
   const c10::DimVector& right = sizes_of(op, count - 1);
-  const bool is_batched = op.name.ends_with("bmm");
+  const bool is_batched = op.name().ends_with("bmm");
   const std::size_t rank = is_batched ? 3 : 2;
   if (left.size() != rank || right.size() != rank || left.back() != right[rank - 2] ||
       (adds && !at::is_expandable_to(sizes_of(op, 0),
@@ -96,8 +96,9 @@ std::optional<Axes> product(const Op& op) {
 /// By dimension of the first operand. No `dim`, or an empty one, names them all.
 std::optional<std::vector<bool>> named_dimensions(const Op& op) {
   const auto rank = std::ssize(sizes_of(op, 0));
-  const c10::IValue dim =
-      op.handle->schema().argumentIndexWithName("dim") ? argument_named(op, "dim") : c10::IValue();
+  const c10::IValue dim = op.call().handle.schema().argumentIndexWithName("dim")
+                              ? argument_named(op, "dim")
+                              : c10::IValue();
   const std::vector<std::int64_t> list = dim.isInt()    ? std::vector{dim.toInt()}
                                          : dim.isNone() ? std::vector<std::int64_t>()
                                                         : dim.toIntVector();
@@ -139,17 +140,17 @@ std::optional<Axes> reduction(const Op& op) {
   if (!named) {
     return std::nullopt;
   }
-  const bool is_mean = op.name == "aten::mean";
+  const bool is_mean = op.name() == "aten::mean";
   AxisMap result = all_but(*named);
   const AxisMap operand =
-      op.name.starts_with("aten::sum") || is_mean ? identity(named->size()) : result;
-  if (!op.handle->schema().argumentIndexWithName("keepdim") ||
+      op.name().starts_with("aten::sum") || is_mean ? identity(named->size()) : result;
+  if (!op.call().handle.schema().argumentIndexWithName("keepdim") ||
       !argument_named(op, "keepdim").toBool()) {
     result.erase(std::ranges::remove(result, kNone).begin(), result.end());
   }
   return Axes{.sizes = sizes_of(op, 0),
               .operands = {operand},
-              .results = std::vector(op.handle->schema().returns().size(), result),
+              .results = std::vector(op.call().handle.schema().returns().size(), result),
               .adds_up = !is_mean};
 }
 
@@ -161,19 +162,19 @@ std::optional<Axes> layer_norm(const Op& op) {
   }
   std::fill(rows.end() - normalized, rows.end(), kNone);
   Axes axes{.sizes = sizes_of(op, 0),
-            .results = std::vector(op.handle->schema().returns().size(), rows)};
+            .results = std::vector(op.call().handle.schema().returns().size(), rows)};
   for (const Operand& operand : op.operands) {
-    const std::string& name = op.handle->schema().arguments()[operand.argument].name();
+    const std::string& name = op.call().handle.schema().arguments()[operand.argument].name();
     axes.operands.push_back(name == "weight" || name == "bias" ? whole(normalized) : rows);
   }
-  if (op.name.ends_with("backward")) {
+  if (op.name().ends_with("backward")) {
     std::fill(axes.results.begin() + 1, axes.results.end(), whole(normalized));
   }
   return axes;
 }
 
 std::optional<Axes> negative_log_likelihood(const Op& op) {
-  const bool is_backward = op.name.ends_with("backward");
+  const bool is_backward = op.name().ends_with("backward");
   const bool is_by_row = argument_named(op, "reduction").toInt() == 0;
   if (op.operands.size() < (is_backward ? 4 : 2)) {
     return std::nullopt;
@@ -183,7 +184,7 @@ std::optional<Axes> negative_log_likelihood(const Op& op) {
     return std::nullopt;
   }
   for (const Operand& operand : op.operands) {
-    const std::string& name = op.handle->schema().arguments()[operand.argument].name();
+    const std::string& name = op.call().handle.schema().arguments()[operand.argument].name();
     AxisMap& map = axes.operands.emplace_back(whole(operand.ref.meta.sizes.size()));
     if (name == "self" || name == "target" || (name == "grad_output" && is_by_row)) {
       if (map.empty()) {
@@ -219,17 +220,17 @@ Rule rule_for(const Op& op) {
     return table;
   }();
   constexpr std::string_view kPrefix = "aten::";
-  if (!op.name.starts_with(kPrefix)) {
+  if (!op.name().starts_with(kPrefix)) {
     return nullptr;
   }
-  const auto found = rules.find(std::string_view(op.name).substr(kPrefix.size()));
-  return found != rules.end()                    ? found->second
-         : op.handle->hasTag(at::Tag::pointwise) ? pointwise
-                                                 : nullptr;
+  const auto found = rules.find(std::string_view(op.name()).substr(kPrefix.size()));
+  return found != rules.end()                          ? found->second
+         : op.call().handle.hasTag(at::Tag::pointwise) ? pointwise
+                                                       : nullptr;
 }
 
 bool writes_only_first_operand(const Op& op) {
-  const c10::FunctionSchema& schema = op.handle->schema();
+  const c10::FunctionSchema& schema = op.call().handle.schema();
   return !schema.is_mutable() || (op.operands[0].argument == 0 &&
                                   std::ranges::none_of(schema.arguments(), &c10::Argument::is_out));
 }
@@ -247,14 +248,15 @@ bool suits(const Axes& axes, const Op& op) {
 }  // namespace
 
 std::optional<Axes> axes_of(const Op& op) {
-  const Rule rule = op.handle && !op.guard && !op.rng ? rule_for(op) : nullptr;
+  const Rule rule = op.is_call() && !op.guard && !op.rng() ? rule_for(op) : nullptr;
   const auto is_empty = [](const Operand& operand) { return operand.ref.meta.numel() == 0; };
   const auto is_scalar = [](const Operand& operand) { return operand.ref.meta.sizes.empty(); };
   // A tensor that stands for zeros is a literal, which cannot be cut.
   bool has_shaped_literal = false;
-  for_each_tensor(op.arguments, [&](const at::Tensor& tensor, int /*position*/, int /*element*/) {
-    has_shaped_literal = has_shaped_literal || (tensor.defined() && tensor.dim() > 0);
-  });
+  for_each_tensor(
+      op.call().arguments, [&](const at::Tensor& tensor, int /*position*/, int /*element*/) {
+        has_shaped_literal = has_shaped_literal || (tensor.defined() && tensor.dim() > 0);
+      });
   if (rule == nullptr || has_shaped_literal || std::ranges::all_of(op.operands, is_scalar) ||
       std::ranges::any_of(op.operands, is_empty) || !writes_only_first_operand(op)) {
     return std::nullopt;

@@ -85,7 +85,7 @@ Comparison compare_ops(const Program& earlier, const Program& later, std::size_t
       return {.verdict = Comparison::Verdict::kOtherOutcome, .difference = now.label()};
     }
     if (was.results == now.results && was.writes == now.writes &&
-        was.recompute_id == now.recompute_id) {
+        was.source.recompute_id == now.source.recompute_id) {
       return {};
     }
   }
@@ -99,11 +99,18 @@ Comparison compare_ops(const Program& earlier, const Program& later, std::size_t
 }  // namespace
 
 bool same_call(const Op& left, const Op& right) {
-  return left.handle == right.handle && left.leaf == right.leaf &&
-         left.operands == right.operands && left.rng == right.rng &&
-         left.mode.grad_enabled == right.mode.grad_enabled &&
-         left.mode.autocast == right.mode.autocast &&
-         std::ranges::equal(left.arguments, right.arguments, same_literal);
+  if (left.grad_input() != right.grad_input() || left.operands != right.operands) {
+    return false;
+  }
+  if (!left.is_call()) {
+    return true;
+  }
+  const Call& one = left.call();
+  const Call& other = right.call();
+  return one.handle == other.handle && one.rng == other.rng &&
+         one.mode.grad_enabled == other.mode.grad_enabled &&
+         one.mode.autocast == other.mode.autocast &&
+         std::ranges::equal(one.arguments, other.arguments, same_literal);
 }
 
 Comparison compare(const Program& earlier, const Program& later) {

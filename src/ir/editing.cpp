@@ -11,19 +11,11 @@ Op make_op(const Program& program, const Op& like, std::string_view name,
            const std::vector<NewArgument>& arguments) {
   const std::size_t dot = name.find('.');
   const std::string overload(dot == std::string_view::npos ? "" : name.substr(dot + 1));
-  Op op;
-  op.handle = c10::Dispatcher::singleton().findSchemaOrThrow(
+  const c10::OperatorHandle handle = c10::Dispatcher::singleton().findSchemaOrThrow(
       std::string(name.substr(0, dot)).c_str(), overload.c_str());
-  op.name = name;
-  op.in_backward = like.in_backward;
-  op.recompute_id = like.recompute_id;
-  op.excluded_from_recompute = like.excluded_from_recompute;
-  op.origin = like.origin;
-  op.module = like.module;
-  op.tile = like.tile;
-  op.is_estimated = true;
+  Op op{.kind = Call(handle), .source = like.source, .cost = {.is_estimated = true}};
   const auto add_operand = [&](const TensorRef& ref, int element) {
-    op.operands.push_back({.argument = static_cast<int>(op.arguments.size()),
+    op.operands.push_back({.argument = static_cast<int>(op.call().arguments.size()),
                            .element = element,
                            .ref = ref,
                            .device = program.values[ref.value].device});
@@ -31,19 +23,19 @@ Op make_op(const Program& program, const Op& like, std::string_view name,
   for (const NewArgument& argument : arguments) {
     if (const auto* ref = std::get_if<TensorRef>(&argument)) {
       add_operand(*ref, kNone);
-      op.arguments.emplace_back();
+      op.call().arguments.emplace_back();
     } else if (const auto* refs = std::get_if<std::vector<TensorRef>>(&argument)) {
       for (int element = 0; element < std::ssize(*refs); ++element) {
         add_operand((*refs)[element], element);
       }
-      op.arguments.emplace_back(std::vector<at::Tensor>(refs->size()));
+      op.call().arguments.emplace_back(std::vector<at::Tensor>(refs->size()));
     } else {
-      op.arguments.push_back(std::get<c10::IValue>(argument));
+      op.call().arguments.push_back(std::get<c10::IValue>(argument));
     }
   }
   for (const c10::Argument& missing :
-       std::span(op.handle->schema().arguments()).subspan(arguments.size())) {
-    op.arguments.push_back(missing.default_value().value());
+       std::span(op.call().handle.schema().arguments()).subspan(arguments.size())) {
+    op.call().arguments.push_back(missing.default_value().value());
   }
   return op;
 }
@@ -62,7 +54,7 @@ void take_over(Op& op, const TensorRef& existing) {
 
 NewArgument argument_of(const Op& op, int position) {
   const auto operand = std::ranges::find(op.operands, position, &Operand::argument);
-  return operand == op.operands.end() ? NewArgument(op.arguments[position])
+  return operand == op.operands.end() ? NewArgument(op.call().arguments[position])
                                       : NewArgument(operand->ref);
 }
 
@@ -114,6 +106,13 @@ Uses::Uses(const Program& program)
   }
 }
 
+bool makes_shareable_values(const Op& op, const Uses& uses) {
+  return is_pure(op) && op.writes.empty() && !OpInfo(op.call().handle).only_allocates &&
+         std::ranges::none_of(op.made, [&](ValueId value) {
+           return uses.lasts[value] || uses.is_overwritten[value];
+         });
+}
+
 bool is_whole_intermediate(const Program& program, const TensorRef& ref) {
   return ref.value != kNone && program.values[ref.value].origin == Value::Origin::kOp &&
          ref.meta.covers(program.values[ref.value].bytes);
@@ -122,6 +121,10 @@ bool is_whole_intermediate(const Program& program, const TensorRef& ref) {
 const Op* producer_of(const Program& program, ValueId value) {
   const OpId id = value == kNone ? kNone : program.values[value].producer;
   return id == kNone ? nullptr : &program.ops[id];
+}
+
+FusedKernel* fused_kernel_of(const Op& op) {
+  return op.name() == "refleet::fused" ? fused_kernel_in(op.call().arguments[1]) : nullptr;
 }
 
 TensorMeta contiguous_meta(c10::ScalarType dtype, c10::IntArrayRef sizes) {

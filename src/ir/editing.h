@@ -6,6 +6,7 @@
 #include <variant>
 #include <vector>
 
+#include "backend/backend.h"
 #include "ir/program.h"
 
 namespace refleet::detail {
@@ -42,14 +43,21 @@ struct Uses {
 
 /// It only computes its results, and shows nothing to the step's code.
 inline bool is_pure(const Op& op) {
-  return op.handle && !op.has_side_effect && !op.guard && !op.rng && !op.made.empty();
+  return op.is_call() && !op.has_side_effect && !op.guard && !op.rng() && !op.made.empty();
 }
+
+/// Whether the op's results can be used in place of equal ones: nothing writes them or takes them
+/// out of the step.
+bool makes_shareable_values(const Op& op, const Uses& uses);
 
 /// Whether an op has made the value, and the tensor covers it.
 bool is_whole_intermediate(const Program& program, const TensorRef& ref);
 
 /// The op that has made the value, or null.
 const Op* producer_of(const Program& program, ValueId value);
+
+/// The kernel that a `refleet::fused` op runs, or null for any other op.
+FusedKernel* fused_kernel_of(const Op& op);
 
 TensorMeta contiguous_meta(c10::ScalarType dtype, c10::IntArrayRef sizes);
 
@@ -62,7 +70,7 @@ inline bool is_contiguous(const TensorMeta& meta) {
 
 /// The op's schema must have it.
 inline const c10::IValue& argument_named(const Op& op, std::string_view name) {
-  return op.arguments[op.handle->schema().argumentIndexWithName(name).value()];
+  return op.call().arguments[op.call().handle.schema().argumentIndexWithName(name).value()];
 }
 
 }  // namespace refleet::detail

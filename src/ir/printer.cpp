@@ -59,24 +59,29 @@ std::string print_op(const Program& program, const Op& op) {
     made.push_back(declare(program, value));
   }
   std::vector<std::string> arguments;
-  if (op.leaf != kNone) {
-    arguments.push_back(format("input {}", op.leaf));
+  if (!op.is_call()) {
+    arguments = {format("input {}", op.grad_input()), print_ref(program, op.operands[0].ref)};
   }
-  for (int position = 0; position < std::ssize(op.arguments); ++position) {
-    arguments.push_back(print_argument(program, op, op.arguments[position], position, kNone));
+  for (int position = 0; op.is_call() && position < std::ssize(op.call().arguments); ++position) {
+    arguments.push_back(
+        print_argument(program, op, op.call().arguments[position], position, kNone));
   }
-  std::string line = format("{}{}{}({})", c10::Join(", ", made), made.empty() ? "" : " = ", op.name,
-                            c10::Join(", ", arguments));
+  std::string line = format("{}{}{}({})", c10::Join(", ", made), made.empty() ? "" : " = ",
+                            op.name(), c10::Join(", ", arguments));
   for (const Write& write : op.writes) {
     line += format(" overwrites(%{} -> %{})", write.before, write.after);
   }
-  if (op.rng) {
-    line += format(" draws(state {} -> {})", op.rng->state_before, op.rng->state_after);
+  if (op.rng()) {
+    line += format(" draws(state {} -> {})", op.rng()->state_before, op.rng()->state_after);
   }
   if (op.guard) {
     line += format(" guard({})", *op.guard);
   }
   return line;
+}
+
+std::string to_text(const Program& program) {
+  return print_program(program, {});
 }
 
 std::string print_program(const Program& program, const Schedule& schedule) {
@@ -94,16 +99,16 @@ std::string print_program(const Program& program, const Schedule& schedule) {
     const OpId id = instruction.op;
     const Op& op = program.ops[id];
     text += print_op(program, op) + (ran[id] ? " recomputed" : "");
-    if (op.recompute_id != kNone) {
-      text += format(" {}_recompute_id={}", ran[id] ? "bwd" : "fwd", op.recompute_id);
+    if (op.source.recompute_id != kNone) {
+      text += format(" {}_recompute_id={}", ran[id] ? "bwd" : "fwd", op.source.recompute_id);
     }
-    if (op.tile.region != kNone) {
-      text += format(" tile={}", op.tile.index);
+    if (op.source.tile.region != kNone) {
+      text += format(" tile={}", op.source.tile.index);
     }
     if (instruction.reused != kNone) {
       text += format(" reuses(%{})", instruction.reused);
     }
-    text += op.origin.empty() ? "\n" : format("  # {}\n", op.origin);
+    text += op.source.location.empty() ? "\n" : format("  # {}\n", op.source.location);
     for (const Collective& collective : instruction.collectives) {
       text += collective.text + '\n';
     }

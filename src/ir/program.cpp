@@ -33,8 +33,19 @@ bool CustomOp::is_still_defined() const {
          handle.schema() == schema;
 }
 
+Call::Call(const c10::OperatorHandle& op) : handle(op), name(op.operator_name().name) {
+  if (const std::string& overload = op.operator_name().overload_name; !overload.empty()) {
+    name.append(".").append(overload);
+  }
+}
+
+const std::string& Op::name() const {
+  static const std::string accumulate = "accumulate_grad";
+  return is_call() ? call().name : accumulate;
+}
+
 std::string Op::label() const {
-  return origin.empty() ? name : format("{} ({})", name, origin);
+  return source.location.empty() ? name() : format("{} ({})", name(), source.location);
 }
 
 void Program::set_ops(std::vector<Op> new_ops) {
@@ -77,28 +88,6 @@ std::string describe_outcome(std::span<const c10::IValue> results) {
     text += (text.empty() ? "" : ", ") + describe(result);
   }
   return text;
-}
-
-void set_operand(std::vector<c10::IValue>& arguments, const Operand& operand, c10::IValue item) {
-  if (operand.element == kNone) {
-    arguments[operand.argument] = std::move(item);
-  } else {
-    arguments[operand.argument].toList().set(operand.element, std::move(item));
-  }
-}
-
-std::vector<c10::IValue> copy_arguments(std::span<const c10::IValue> arguments,
-                                        std::span<const Operand> operands) {
-  std::vector<c10::IValue> copy;
-  copy.reserve(arguments.size() + 1);
-  copy.assign(arguments.begin(), arguments.end());
-  for (const Operand& operand : operands) {
-    c10::IValue& argument = copy[operand.argument];
-    if (operand.element != kNone && argument.isSameIdentity(arguments[operand.argument])) {
-      argument = argument.toList().copy();
-    }
-  }
-  return copy;
 }
 
 }  // namespace refleet::detail

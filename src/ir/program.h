@@ -11,8 +11,10 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <variant>
 #include <vector>
 
+#include "interop/dispatch/op_info.h"
 #include "interop/dispatch/op_mode.h"
 #include "interop/tensor/arguments.h"
 #include "interop/tensor/storages.h"
@@ -79,49 +81,86 @@ struct Tile {
   bool operator==(const Tile&) const = default;
 };
 
-struct Op {
-  /// Empty for the op that adds its one operand to the gradient of the input `leaf`.
-  std::optional<c10::OperatorHandle> handle;
+/// A call of an operator of the dispatcher.
+struct Call {
+  explicit Call(const c10::OperatorHandle& op);
+
+  c10::OperatorHandle handle;
+  /// With the overload, as in "aten::add.Tensor".
   std::string name;
-  int leaf = kNone;
   /// With None in place of each operand.
   std::vector<c10::IValue> arguments;
-  std::vector<Operand> operands;
-  std::vector<Write> writes;
-  /// Every tensor that it returns, lists flattened.
-  std::vector<TensorRef> results;
-  /// The values that it makes: new storages, and new versions of those that it writes.
-  std::vector<ValueId> made;
-  std::optional<RngUse> rng;
-  /// What the step's code saw of the results, if that can depend on tensors' values. The rest of
-  /// the program holds only while the op shows the same.
-  std::optional<std::string> guard;
-  /// It may have an effect that we cannot see, and is never repeated.
-  bool has_side_effect = false;
   OpMode mode;
+  std::optional<RngUse> rng;
+};
+
+/// Adds the op's one operand to the gradient of an input, as autograd's node of this name does.
+struct AccumulateGrad {
+  int input = kNone;
+};
+
+/// Where an op comes from. An op that a pass makes inherits this from the op that it replaces.
+struct OpSource {
+  /// A line of the user's code, or in backward the name of the autograd node.
+  std::string location;
+  /// The module or NameScope that ran the op, or in backward its forward op.
+  std::string module;
   bool in_backward = false;
-  /// The marked segment that this forward op belongs to, and whether its results are kept anyway.
+  /// The checkpointed segment of a forward op, and whether the op's results are kept all the same.
   int recompute_id = kNone;
   bool excluded_from_recompute = false;
-  /// A source line, or in backward the autograd node.
-  std::string origin;
-  /// The module or NameScope that ran it, or in backward its forward op.
-  std::string module;
   Tile tile;
+};
 
+struct OpCost {
   double seconds = 0;
+  /// What the kernel allocates and frees again while it runs.
   std::int64_t temporary_bytes = 0;
-  /// What the plain step holds while it runs.
-  std::int64_t plain_bytes = 0;
-  /// For an op that packs a value: that value's size.
-  std::int64_t packs_bytes = 0;
-  /// It has not run at this size, so its time and temporaries are guesses.
+  /// The op has not run at this size, so both figures are guesses.
   bool is_estimated = false;
-  /// Its capture passed over it, so what it gave there was nonsense.
+};
+
+struct Op {
+  [[nodiscard]] bool is_call() const { return std::holds_alternative<Call>(kind); }
+  /// Throws std::bad_variant_access for an op of another kind.
+  [[nodiscard]] Call& call() { return std::get<Call>(kind); }
+  [[nodiscard]] const Call& call() const { return std::get<Call>(kind); }
+  /// The input that an AccumulateGrad adds to, or kNone for an op of another kind.
+  [[nodiscard]] int grad_input() const {
+    return is_call() ? kNone : std::get<AccumulateGrad>(kind).input;
+  }
+
+  /// These four answer for every kind.
+  [[nodiscard]] const std::string& name() const;
+  [[nodiscard]] const RngUse* rng() const {
+    return is_call() && call().rng ? &*call().rng : nullptr;
+  }
+  [[nodiscard]] bool has(OpFact fact) const { return has_fact(name(), fact); }
+  /// The name and the location, for messages.
+  [[nodiscard]] std::string label() const;
+
+  std::variant<AccumulateGrad, Call> kind;
+  std::vector<Operand> operands;
+  std::vector<Write> writes;
+  /// Every tensor that the op returns, lists flattened.
+  std::vector<TensorRef> results;
+  /// The values that the op makes: new storages, and new versions of those that it writes.
+  std::vector<ValueId> made;
+
+  /// What the step's code saw of the results, if that can depend on tensors' values, as the number
+  /// from item() does. The rest of the program is right only while the op shows the same.
+  std::optional<std::string> guard;
+  /// The op may have an effect that we cannot see, so it is never removed or repeated.
+  bool has_side_effect = false;
+  /// The capture inferred the results' shapes and did not run the op, so it never saw their values.
   bool is_inferred = false;
 
-  /// The name and the origin.
-  [[nodiscard]] std::string label() const;
+  OpSource source;
+  OpCost cost;
+  /// For the report: what the plain step holds while the op runs, and the size of a value that the
+  /// op packs.
+  std::int64_t plain_bytes = 0;
+  std::int64_t packs_bytes = 0;
 };
 
 /// A tensor that exists before the step. Those that share a storage share a value.
@@ -195,12 +234,5 @@ struct Program {
 
 /// The text of a guard, for an op's results.
 std::string describe_outcome(std::span<const c10::IValue> results);
-
-/// Puts `item` in the operand's place. `arguments` must not share its lists: see copy_arguments().
-void set_operand(std::vector<c10::IValue>& arguments, const Operand& operand, c10::IValue item);
-
-/// A copy with lists of its own wherever an operand stands in one.
-std::vector<c10::IValue> copy_arguments(std::span<const c10::IValue> arguments,
-                                        std::span<const Operand> operands);
 
 }  // namespace refleet::detail

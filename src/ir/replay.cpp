@@ -7,8 +7,35 @@
 #include <utility>
 
 #include "interop/tensor/generators.h"
+#include "ir/editing.h"
 
 namespace refleet::detail {
+namespace {
+
+void set_operand(std::vector<c10::IValue>& arguments, const Operand& operand, c10::IValue item) {
+  if (operand.element == kNone) {
+    arguments[operand.argument] = std::move(item);
+  } else {
+    arguments[operand.argument].toList().set(operand.element, std::move(item));
+  }
+}
+
+/// IValues share their lists, so each list that holds an operand is copied too.
+std::vector<c10::IValue> copy_arguments(std::span<const c10::IValue> arguments,
+                                        std::span<const Operand> operands) {
+  std::vector<c10::IValue> copy;
+  copy.reserve(arguments.size() + 1);
+  copy.assign(arguments.begin(), arguments.end());
+  for (const Operand& operand : operands) {
+    c10::IValue& argument = copy[operand.argument];
+    if (operand.element != kNone && argument.isSameIdentity(arguments[operand.argument])) {
+      argument = argument.toList().copy();
+    }
+  }
+  return copy;
+}
+
+}  // namespace
 
 bool is_literal(const at::Tensor& tensor) {
   return !tensor.defined() || tensor.unsafeGetTensorImpl()->is_wrapped_number() ||
@@ -44,16 +71,24 @@ void add_operand(Op& op, const at::Tensor& tensor, int position, int element, Va
 }
 
 void keep_literals(Op& op, std::span<const c10::IValue> arguments) {
-  op.arguments = copy_arguments(arguments, op.operands);
+  op.call().arguments = copy_arguments(arguments, op.operands);
   for (const Operand& operand : op.operands) {
-    set_operand(op.arguments, operand, {});
+    set_operand(op.call().arguments, operand, {});
   }
 }
 
-at::Tensor make_operand(const Operand& operand, c10::Storage storage) {
-  if (!storage) {
-    return make_dataless_tensor(operand.device, operand.ref.meta);
+torch::jit::Stack bind_operands(const Op& op,
+                                c10::function_ref<at::Tensor(const Operand&)> tensor_for) {
+  torch::jit::Stack stack = copy_arguments(op.call().arguments, op.operands);
+  for (const Operand& operand : op.operands) {
+    set_operand(stack, operand,
+                operand.ref.value == kNone ? make_dataless_tensor(operand.device, operand.ref.meta)
+                                           : tensor_for(operand));
   }
+  return stack;
+}
+
+at::Tensor make_operand(const Operand& operand, c10::Storage storage) {
   at::Tensor tensor = make_tensor(std::move(storage), operand.ref.meta);
   // Some kernels prepare for backward only if an argument needs a gradient.
   if (operand.requires_grad) {
@@ -62,20 +97,38 @@ at::Tensor make_operand(const Operand& operand, c10::Storage storage) {
   return tensor;
 }
 
-at::Generator call_with_rng_state(const OpMode& mode, const c10::OperatorHandle& handle,
-                                  int argument, const at::Generator& real,
-                                  const at::Generator& before, torch::jit::Stack& stack) {
+at::Generator invoke_random(const Call& call, const at::Generator& real,
+                            const at::Generator& before, torch::jit::Stack& stack) {
   // Where it can, the op draws from a copy, so that other threads cannot come between.
-  if (argument != kNone) {
+  if (const int argument = call.rng->argument; argument != kNone) {
     at::Generator generator = before.clone();
     stack[argument] = generator;
-    mode.call(handle, stack);
+    invoke(call, stack);
     return generator;
   }
   const auto restore = c10::make_scope_exit([&, was = copy_of(real)] { assign_state(real, was); });
   assign_state(real, before);
-  mode.call(handle, stack);
+  invoke(call, stack);
   return copy_of(real);
+}
+
+const TensorRef* check_results(const Op& op, const torch::jit::Stack& results,
+                               c10::function_ref<void(ValueId, const c10::Storage&)> keep) {
+  const TensorRef* changed = nullptr;
+  std::size_t index = 0;
+  for_each_tensor(results, [&](const at::Tensor& result, int /*position*/, int /*element*/) {
+    if (changed != nullptr || op.results.at(index++).value == kNone) {
+      return;
+    }
+    const TensorRef& expected = op.results[index - 1];
+    if (!result.defined() || result.storage_offset() != expected.meta.offset ||
+        !same_layout(TensorMeta::of(result), expected.meta)) {
+      changed = &expected;
+    } else if (std::ranges::count(op.made, expected.value) > 0) {
+      keep(expected.value, result.storage());
+    }
+  });
+  return changed;
 }
 
 }  // namespace refleet::detail

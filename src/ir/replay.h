@@ -1,7 +1,9 @@
-// Between a call on the dispatcher's stack and an Op, for all that record or repeat one.
+// Records a call of the dispatcher as an Op, and runs an Op again. The executor, the eager budget,
+// the profiler and constant folding all replay ops through these functions.
 #pragma once
 
 #include <ATen/core/stack.h>
+#include <c10/util/FunctionRef.h>
 
 #include <span>
 
@@ -19,12 +21,27 @@ void add_operand(Op& op, const at::Tensor& tensor, int position, int element, Va
 /// After the last operand: copies the other arguments.
 void keep_literals(Op& op, std::span<const c10::IValue> arguments);
 
-/// `storage` is null for an operand whose data the op ignores.
+/// The op's arguments, with `tensor_for` each operand whose data the op reads.
+torch::jit::Stack bind_operands(const Op& op,
+                                c10::function_ref<at::Tensor(const Operand&)> tensor_for);
+
+/// The operand as a tensor over `storage`.
 at::Tensor make_operand(const Operand& operand, c10::Storage storage);
-/// Runs a random op from the state `before`, leaves `real` as it is, and returns the state after.
-/// `argument` is the position of the op's Generator argument, or kNone.
-at::Generator call_with_rng_state(const OpMode& mode, const c10::OperatorHandle& handle,
-                                  int argument, const at::Generator& real,
-                                  const at::Generator& before, torch::jit::Stack& stack);
+
+/// Runs the call as it was recorded, and leaves its results on the stack. The caller holds a
+/// KernelScope.
+inline void invoke(const Call& call, torch::jit::Stack& stack) {
+  call.mode.call(call.handle, stack);
+}
+
+/// Runs a random op from the generator state `before`, and returns the state after it. `real` is
+/// the generator that the op would use by itself, and is left as it is.
+at::Generator invoke_random(const Call& call, const at::Generator& real,
+                            const at::Generator& before, torch::jit::Stack& stack);
+
+/// Gives `keep` each value that the op has made. Returns the first recorded result whose shape or
+/// strides now differ, or null.
+const TensorRef* check_results(const Op& op, const torch::jit::Stack& results,
+                               c10::function_ref<void(ValueId, const c10::Storage&)> keep);
 
 }  // namespace refleet::detail

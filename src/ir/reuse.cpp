@@ -21,59 +21,54 @@ std::optional<Reuse> reuse_as_gradient(const Program& program, const Operand& gr
   return std::nullopt;
 }
 
-/// Only its first result can take an operand's place.
-std::optional<Reuse> reuse_in_kernel(const Program& program, const Op& op, const FusedExpr& expr) {
-  const TensorMeta& result = op.results[0].meta;
-  Reuse reuse{.overload = c10::Dispatcher::singleton().findSchema({"refleet::fused", "out"})};
+/// The operands that a result may be written over. `lines_up` says whether the op reads each
+/// element of an operand only where it then writes the result's.
+template <typename LinesUp>
+std::vector<ValueId> overwritable_operands(const Program& program, const Op& op,
+                                           const LinesUp& lines_up) {
+  std::vector<ValueId> values;
   for (const Operand& operand : op.operands) {
     const ValueId value = operand.ref.value;
-    const auto lines_up = [&](const Operand& other) {
-      const FusedExpr::Load& load = expr.loads[other.element];
-      return other.ref.value != value ||
-             (expr.reads_in_order(load) && other.ref.meta.extent_bytes() == result.extent_bytes());
+    const auto is_safe = [&](const Operand& use) {
+      return use.ref.value != value || lines_up(use);
     };
-    if (!expr.results[0].is_per_row && is_whole_intermediate(program, operand.ref) &&
-        std::ranges::all_of(op.operands, lines_up) &&
-        std::ranges::count(reuse.candidates, value) == 0) {
-      reuse.candidates.push_back(value);
+    if (is_whole_intermediate(program, operand.ref) && std::ranges::all_of(op.operands, is_safe) &&
+        std::ranges::count(values, value) == 0) {
+      values.push_back(value);
     }
   }
-  return reuse.candidates.empty() ? std::nullopt : std::optional(reuse);
+  return values;
 }
 
 }  // namespace
 
 std::optional<Reuse> find_reuse(const Program& program, const Op& op,
                                 std::span<const at::Tensor> inputs) {
-  if (!op.handle) {
-    return reuse_as_gradient(program, op.operands[0], inputs[op.leaf]);
+  if (!op.is_call()) {
+    return reuse_as_gradient(program, op.operands[0], inputs[op.grad_input()]);
   }
-  if (op.name == "refleet::fused") {
-    return reuse_in_kernel(program, op, fused_kernel_in(op.arguments[1])->expr());
-  }
-  if (op.guard || op.rng || !op.writes.empty() || op.made.size() != 1 || op.results.size() != 1 ||
-      !is_whole_intermediate(program, op.results[0])) {
-    return std::nullopt;
-  }
-  const TensorMeta& result = op.results[0].meta;
-  const c10::Device device = program.values[op.made[0]].device;
   Reuse reuse;
-  for (const Operand& operand : op.operands) {
-    const ValueId value = operand.ref.value;
-    // Each element must be read only where it is then written.
-    const auto lines_up = [&](const Operand& other) {
-      return other.ref.value != value || other.ref.meta == result;
-    };
-    if (is_whole_intermediate(program, operand.ref) && operand.device == device &&
-        std::ranges::all_of(op.operands, lines_up) &&
-        std::ranges::count(reuse.candidates, value) == 0) {
-      reuse.candidates.push_back(value);
+  if (const FusedKernel* kernel = fused_kernel_of(op)) {
+    // Only the first result can take an operand's place.
+    const FusedExpr& expr = kernel->expr();
+    reuse.overload = c10::Dispatcher::singleton().findSchema({"refleet::fused", "out"});
+    reuse.candidates = overwritable_operands(program, op, [&](const Operand& use) {
+      return !expr.results[0].is_per_row && expr.reads_in_order(expr.loads[use.element]) &&
+             use.ref.meta.extent_bytes() == op.results[0].meta.extent_bytes();
+    });
+  } else if (!op.guard && op.rng() == nullptr && op.writes.empty() && op.made.size() == 1 &&
+             op.results.size() == 1 && is_whole_intermediate(program, op.results[0])) {
+    const TensorMeta& result = op.results[0].meta;
+    const c10::Device device = program.values[op.made[0]].device;
+    reuse.candidates = overwritable_operands(program, op, [&](const Operand& use) {
+      return use.device == device && use.ref.meta == result;
+    });
+    if (!reuse.candidates.empty()) {
+      reuse.overload = overwriting_overload(op.call().handle, op.call().arguments, result.sizes,
+                                            device, supports(device, Feature::kInPlaceSoftmax));
     }
   }
-  if (!reuse.candidates.empty()) {
-    reuse.overload = overwriting_overload(*op.handle, op.arguments, result.sizes, device);
-  }
-  return reuse.overload ? std::optional(reuse) : std::nullopt;
+  return reuse.overload && !reuse.candidates.empty() ? std::optional(reuse) : std::nullopt;
 }
 
 }  // namespace refleet::detail

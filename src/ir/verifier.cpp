@@ -46,12 +46,14 @@ class Verifier {
 
  private:
   void check_op(const Op& op) {
-    require(op.handle
-                ? op.arguments.size() == op.handle->schema().arguments().size()
-                : op.operands.size() == 1 && op.leaf >= 0 && op.leaf < std::ssize(program_.inputs),
+    require(op.is_call()
+                ? op.call().arguments.size() == op.call().handle.schema().arguments().size()
+                : op.operands.size() == 1 && op.grad_input() >= 0 &&
+                      op.grad_input() < std::ssize(program_.inputs),
             "has the wrong arguments");
     for (const Operand& operand : op.operands) {
-      require(operand.argument < std::ssize(op.arguments), "has an operand past its arguments");
+      require(!op.is_call() || operand.argument < std::ssize(op.call().arguments),
+              "has an operand past its arguments");
       if (operand.ref.value != kNone) {
         check_ref(operand.ref);
       }
@@ -75,9 +77,9 @@ class Verifier {
         check_ref(result);
       }
     }
-    if (op.rng) {
-      require(is_reached(op.rng->state_before), "draws from a state that is not reached yet");
-      reach(op.rng->state_after);
+    if (op.rng()) {
+      require(is_reached(op.rng()->state_before), "draws from a state that is not reached yet");
+      reach(op.rng()->state_after);
     }
   }
 
@@ -104,7 +106,7 @@ class Verifier {
   void require(bool holds, std::string_view fault) const {
     if (!holds) {
       const std::string subject =
-          op_ == kNone ? "it" : format("op {} ({})", op_, program_.ops[op_].name);
+          op_ == kNone ? "it" : format("op {} ({})", op_, program_.ops[op_].name());
       throw std::logic_error(format("invalid program: {} {}", subject, fault));
     }
   }

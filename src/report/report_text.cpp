@@ -13,11 +13,12 @@ namespace {
 
 constexpr std::size_t kMostTextRows = 8;
 
-std::string print(const std::string& title, const Summary& rows, std::string (*format_amount)(double)) {
+std::string print(const std::string& title, const Summary& rows,
+                  std::string (*format_amount)(double)) {
   std::string text = rows.empty() ? "" : title + ":\n";
   for (const auto& [label, count, amount] : rows) {
-    text +=
-        format("  {:>10}  {}{}\n", format_amount(amount), count > 1 ? format("{} x ", count) : "", label);
+    text += format("  {:>10}  {}{}\n", format_amount(amount),
+                   count > 1 ? format("{} x ", count) : "", label);
   }
   return text;
 }

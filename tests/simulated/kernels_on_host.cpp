@@ -12,7 +12,6 @@
 
 #include "backend/backend.h"
 #include "backend/cuda/nvrtc.h"
-#include "interop/dispatch/op_info.h"
 #include "simulated/launch.h"
 #include "simulated/row_threads.h"
 
@@ -139,8 +138,7 @@ detail::Launcher compile(const std::string& source, c10::Device /*device*/) {
 
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization): loading the library registers it
 [[maybe_unused]] const bool kIsRegistered = [] {
-  detail::register_backend(c10::kPrivateUse1, {.compiler = &compile});
-  detail::devices_with_row_kernels().insert(c10::kPrivateUse1);
+  detail::register_compiler(c10::kPrivateUse1, &compile);
   return true;
 }();
 

@@ -1,5 +1,4 @@
-#include "backend/cuda/device_meter.h"
-
+// The memory of an accelerator, as its caching allocator counts it.
 #include <c10/core/CachingDeviceAllocator.h>
 
 #include <algorithm>
@@ -10,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "backend/cuda/accelerator_backend.h"
 #include "interop/tensor/storages.h"
 
 namespace refleet::detail {
@@ -146,7 +146,8 @@ class DeviceMeter final : public MemoryMeter {
 
 }  // namespace
 
-std::unique_ptr<MemoryMeter> start_device_meter(c10::Device device, std::int64_t resident_bytes) {
+std::unique_ptr<MemoryMeter> AcceleratorBackend::start_meter(
+    c10::Device device, std::int64_t resident_bytes, std::shared_ptr<BlockPool> /*pool*/) const {
   return std::make_unique<DeviceMeter>(device, resident_bytes);
 }
 
@@ -154,7 +155,7 @@ void set_memory_fraction_source(double (*source)(c10::Device)) {
   memory_fraction_source = source;
 }
 
-std::int64_t available_device_memory(c10::Device device) {
+std::int64_t AcceleratorBackend::available_bytes(c10::Device device) const {
   const auto [free, total] = c10::getDeviceAllocator(device.type())->getMemoryInfo(device.index());
   const Reading now = Reading::of(device);
   const double fraction = memory_fraction_source == nullptr ? 1 : memory_fraction_source(device);
@@ -164,14 +165,15 @@ std::int64_t available_device_memory(c10::Device device) {
   return std::max<std::int64_t>(most_reserved - now.allocated, 0);
 }
 
-void release_cached_segments_for(c10::Device device, std::int64_t bytes, std::int64_t limit) {
+void AcceleratorBackend::trim_cache(c10::Device device, std::int64_t bytes,
+                                    std::int64_t limit) const {
   if (Reading::of(device).releasable() > std::max(limit, kSmallestManagedBytes) - bytes) {
     empty_cache(device);
   }
 }
 
-void reserve_device_memory(c10::Device device, std::span<const std::int64_t> segments,
-                           bool always) {
+void AcceleratorBackend::reserve(c10::Device device, std::span<const std::int64_t> segments,
+                                 bool always) const {
   const std::int64_t bytes = std::reduce(segments.begin(), segments.end());
   if (bytes < kSmallestManagedBytes) {
     return;

@@ -19,8 +19,8 @@ bool only_makes_numbers(const Op& op) {
       ++made;
     }
   }
-  const auto& returns = op.handle->schema().returns();
-  return op.writes.empty() && !op.guard && !op.rng && !op.made.empty() &&
+  const auto& returns = op.call().handle.schema().returns();
+  return op.writes.empty() && !op.guard && !op.rng() && !op.made.empty() &&
          std::ranges::all_of(returns, [](const c10::Argument& result) {
            return result.type()->kind() == c10::TypeKind::TensorType;
          });
@@ -39,9 +39,9 @@ bool DryRun::skip(Op& op, torch::jit::Stack& stack) const {
   if (known == nullptr || !only_makes_numbers(*known)) {
     return false;
   }
-  torch::jit::drop(stack, op.arguments.size());
-  op.seconds = known->seconds;
-  op.temporary_bytes = known->temporary_bytes;
+  torch::jit::drop(stack, op.call().arguments.size());
+  op.cost.seconds = known->cost.seconds;
+  op.cost.temporary_bytes = known->cost.temporary_bytes;
   for (const TensorRef& result : known->results) {
     if (result.value == kNone) {
       stack.emplace_back(at::Tensor());
@@ -49,7 +49,7 @@ bool DryRun::skip(Op& op, torch::jit::Stack& stack) const {
     }
     const Value& value = earlier_->values[result.value];
     stack.emplace_back(make_tensor(allocate_storage(value.device, value.bytes), result.meta));
-    op.temporary_bytes += value.device == earlier_->device ? value.bytes : 0;
+    op.cost.temporary_bytes += value.device == earlier_->device ? value.bytes : 0;
   }
   return true;
 }

@@ -15,17 +15,18 @@ void Marks::end_scope(std::string name) {
 }
 
 void Marks::stamp(Op& op) {
-  if (op.module.empty() && !scope_names().empty()) {
-    op.module = scope_names().back();
+  if (op.source.module.empty() && !scope_names().empty()) {
+    op.source.module = scope_names().back();
   }
-  if (!op.in_backward) {
-    modules_.try_emplace(at::sequence_number::peek(), op.module);
-  } else if (const auto node = torch::autograd::get_current_node(); node && op.module.empty()) {
+  if (!op.source.in_backward) {
+    modules_.try_emplace(at::sequence_number::peek(), op.source.module);
+  } else if (const auto node = torch::autograd::get_current_node();
+             node && op.source.module.empty()) {
     const auto forward = modules_.upper_bound(node->sequence_nr());
-    op.module = forward == modules_.end() ? "" : forward->second;
+    op.source.module = forward == modules_.end() ? "" : forward->second;
   }
-  op.recompute_id = op.in_backward ? kNone : region_;
-  op.excluded_from_recompute = exclusion_depth_ > 0;
+  op.source.recompute_id = op.source.in_backward ? kNone : region_;
+  op.source.excluded_from_recompute = exclusion_depth_ > 0;
 }
 
 }  // namespace refleet::detail

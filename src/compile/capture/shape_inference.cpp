@@ -14,19 +14,9 @@ namespace refleet::detail {
 namespace {
 
 bool moves_between_devices(const Op& op, c10::Device device) {
-  return std::ranges::any_of(op.arguments, [&](const c10::IValue& argument) {
+  return std::ranges::any_of(op.call().arguments, [&](const c10::IValue& argument) {
     return argument.isDevice() && argument.toDevice().type() != device.type();
   });
-}
-
-/// Its kernel on a GPU asserts that floating-point operands lie in a range.
-bool asserts_on_numbers(const Op& op) {
-  constexpr std::array<std::string_view, 7> kStems{
-      "aten::_assert",  "aten::bernoulli",   "aten::binary_cross_entropy",
-      "aten::binomial", "aten::multinomial", "aten::normal",
-      "aten::poisson"};
-  return std::ranges::any_of(kStems, [&](auto stem) { return op.name.starts_with(stem); }) &&
-         op.name.find("with_logits") == std::string::npos;
 }
 
 }  // namespace
@@ -37,7 +27,7 @@ ShapeInference::ShapeInference(const Program& program, std::int64_t large_bytes,
       profiler_(program, {}, kUnlimitedBytes, kUnlimitedBytes, is_timed) {}
 
 bool ShapeInference::sketch(Op& op, torch::jit::Stack& stack) {
-  const auto& returns = op.handle->schema().returns();
+  const auto& returns = op.call().handle.schema().returns();
   const auto is_tensor = [](const c10::Argument& result) {
     return result.type()->kind() == c10::TypeKind::TensorType;
   };
@@ -45,7 +35,8 @@ bool ShapeInference::sketch(Op& op, torch::jit::Stack& stack) {
     return operand.device == program_.device;
   };
   if (large_bytes_ == kUnlimitedBytes || !std::ranges::all_of(returns, is_tensor) ||
-      !std::ranges::all_of(op.operands, is_on_device) || op.mode.device != program_.device.type() ||
+      !std::ranges::all_of(op.operands, is_on_device) ||
+      op.call().mode.device != program_.device.type() ||
       moves_between_devices(op, program_.device)) {
     return false;
   }
@@ -56,11 +47,11 @@ bool ShapeInference::sketch(Op& op, torch::jit::Stack& stack) {
   // Already, so that an error about the slab leads to a capture in full.
   has_sketched_ = true;
   const OpProfile profile = profiler_.profile(*sample);
-  op.seconds = profile.seconds;
-  op.is_estimated = op.is_inferred = true;
+  op.cost.seconds = profile.seconds;
+  op.cost.is_estimated = op.is_inferred = true;
   // One that writes its first argument returns that.
-  const bool writes = op.handle->schema().is_mutable();
-  torch::jit::drop(stack, op.arguments.size() - (writes ? 1 : 0));
+  const bool writes = op.call().handle.schema().is_mutable();
+  torch::jit::drop(stack, op.call().arguments.size() - (writes ? 1 : 0));
   for (std::size_t index = 0; index < profile.results.size() && !writes; ++index) {
     if (profile.results[index].bytes == 0) {
       stack.emplace_back(at::Tensor());
@@ -93,12 +84,9 @@ void ShapeInference::require_safe_operands(const Op& op) const {
   if (program_.device.is_cpu() || !reads_nonsense(op)) {
     return;
   }
-  // Attention's seeds and pooling's indices come from their own forward, and are valid for any
-  // data.
-  const bool takes_any_integers = (axes_of(op) && !op.name.starts_with("aten::nll_loss")) ||
-                                  op.name.starts_with("aten::_scaled_dot_product_") ||
-                                  op.name.starts_with("aten::max_pool");
-  if (asserts_on_numbers(op) ||
+  const bool takes_any_integers = (axes_of(op) && !op.name().starts_with("aten::nll_loss")) ||
+                                  op.has(OpFact::kTakesAnyIntegers);
+  if (op.has(OpFact::kAssertsOnValues) ||
       (!takes_any_integers && std::ranges::any_of(op.operands, may_be_index))) {
     throw Refusal("it checks or indexes with values that were not computed", "Capture it in full");
   }

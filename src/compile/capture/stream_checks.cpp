@@ -44,7 +44,7 @@ void StreamChecks::absorb_record_stream(torch::jit::Stack& stack, Buffers& buffe
 }
 
 bool copies_to_host_in_background(const Op& op) {
-  if (op.name != "aten::_to_copy" || op.operands.empty() || op.operands[0].device.is_cpu()) {
+  if (op.name() != "aten::_to_copy" || op.operands.empty() || op.operands[0].device.is_cpu()) {
     return false;
   }
   const c10::IValue& target = argument_named(op, "device");

@@ -32,7 +32,7 @@ void require_plain(const at::Tensor& tensor, const std::string& role) {
 void require_replayable(const Op& op, const OpInfo& traits,
                         std::span<const c10::IValue> arguments) {
   if (traits.is_collective) {
-    throw Refusal(op.name + " is a collective, which a capture would send once too often",
+    throw Refusal(op.name() + " is a collective, which a capture would send once too often",
                   "Communicate outside the step");
   }
   if (traits.hides_state) {
@@ -40,7 +40,7 @@ void require_replayable(const Op& op, const OpInfo& traits,
                   "Call the step under torch.backends.cudnn.flags(enabled=False)");
   }
   if (const c10::IValue* argument = find_opaque_argument(arguments)) {
-    throw Refusal(format("{} takes an argument ({}) whose contents cannot be followed", op.name,
+    throw Refusal(format("{} takes an argument ({}) whose contents cannot be followed", op.name(),
                          argument->tagKind()),
                   "Pass the op tensors and plain values only");
   }
@@ -112,7 +112,7 @@ void Tracer::observe(const c10::OperatorHandle& handle, c10::DispatchKeySet keys
   const OpInfo& traits = traits_of(handle);
   noting_refusal([&] {
     streams_.before_op(last(stack, handle.schema().arguments().size()));
-    if (traits.is_marker && handle.schema().name() == "aten::record_stream") {
+    if (traits.is_marker && has_fact(handle.schema().name(), OpFact::kRecordsStream)) {
       streams_.absorb_record_stream(stack, buffers_);
     } else if (traits.is_marker) {
       handle.redispatchBoxed(keys, &stack);
@@ -154,7 +154,7 @@ void Tracer::run_view(const c10::OperatorHandle& handle, c10::DispatchKeySet key
     buffers_.add_constant(base);
   }
   const Buffer& buffer = meet(base);
-  if (schema.name().starts_with("aten::resize")) {
+  if (has_fact(schema.name(), OpFact::kResizes)) {
     record(handle, keys, stack);
     return;
   }
@@ -181,7 +181,7 @@ std::vector<Tracer::Met> Tracer::read_operands(Op& op, const OpInfo& traits,
     if (is_literal(tensor)) {
       return;
     }
-    require_plain(tensor, op.name + " takes");
+    require_plain(tensor, op.name() + " takes");
     ValueId value = kNone;
     if (!traits.ignores_data) {
       Buffer& buffer = meet(tensor);
@@ -189,7 +189,7 @@ std::vector<Tracer::Met> Tracer::read_operands(Op& op, const OpInfo& traits,
       value = buffer.current;
       met.push_back({.tensor = tensor,
                      .buffer = &buffer,
-                     .written = writes_argument(*op.handle, arguments, position)});
+                     .written = writes_argument(op.call().handle, arguments, position)});
     }
     add_operand(op, tensor, position, element, value);
   });
@@ -201,10 +201,7 @@ void Tracer::record(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
                     torch::jit::Stack& stack) {
   const OpInfo& traits = traits_of(handle);
   const auto arguments = last(stack, handle.schema().arguments().size());
-  Op op;
-  op.handle = handle;
-  op.name = c10::toString(handle.operator_name());
-  op.has_side_effect = traits.is_custom;
+  Op op{.kind = Call(handle), .has_side_effect = traits.is_custom};
   require_replayable(op, traits, arguments);
   if (current_kernel_settings(program_.device.type()) != settings_) {
     throw Refusal(
@@ -229,7 +226,7 @@ void Tracer::record(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
     }
   });
   const std::vector<std::size_t> checksums = protect(operands, traits);
-  op.mode = OpMode::current(device.type(), keys);
+  op.call().mode = OpMode::current(device.type(), keys);
   plain_memory_.sweep();
   if (!shape_inference_.sketch(op, stack) &&
       (!reads_stand_ins(operands) || !dry_run_.skip(op, stack))) {
@@ -242,17 +239,16 @@ void Tracer::record(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
   const auto results = last(stack, handle.schema().returns().size());
   record_writes(op, operands);
   record_results(op, traits, results);
-  // The integers that fused attention returns are its operands' lengths.
-  const bool leaks_values = !std::ranges::all_of(results, holds_only_tensors) &&
-                            !op.name.starts_with("aten::_scaled_dot_product_");
+  const bool leaks_values =
+      !std::ranges::all_of(results, holds_only_tensors) && !op.has(OpFact::kFusedAttention);
   if (!traits.ignores_data && (shapes_vary || leaks_values)) {
     op.guard = describe_outcome(results);
   }
   if (traits.is_custom) {
-    program_.custom_ops.try_emplace(op.name, handle);
+    program_.custom_ops.try_emplace(op.name(), handle);
   }
   // Whatever else makes nothing, such as a view in disguise, is needed only if it is a check.
-  if (!op.made.empty() || op.guard || op.rng || results.empty()) {
+  if (!op.made.empty() || op.guard || op.rng() || results.empty()) {
     append(std::move(op), operands);
   }
 }
@@ -290,7 +286,7 @@ void Tracer::require_declared_writes(const Op& op, const std::vector<Met>& opera
     if (std::ranges::none_of(operands, declares_it) &&
         checksums[index] != checksum(operand.tensor)) {
       operand.buffer->may_differ = true;
-      throw Refusal(op.name + " writes an argument that its schema does not mark as written",
+      throw Refusal(op.name() + " writes an argument that its schema does not mark as written",
                     "Declare the write in the op's schema (mutates_args)");
     }
   }
@@ -306,17 +302,14 @@ void Tracer::require_declared_writes(const Op& op, const std::vector<Met>& opera
 /// No later call pays that time or memory, so it goes to a run that leaves no trace.
 void Tracer::warm_up(const Op& op, const std::vector<Met>& operands, const at::Generator& generator,
                      c10::DispatchKeySet keys) {
-  torch::jit::Stack stack = copy_arguments(op.arguments, op.operands);
-  for (std::size_t index = 0; index < operands.size(); ++index) {
-    at::Tensor tensor = operands[index].tensor;
-    if (operands[index].written) {
-      const KernelScope kernels;
-      tensor = make_tensor(clone_storage(tensor.storage()), TensorMeta::of(tensor));
-    }
-    set_operand(stack, op.operands[index], tensor);
-  }
+  torch::jit::Stack stack = bind_operands(op, [&](const Operand& operand) {
+    const Met& met = operands[&operand - op.operands.data()];
+    const KernelScope kernels;
+    return met.written ? make_tensor(clone_storage(met.tensor.storage()), operand.ref.meta)
+                       : met.tensor;
+  });
   const at::Generator before = generator.defined() ? copy_of(generator) : at::Generator();
-  op.handle->redispatchBoxed(keys, &stack);
+  op.call().handle.redispatchBoxed(keys, &stack);
   if (before.defined()) {
     assign_state(generator, before);
   }
@@ -325,7 +318,7 @@ void Tracer::warm_up(const Op& op, const std::vector<Met>& operands, const at::G
 /// Hollow operands get zeros for as long as the op runs, unless it is a view in disguise.
 void Tracer::run(Op& op, const std::vector<Met>& operands, c10::Device device,
                  c10::DispatchKeySet keys, torch::jit::Stack& stack) {
-  const bool is_view = op.name == "aten::_unsafe_view" || op.name.starts_with("aten::unsafe_split");
+  const bool is_view = op.has(OpFact::kUndeclaredView);
   std::vector<c10::StorageImpl*> filled;
   for (const Met& operand : operands) {
     c10::StorageImpl* storage = operand.tensor.storage().unsafeGetStorageImpl();
@@ -341,14 +334,15 @@ void Tracer::run(Op& op, const std::vector<Met>& operands, c10::Device device,
 
 void Tracer::run_measured(Op& op, const std::vector<Met>& operands, c10::Device device,
                           c10::DispatchKeySet keys, torch::jit::Stack& stack) {
-  const OpInfo& traits = traits_of(*op.handle);
+  const OpInfo& traits = traits_of(op.call().handle);
   at::Generator generator;
-  if (traits.may_use_rng && !device.is_meta() && !has_dropout_off(*op.handle, op.arguments)) {
+  if (traits.may_use_rng && !device.is_meta() &&
+      !has_dropout_off(op.call().handle, op.call().arguments)) {
     const int position = traits.generator_argument;
-    const bool is_named = position != kNone && op.arguments[position].isGenerator();
-    generator = is_named ? op.arguments[position].toGenerator() : default_generator(device);
-    op.rng = rng_states_.before_op(generator);
-    op.rng->argument = position;
+    const bool is_named = position != kNone && op.call().arguments[position].isGenerator();
+    generator = is_named ? op.call().arguments[position].toGenerator() : default_generator(device);
+    op.call().rng = rng_states_.before_op(generator);
+    op.call().rng->argument = position;
   }
   if (!device.is_cpu() && !traits.is_custom && !traits.ignores_data) {
     warm_up(op, operands, generator, keys);
@@ -356,11 +350,13 @@ void Tracer::run_measured(Op& op, const std::vector<Met>& operands, c10::Device 
   meter_.take_recent_peak();
   const std::int64_t live_before = meter_.live();
   // The device is still busy with the first run, so the time leaves out the host's.
-  op.seconds = Backend::time(device, [&] { op.handle->redispatchBoxed(keys, &stack); });
+  const c10::Device timed = device.is_meta() ? c10::kCPU : device;
+  op.cost.seconds =
+      backend_for(timed).time(timed, [&] { op.call().handle.redispatchBoxed(keys, &stack); });
   // Results are taken off as they are recorded.
-  op.temporary_bytes = meter_.take_recent_peak() - live_before;
-  if (op.rng) {
-    rng_states_.after_op(generator, *op.rng);
+  op.cost.temporary_bytes = meter_.take_recent_peak() - live_before;
+  if (op.rng()) {
+    rng_states_.after_op(generator, *op.call().rng);
   }
 }
 
@@ -380,7 +376,7 @@ void Tracer::record_writes(Op& op, const std::vector<Met>& operands) {
     op.writes.push_back(write);
     op.made.push_back(write.after);
     if (counted_bytes(write.after) != counted_bytes(write.before)) {
-      op.temporary_bytes -= counted_bytes(write.after);
+      op.cost.temporary_bytes -= counted_bytes(write.after);
       plain_memory_.add(*operand.buffer, counted_bytes(write.after) - counted_bytes(write.before));
     }
   }
@@ -392,19 +388,19 @@ void Tracer::record_results(Op& op, const OpInfo& traits, std::span<const c10::I
       op.results.emplace_back();
       return;
     }
-    require_plain(tensor, op.name + " returns");
+    require_plain(tensor, op.name() + " returns");
     Buffer* buffer = buffers_.find(tensor);
     if (buffer == nullptr) {
       buffer = &buffers_.add_made(tensor, traits.only_allocates);
       Buffers::set_sealed(*buffer, true);
       op.made.push_back(buffer->current);
-      op.temporary_bytes -= counted_bytes(buffer->current);
+      op.cost.temporary_bytes -= counted_bytes(buffer->current);
       plain_memory_.add(*buffer, counted_bytes(buffer->current));
     }
     op.results.push_back({.value = buffer->current, .meta = TensorMeta::of(tensor)});
   });
-  op.temporary_bytes = std::max<std::int64_t>(op.temporary_bytes, 0);
-  plain_memory_.note_op(op.temporary_bytes);
+  op.cost.temporary_bytes = std::max<std::int64_t>(op.cost.temporary_bytes, 0);
+  plain_memory_.note_op(op.cost.temporary_bytes);
 }
 
 void Tracer::record_gradient(const at::Tensor& leaf, const at::Tensor& gradient) {
@@ -418,14 +414,10 @@ void Tracer::record_gradient(const at::Tensor& leaf, const at::Tensor& gradient)
   const at::Tensor dense = gradient._is_zerotensor() ? gradient.clone() : gradient;
   Buffer& buffer = buffers_.resolve(dense);
   buffers_.absorb_host_writes(buffer, dense);
-  Op op;
-  op.name = "accumulate_grad";
-  op.leaf = input_index(leaf);
-  op.has_side_effect = true;
-  op.arguments.resize(1);
+  Op op{.kind = AccumulateGrad{input_index(leaf)}, .has_side_effect = true};
   op.operands.push_back(
       {.ref = {.value = buffer.current, .meta = TensorMeta::of(dense)}, .device = dense.device()});
-  if (has_gradient_.insert(op.leaf).second && dense.device() == program_.device) {
+  if (has_gradient_.insert(op.grad_input()).second && dense.device() == program_.device) {
     plain_memory_.add_gradient(buffer, static_cast<std::int64_t>(dense.nbytes()),
                                dense.strides() == leaf.strides());
   }
@@ -446,13 +438,13 @@ int Tracer::input_index(const at::Tensor& leaf) {
 }
 
 void Tracer::append(Op op, const std::vector<Met>& operands) {
-  op.in_backward = in_backward_;
+  op.source.in_backward = in_backward_;
   op.plain_bytes = plain_memory_.latest();
-  op.module = function_.module();
+  op.source.module = function_.module();
   marks_.stamp(op);
-  op.origin = function_.location();
-  if (const auto node = torch::autograd::get_current_node(); node && op.origin.empty()) {
-    op.origin = node->name();
+  op.source.location = function_.location();
+  if (const auto node = torch::autograd::get_current_node(); node && op.source.location.empty()) {
+    op.source.location = node->name();
   }
   shape_inference_.follow(op);
   dry_run_.follow(op);

@@ -8,10 +8,11 @@
 #include <utility>
 
 #include "backend/backend.h"
-#include "backend/cuda/device_meter.h"
 #include "backend/memory_meter.h"
 #include "interop/dispatch/op_info.h"
 #include "ir/comparison.h"
+#include "ir/editing.h"
+#include "ir/replay.h"
 
 namespace refleet::detail {
 namespace {
@@ -30,7 +31,7 @@ at::Tensor filled(const Op& op, const Operand& operand) {
   meta.offset = 0;
   const c10::Storage storage = allocate_storage(operand.device, meta.extent_bytes());
   const auto numel = static_cast<std::int64_t>(storage.nbytes() / c10::elementSize(meta.dtype));
-  const bool is_index = op.handle->schema().arguments()[operand.argument].name() == "target";
+  const bool is_index = op.call().handle.schema().arguments()[operand.argument].name() == "target";
   make_tensor(storage, {.dtype = meta.dtype, .sizes = {numel}, .strides = {1}})
       .fill_(is_index ? 0 : 1);
   return make_tensor(storage, meta);
@@ -48,7 +49,7 @@ std::int64_t bytes_of(const Op& op) {
 }
 
 bool writes_first(const Op& op) {
-  return op.handle->schema().is_mutable();
+  return op.call().handle.schema().is_mutable();
 }
 
 }  // namespace
@@ -68,7 +69,7 @@ OpProfiler::OpProfiler(const Program& program, std::span<const at::Tensor> input
 
 OpProfile OpProfiler::profile(const Op& op) {
   Op call = op;
-  std::string key = op.name;
+  std::string key = op.name();
   for (Operand& operand : call.operands) {
     operand.ref.value = operand.ref.meta.offset = 0;
     key += operand.ref.meta.type_name();
@@ -109,20 +110,16 @@ OpProfile OpProfiler::profile(const OpSample& sample) {
 
 OpProfile OpProfiler::run(const Op& op, bool needs_warming) {
   const KernelScope kernels;
-  if (!device_.is_cpu()) {
-    release_cached_segments_for(device_, bytes_of(op), resident_bytes_);
-  }
+  const Backend& backend = backend_for(device_);
+  backend.trim_cache(device_, bytes_of(op), resident_bytes_);
   const auto meter = MemoryMeter::start(device_, resident_bytes_);
-  torch::jit::Stack arguments = copy_arguments(op.arguments, op.operands);
-  for (const Operand& operand : op.operands) {
+  torch::jit::Stack arguments = bind_operands(op, [&](const Operand& operand) {
     const auto input = inputs_.find(operand.ref.value);
-    const bool is_written = writes_argument(*op.handle, op.arguments, operand.argument);
-    set_operand(arguments, operand,
-                operand.ref.value == kNone ? make_dataless_tensor(operand.device, operand.ref.meta)
-                : input == inputs_.end() || is_written
-                    ? filled(op, operand)
-                    : make_tensor(input->second, operand.ref.meta));
-  }
+    const bool is_written =
+        writes_argument(op.call().handle, op.call().arguments, operand.argument);
+    return input == inputs_.end() || is_written ? filled(op, operand)
+                                                : make_tensor(input->second, operand.ref.meta);
+  });
   OpProfile profile{.seconds = std::numeric_limits<double>::infinity()};
   const int fewest_runs = needs_warming ? 2 : 1;
   for (int run = 0;
@@ -130,7 +127,7 @@ OpProfile OpProfiler::run(const Op& op, bool needs_warming) {
     torch::jit::Stack stack = arguments;
     meter->take_recent_peak();
     profile.seconds =
-        std::min(profile.seconds, Backend::time(device_, [&] { op.mode.call(*op.handle, stack); }));
+        std::min(profile.seconds, backend.time(device_, [&] { invoke(op.call(), stack); }));
     profile.temporary_bytes = meter->take_recent_peak() - meter->live();
     profile.results.clear();
     for_each_tensor(stack, [&](const at::Tensor& tensor, int /*position*/, int /*element*/) {
@@ -151,16 +148,16 @@ OpProfile OpProfiler::run(const Op& op, bool needs_warming) {
 
 void OpProfiler::measure(Op& op) {
   // A generated kernel has no temporaries, and a plan may fit it by writing over an operand.
-  const bool is_over_budget = op.name == "refleet::fused" && !device_.is_cpu() &&
+  const bool is_over_budget = fused_kernel_of(op) != nullptr && !device_.is_cpu() &&
                               bytes_of(op) > std::max(resident_bytes_, kSmallestSlabBytes) &&
                               resident_bytes_ > 0;
   if (bytes_of(op) > most_bytes_ || is_over_budget) {
     return;
   }
   const OpProfile found = profile(op);
-  op.seconds = found.seconds;
-  op.temporary_bytes = found.temporary_bytes;
-  op.is_estimated = false;
+  op.cost.seconds = found.seconds;
+  op.cost.temporary_bytes = found.temporary_bytes;
+  op.cost.is_estimated = false;
 }
 
 TensorRef OpProfiler::complete(Program& program, Op& op) {
@@ -172,8 +169,8 @@ TensorRef OpProfiler::complete(Program& program, Op& op) {
                        : std::max(resident_bytes_ / kBytesPerSlabByte, kSmallestSlabBytes);
   const std::optional<OpSample> sample = OpSample::of(op, most_bytes);
   if (sample) {
-    op.seconds = profile(*sample).seconds;
-    op.is_estimated = true;
+    op.cost.seconds = profile(*sample).seconds;
+    op.cost.is_estimated = true;
   } else if (!writes_first(op) || bytes_of(op) <= most_bytes) {
     measure(op);
   }

@@ -11,17 +11,13 @@ namespace {
 
 constexpr double kShortestRetimedSeconds = 5e-5;
 
-bool is_convolution(const Op& op) {
-  return op.name.starts_with("aten::convolution");
-}
-
 /// Any values will do for its operands.
 bool can_probe(const Op& op) {
   const auto holds_numbers = [](const Operand& operand) {
     return c10::isFloatingType(operand.ref.meta.dtype);
   };
   return is_pure(op) && std::ranges::all_of(op.operands, holds_numbers) &&
-         (is_convolution(op) || op.name.starts_with("aten::native_batch_norm") || axes_of(op));
+         (op.has(OpFact::kConvolution) || op.has(OpFact::kBatchNorm) || axes_of(op));
 }
 
 }  // namespace
@@ -30,18 +26,18 @@ void retime(Program& program, OpProfiler& profiler) {
   std::vector<Op*> others;
   std::vector<double> ratios;
   for (Op& op : program.ops) {
-    if (op.is_estimated) {
+    if (op.cost.is_estimated) {
       continue;
     }
-    if (op.seconds < kShortestRetimedSeconds || !can_probe(op)) {
+    if (op.cost.seconds < kShortestRetimedSeconds || !can_probe(op)) {
       others.push_back(&op);
       continue;
     }
     const double seconds = profiler.profile(op).seconds;
-    if (!is_convolution(op)) {
-      ratios.push_back(seconds / op.seconds);
+    if (!op.has(OpFact::kConvolution)) {
+      ratios.push_back(seconds / op.cost.seconds);
     }
-    op.seconds = seconds;
+    op.cost.seconds = seconds;
   }
   if (ratios.empty()) {
     return;
@@ -50,14 +46,14 @@ void retime(Program& program, OpProfiler& profiler) {
   const auto typical = ratios.begin() + (3 * std::ssize(ratios) / 4);
   std::ranges::nth_element(ratios, typical);
   for (Op* op : others) {
-    op->seconds *= *typical;
+    op->cost.seconds *= *typical;
   }
 }
 
 void retime_convolutions(Program& program, OpProfiler& profiler) {
   for (Op& op : program.ops) {
-    if (is_convolution(op) && program.device.is_cpu()) {
-      op.seconds = std::min(op.seconds, profiler.profile(op).seconds);
+    if (op.has(OpFact::kConvolution) && program.device.is_cpu()) {
+      op.cost.seconds = std::min(op.cost.seconds, profiler.profile(op).seconds);
     }
   }
 }

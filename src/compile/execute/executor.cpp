@@ -40,12 +40,12 @@ class Run {
   std::optional<GuardMiss> step(const Instruction& instruction) {
     const Op& op = program_.ops[instruction.op];
     if (instruction.weight != kNone || !instruction.collectives.empty() ||
-        (!op.handle && inputs_[op.leaf].grad().defined())) {
+        (!op.is_call() && inputs_[op.grad_input()].grad().defined())) {
       hold_interruptions(true);
     }
     allow_interruption();
     host_copies_.before(op, storages_);
-    if (op.handle) {
+    if (op.is_call()) {
       const torch::jit::Stack results = call(op, instruction);
       if (op.guard) {
         if (std::string outcome = describe_outcome(results); outcome != *op.guard) {
@@ -128,58 +128,43 @@ class Run {
       const c10::Storage& before = storages_[write.before];
       storages_[write.after] = dies && owns(write.before) ? before : clone_storage(before);
     }
-    torch::jit::Stack stack = copy_arguments(op.arguments, op.operands);
-    for (const Operand& operand : op.operands) {
-      set_operand(stack, operand, operand_tensor(op, operand));
-    }
+    torch::jit::Stack stack = bind_operands(op, [&](const Operand& operand) {
+      const auto write = std::ranges::find(op.writes, operand.ref.value, &Write::before);
+      return make_operand(operand,
+                          storages_[write == op.writes.end() ? operand.ref.value : write->after]);
+    });
     if (reuses) {
       stack.emplace_back(make_tensor(storages_[instruction.reused], op.results[0].meta));
-    }
-    const c10::OperatorHandle& handle = *(reuses ? instruction.overload : op.handle);
-    if (op.rng) {
-      const RngUse& draw = *op.rng;
-      states_[draw.state_after] = call_with_rng_state(op.mode, handle, draw.argument,
-                                                      program_.generators[draw.generator].generator,
-                                                      states_[draw.state_before], stack);
+      op.call().mode.call(*instruction.overload, stack);
+    } else if (const RngUse* rng = op.rng()) {
+      states_[rng->state_after] =
+          invoke_random(op.call(), program_.generators[rng->generator].generator,
+                        states_[rng->state_before], stack);
     } else {
-      op.mode.call(handle, stack);
+      invoke(op.call(), stack);
     }
     return stack;
   }
 
-  [[nodiscard]] at::Tensor operand_tensor(const Op& op, const Operand& operand) const {
-    const auto write = std::ranges::find(op.writes, operand.ref.value, &Write::before);
-    const ValueId value = write == op.writes.end() ? operand.ref.value : write->after;
-    return make_operand(operand, value == kNone ? c10::Storage() : storages_[value]);
-  }
-
   void keep_results(const Op& op, const torch::jit::Stack& results) {
-    std::size_t index = 0;
-    for_each_tensor(results, [&](const at::Tensor& result, int /*position*/, int /*element*/) {
-      const TensorRef& expected = op.results.at(index++);
-      if (expected.value == kNone) {
-        return;
-      }
-      if (!result.defined() || result.storage_offset() != expected.meta.offset ||
-          !same_layout(TensorMeta::of(result), expected.meta)) {
-        throw CaptureError(format(
-            "{} returned {} with another shape or layout than when it was captured, although it "
-            "does not declare that these depend on values. Run this step without compile.",
-            op.name, expected.meta.type_name()));
-      }
-      if (std::ranges::count(op.made, expected.value) > 0) {
-        storages_[expected.value] = result.storage();
-      }
-    });
+    const auto keep = [&](ValueId value, const c10::Storage& storage) {
+      storages_[value] = storage;
+    };
+    if (const TensorRef* changed = check_results(op, results, keep)) {
+      throw CaptureError(format(
+          "{} returned {} with another shape or layout than when it was captured, although it "
+          "does not declare that these depend on values. Run this step without compile.",
+          op.name(), changed->meta.type_name()));
+    }
   }
 
   /// A new gradient is held back until the step has succeeded. An existing one is added to at once,
   /// as in the plain step, since holding both would cost its size.
   void accumulate(const Op& op, const Instruction& instruction) {
-    const at::Tensor& leaf = inputs_[op.leaf];
+    const at::Tensor& leaf = inputs_[op.grad_input()];
     const bool takes_over = instruction.reused != kNone && owns(instruction.reused);
     const at::Tensor gradient = tensor(op.operands[0].ref);
-    at::Tensor& pending = new_gradients_[op.leaf];
+    at::Tensor& pending = new_gradients_[op.grad_input()];
     const at::Tensor& sum = pending.defined() ? pending : leaf.grad();
     if (!sum.defined()) {
       pending = takes_over ? gradient : torch::autograd::utils::clone_obey_contract(gradient, leaf);

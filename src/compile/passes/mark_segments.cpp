@@ -42,7 +42,7 @@ const std::map<std::string, std::vector<std::string>>& aliases() {
 
 bool is_named(const Op& op, const std::string& wanted) {
   const auto alias = aliases().find(wanted);
-  const std::string name = bare_name(op.name);
+  const std::string name = bare_name(op.name());
   return alias == aliases().end() ? name == wanted : std::ranges::count(alias->second, name) > 0;
 }
 
@@ -57,7 +57,7 @@ std::vector<std::string> chain_of(const RefinedOpsPattern& pattern, const Progra
   std::vector<std::string> known;
   known.reserve(program.ops.size() + aliases().size());
   for (const Op& op : program.ops) {
-    known.push_back(bare_name(op.name));
+    known.push_back(bare_name(op.name()));
   }
   for (const auto& [alias, names] : aliases()) {
     known.push_back(alias);
@@ -83,7 +83,7 @@ bool complete_match(const Program& program, const Segment& segment,
   for (const OpId id : segment) {
     const Op& op = program.ops[id];
     if ((path.empty() || reads_from(program, op, path.back())) &&
-        !(is_main && op.excluded_from_recompute) && is_named(op, chain[path.size()])) {
+        !(is_main && op.source.excluded_from_recompute) && is_named(op, chain[path.size()])) {
       path.push_back(id);
       if (complete_match(program, segment, chain, must_be_new, path)) {
         return true;
@@ -106,7 +106,7 @@ void exclude_matches(Program& program, const std::vector<Segment>& segments,
         break;
       }
       for (const int position : main) {
-        program.ops[path[position]].excluded_from_recompute = true;
+        program.ops[path[position]].source.excluded_from_recompute = true;
       }
     }
   }
@@ -119,7 +119,7 @@ void mark_checkpoints(Program& program, const std::vector<std::string>& checkpoi
   require_known(checkpoints, known, "module or NameScope that the step runs");
   int id = 0;
   for (const Op& op : program.ops) {
-    id = std::max(id, op.recompute_id + 1);
+    id = std::max(id, op.source.recompute_id + 1);
   }
   OpId next = 0;
   for (const ScopeEnd& end : program.scope_ends) {
@@ -128,7 +128,8 @@ void mark_checkpoints(Program& program, const std::vector<std::string>& checkpoi
     }
     for (; next < end.ops_before; ++next) {
       Op& op = program.ops[next];
-      op.recompute_id = op.recompute_id == kNone && !op.in_backward ? id : op.recompute_id;
+      op.source.recompute_id =
+          op.source.recompute_id == kNone && !op.source.in_backward ? id : op.source.recompute_id;
     }
     ++id;
   }
@@ -139,7 +140,7 @@ std::vector<Segment> find_segments(const Program& program) {
   std::vector<Segment> segments;
   std::map<int, std::size_t> places;
   for (OpId id = 0; id < std::ssize(program.ops); ++id) {
-    if (const int mark = program.ops[id].recompute_id; mark != kNone) {
+    if (const int mark = program.ops[id].source.recompute_id; mark != kNone) {
       const std::size_t place = places.emplace(mark, segments.size()).first->second;
       segments.resize(std::max(segments.size(), place + 1));
       segments[place].push_back(id);
@@ -177,7 +178,7 @@ void mark_segments(Program& program, const RecomputeConfigs& configs) {
                  position, segments.size()));
     }
     for (const OpId id : segments[position]) {
-      program.ops[id].recompute_id = kNone;
+      program.ops[id].source.recompute_id = kNone;
     }
   }
 }

@@ -1,5 +1,3 @@
-#include "compile/passes/pack_masks.h"
-
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -9,7 +7,7 @@
 #include "backend/backend.h"
 #include "backend/cpu/bulk_draws.h"
 #include "backend/ops/mask_packing.h"
-#include "compile/passes/clean_up.h"
+#include "compile/passes/passes.h"
 #include "ir/editing.h"
 
 namespace refleet::detail {
@@ -29,20 +27,21 @@ bool rewrites_whole_value(const Program& program, const Op& op) {
     return false;
   }
   const TensorRef& target = op.operands[0].ref;
-  return target.value == op.writes[0].before && op.operands[0].device.is_cpu() &&
+  return target.value == op.writes[0].before &&
+         supports(op.operands[0].device, Feature::kHandWrittenOps) &&
          is_worth_packing(program, target) && c10::isFloatingType(target.meta.dtype) &&
          c10::elementSize(target.meta.dtype) > 1;
 }
 
 /// Dropout draws zeros and ones, then divides them by the share that it keeps. Returns the draw.
 const Op* draw_behind(const Program& program, const Op& scale) {
-  if (scale.name != "aten::div_.Scalar" || !rewrites_whole_value(program, scale) ||
-      !scale.arguments[1].isDouble() || scale.arguments[1].toDouble() < 1e-4 ||
-      !std::isfinite(scale.arguments[1].toDouble())) {
+  if (scale.name() != "aten::div_.Scalar" || !rewrites_whole_value(program, scale) ||
+      !scale.call().arguments[1].isDouble() || scale.call().arguments[1].toDouble() < 1e-4 ||
+      !std::isfinite(scale.call().arguments[1].toDouble())) {
     return nullptr;
   }
   const Op* draw = producer_of(program, scale.writes[0].before);
-  const bool matches = draw->name.starts_with("aten::bernoulli_.") &&
+  const bool matches = draw->name().starts_with("aten::bernoulli_.") &&
                        rewrites_whole_value(program, *draw) &&
                        draw->operands[0].ref.meta.dtype == scale.operands[0].ref.meta.dtype;
   return matches ? draw : nullptr;
@@ -60,16 +59,16 @@ TensorRef add_packed_result(Program& program, Op& op, const TensorMeta& mask) {
 
 /// For our own kernels, which need no measuring.
 void foresee(Op& op, double seconds, std::int64_t temporary_bytes = 0) {
-  op.seconds = seconds;
-  op.temporary_bytes = temporary_bytes;
-  op.is_estimated = false;
+  op.cost.seconds = seconds;
+  op.cost.temporary_bytes = temporary_bytes;
+  op.cost.is_estimated = false;
 }
 
 /// It makes one pass over the mask, so it gets the time of `like`, which does too.
 Op make_unpack(const Program& program, const Op& like, const TensorRef& packed,
                std::int64_t numel) {
   Op unpack = make_op(program, like, "refleet::unpack_mask", {packed, 0, numel});
-  foresee(unpack, like.seconds);
+  foresee(unpack, like.cost.seconds);
   return unpack;
 }
 
@@ -80,7 +79,7 @@ void append_packed_noise(Program& program, Op scale, std::vector<Op>& ops) {
   program.values.push_back(program.values[mask.value]);
   scale.made[0] = scale.writes[0].after = scale.results[0].value = drawn;
   Op pack = make_op(program, scale, "refleet::pack_mask", {flat(scale.results[0])});
-  foresee(pack, scale.seconds);
+  foresee(pack, scale.cost.seconds);
   const TensorRef packed = add_packed_result(program, pack, mask.meta);
   Op unpack = make_unpack(program, scale, packed, mask.meta.numel());
   take_over(unpack, mask);
@@ -90,7 +89,7 @@ void append_packed_noise(Program& program, Op scale, std::vector<Op>& ops) {
 /// The one op of backward that reads the value, or kNone.
 OpId only_backward_reader(const Program& program, const Uses& uses, ValueId value) {
   const std::vector<OpId>& readers = uses.readers[value];
-  const auto in_backward = [&](OpId id) { return program.ops[id].in_backward; };
+  const auto in_backward = [&](OpId id) { return program.ops[id].source.in_backward; };
   const bool is_one = !uses.lasts[value] && std::ranges::count_if(readers, in_backward) == 1;
   return is_one ? readers.back() : kNone;
 }
@@ -99,10 +98,11 @@ OpId only_backward_reader(const Program& program, const Uses& uses, ValueId valu
 void append_packed_signs(Program& program, const Op& relu, Op& reader, OpProfiler& profiler,
                          std::vector<Op>& ops) {
   const TensorRef& result = relu.results[0];
-  if (reader.name != "aten::threshold_backward" || !reader.arguments[2].toScalar().equal(0) ||
-      reader.operands.size() != 2 || reader.operands[0].ref.value == result.value ||
-      !reader.operands[1].device.is_cpu() || reader.operands[1].ref.meta.dtype != at::kFloat ||
-      result.meta.dtype != at::kFloat) {
+  if (reader.name() != "aten::threshold_backward" ||
+      !reader.call().arguments[2].toScalar().equal(0) || reader.operands.size() != 2 ||
+      reader.operands[0].ref.value == result.value ||
+      !supports(reader.operands[1].device, Feature::kHandWrittenOps) ||
+      reader.operands[1].ref.meta.dtype != at::kFloat || result.meta.dtype != at::kFloat) {
     return;
   }
   Op pack = make_op(program, relu, "refleet::pack_positive", {flat(result)});
@@ -117,7 +117,7 @@ void append_packed_indices(Program& program, const Op& pool, Op& reader, OpProfi
                            std::vector<Op>& ops) {
   const c10::DimVector& sizes = pool.operands[0].ref.meta.sizes;
   const std::int64_t plane = sizes.back() * sizes[sizes.size() - 2];
-  if (reader.name != "aten::max_pool2d_with_indices_backward" ||
+  if (reader.name() != "aten::max_pool2d_with_indices_backward" ||
       reader.operands.back().ref != pool.results[1] ||
       plane > std::numeric_limits<std::int32_t>::max()) {
     return;
@@ -163,7 +163,7 @@ void draw_packed_masks(Program& program) {
   for (Op& scale : program.ops) {
     const Op* draw = draw_behind(program, scale);
     // The order of draws in another layout is ATen's own affair.
-    if (draw == nullptr || draw->name != "aten::bernoulli_.float" || !draw->rng ||
+    if (draw == nullptr || draw->name() != "aten::bernoulli_.float" || !draw->rng() ||
         uses.readers[draw->made[0]].size() > 1 || uses.lasts[draw->made[0]] ||
         !same_layout(draw->results[0].meta,
                      contiguous_meta(at::kFloat, draw->results[0].meta.sizes))) {
@@ -171,14 +171,15 @@ void draw_packed_masks(Program& program) {
     }
     const TensorRef mask = flat(scale.results[0]);
     const std::int64_t numel = mask.meta.numel();
-    Op packing = make_op(program, *draw, "refleet::draw_mask",
-                         {numel, draw->arguments[1], scale.arguments[1], draw->arguments[2]});
-    packing.rng = draw->rng;
-    packing.rng->argument = static_cast<int>(packing.arguments.size()) - 1;
+    Op packing = make_op(
+        program, *draw, "refleet::draw_mask",
+        {numel, draw->call().arguments[1], scale.call().arguments[1], draw->call().arguments[2]});
+    packing.call().rng = draw->call().rng;
+    packing.call().rng->argument = static_cast<int>(packing.call().arguments.size()) - 1;
     if (BulkDraws::equal_atens()) {
-      foresee(packing, kBulkShareOfTime * draw->seconds);
+      foresee(packing, kBulkShareOfTime * draw->cost.seconds);
     } else {
-      foresee(packing, draw->seconds, mask.meta.extent_bytes());
+      foresee(packing, draw->cost.seconds, mask.meta.extent_bytes());
     }
     scale = make_unpack(program, scale, add_packed_result(program, packing, mask.meta), numel);
     take_over(scale, mask);
@@ -196,7 +197,8 @@ void pack_saved_values(Program& program, OpProfiler& profiler) {
       continue;
     }
     ops.push_back(op);
-    if (op.in_backward || op.results.empty() || !is_worth_packing(program, op.results.back())) {
+    if (op.source.in_backward || op.results.empty() ||
+        !is_worth_packing(program, op.results.back())) {
       continue;
     }
     const TensorRef& saved = op.results.back();
@@ -204,12 +206,12 @@ void pack_saved_values(Program& program, OpProfiler& profiler) {
     if (reader == kNone) {
       continue;
     }
-    if (op.name == "aten::relu" || op.name == "aten::relu_") {
+    if (op.name() == "aten::relu" || op.name() == "aten::relu_") {
       append_packed_signs(program, op, program.ops[reader], profiler, ops);
-    } else if (op.name == "aten::max_pool2d_with_indices") {
+    } else if (op.name() == "aten::max_pool2d_with_indices") {
       append_packed_indices(program, op, program.ops[reader], profiler, ops);
     } else if (saved.meta.dtype == at::kBool && !op.made.empty() && saved.value == op.made.back() &&
-               backend_for(program.device).generates_kernels()) {
+               supports(program.device, Feature::kGeneratedKernels)) {
       append_packed_flags(program, op, saved, program.ops[reader], ops);
     }
   }

@@ -1,11 +1,10 @@
-#include "compile/passes/split_attention.h"
-
 #include <algorithm>
 #include <limits>
 #include <string_view>
 #include <utility>
 #include <vector>
 
+#include "compile/passes/passes.h"
 #include "ir/editing.h"
 
 namespace refleet::detail {
@@ -18,8 +17,9 @@ constexpr std::int64_t kLongestSequence = 1024;
 constexpr int kPositions = 2;
 
 bool is_splittable(const Op& op) {
-  if (!op.name.starts_with(kForward) || !is_pure(op) || !argument_named(op, "is_causal").toBool() ||
-      op.operands.size() != (op.name == kForward ? 3 : 6)) {
+  if (!op.name().starts_with(kForward) || !is_pure(op) ||
+      !argument_named(op, "is_causal").toBool() ||
+      op.operands.size() != (op.name() == kForward ? 3 : 6)) {
     return false;
   }
   const std::int64_t length = op.operands[0].ref.meta.sizes[kPositions];
@@ -73,8 +73,8 @@ class Splitter {
       const auto rest = [&](int operand) { return positions(operand, first, length_); };
       const auto block = [&](int operand) { return positions(operand, first, first + kBlock); };
       const TensorRef part =
-          append(op_.name, {rest(0), rest(1), block(2), block(3), rest(4), rest(5), 0.0, true,
-                            c10::IValue(), argument_named(op_, "scale")});
+          append(op_.name(), {rest(0), rest(1), block(2), block(3), rest(4), rest(5), 0.0, true,
+                              c10::IValue(), argument_named(op_, "scale")});
       keep_parts(1);
       if (first == 0) {
         queries = part;
@@ -132,7 +132,7 @@ void split_causal_attention(Program& program, OpProfiler& profiler) {
   for (const Op& op : program.ops) {
     if (!is_splittable(op)) {
       ops.push_back(op);
-    } else if (op.name == kForward) {
+    } else if (op.name() == kForward) {
       Splitter(program, profiler, op, ops).forward();
     } else {
       Splitter(program, profiler, op, ops).backward();

@@ -1,5 +1,3 @@
-#include "compile/passes/split_norms.h"
-
 #include <ATen/ops/addcmul.h>
 #include <ATen/ops/batch_norm_update_stats.h>
 #include <ATen/ops/native_batch_norm.h>
@@ -12,6 +10,7 @@
 
 #include "backend/backend.h"
 #include "backend/reference.h"
+#include "compile/passes/passes.h"
 #include "ir/editing.h"
 
 namespace refleet::detail {
@@ -36,7 +35,8 @@ TensorRef by_channel(const Op& norm, TensorRef vector) {
 bool suits_host(const Op& op) {
   const TensorMeta& input = op.operands[0].ref.meta;
   const auto is_host_float = [](const Operand& operand) {
-    return operand.device.is_cpu() && operand.ref.meta.dtype == at::kFloat &&
+    return supports(operand.device, Feature::kHandWrittenOps) &&
+           operand.ref.meta.dtype == at::kFloat &&
            (operand.argument == 0 || operand.ref.meta.sizes.size() == 1);
   };
   const TensorMeta contiguous = contiguous_meta(at::kFloat, input.sizes);
@@ -52,7 +52,7 @@ void append_for_host(Program& program, const Op& norm, OpProfiler& profiler, std
   const TensorRef& input = norm.operands[0].ref;
   Op statistics =
       make_op(program, norm, "refleet::batch_statistics",
-              {input, argument_of(norm, 1), argument_of(norm, 2), norm.arguments.back()});
+              {input, argument_of(norm, 1), argument_of(norm, 2), norm.call().arguments.back()});
   profiler.complete(program, statistics);
   for (const std::size_t index : {0, 1}) {
     statistics.results[index] = norm.results[index + 1];
@@ -62,8 +62,9 @@ void append_for_host(Program& program, const Op& norm, OpProfiler& profiler, std
   for (const Operand& running : norm.operands) {
     if (running.argument >= kRunningMean) {
       const TensorRef& latest = statistics.results[running.argument == kRunningMean ? 0 : 2];
-      Op& update = ops.emplace_back(make_op(program, norm, "aten::lerp_.Scalar",
-                                            {running.ref, latest, norm.arguments[kMomentum]}));
+      Op& update =
+          ops.emplace_back(make_op(program, norm, "aten::lerp_.Scalar",
+                                   {running.ref, latest, norm.call().arguments[kMomentum]}));
       update.writes = {*std::ranges::find(norm.writes, running.ref.value, &Write::before)};
       take_over(update, {.value = update.writes[0].after, .meta = running.ref.meta});
     }
@@ -83,7 +84,7 @@ bool suits_device(const Program& program, const Op& op) {
   };
   const TensorMeta& input = op.operands[0].ref.meta;
   const at::Tensor shape = make_dataless_tensor(program.device, input);
-  return backend_for(program.device).generates_kernels() &&
+  return supports(program.device, Feature::kGeneratedKernels) &&
          op.operands[0].device == program.device && op.operands.size() == kAllTensors &&
          std::ranges::all_of(op.operands, is_float_vector) && op.writes.size() == 2 &&
          input.numel() > input.sizes[1] &&
@@ -99,8 +100,8 @@ bool keeps_bits(const Op& norm, c10::Device device) {
   const auto sample = [&](c10::IntArrayRef sizes, int seed) {
     return sample_tensor(device, contiguous_meta(at::kFloat, sizes), seed, /*is_hard=*/false);
   };
-  const double momentum = norm.arguments[kMomentum].toDouble();
-  const double eps = norm.arguments.back().toDouble();
+  const double momentum = norm.call().arguments[kMomentum].toDouble();
+  const double eps = norm.call().arguments.back().toDouble();
   const at::Tensor weight = sample({kChannels, 1}, 1);
   const at::Tensor bias = sample({kChannels, 1}, 2);
   // With one element in a plane, the channels are last.
@@ -135,14 +136,14 @@ void append_for_device(Program& program, const Op& norm, std::vector<Op>& ops) {
   const TensorRef variance =
       append("aten::batch_norm_update_stats",
              {input, argument_of(norm, kRunningMean), argument_of(norm, kRunningMean + 1),
-              norm.arguments[kMomentum]},
+              norm.call().arguments[kMomentum]},
              scale.meta);
   Op& statistics = ops.back();
   statistics.writes = norm.writes;
   statistics.results = {mean, variance};
   statistics.made = {norm.writes[0].after, norm.writes[1].after, mean.value, variance.value};
   const TensorRef padded =
-      append("aten::add.Scalar", {variance, norm.arguments.back()}, scale.meta);
+      append("aten::add.Scalar", {variance, norm.call().arguments.back()}, scale.meta);
   take_over(ops.emplace_back(make_op(program, norm, "aten::rsqrt", {padded})), scale);
 
   const TensorRef& result = norm.results[0];
@@ -160,7 +161,8 @@ void append_for_device(Program& program, const Op& norm, std::vector<Op>& ops) {
 void split_batch_norms(Program& program, OpProfiler& profiler, bool exact) {
   std::vector<Op> ops;
   for (const Op& op : program.ops) {
-    const bool trains = op.name == "aten::native_batch_norm" && op.arguments[kTraining].toBool();
+    const bool trains =
+        op.name() == "aten::native_batch_norm" && op.call().arguments[kTraining].toBool();
     if (trains && !exact && suits_host(op)) {
       append_for_host(program, op, profiler, ops);
     } else if (trains && suits_device(program, op) && (!exact || keeps_bits(op, program.device))) {
@@ -176,16 +178,16 @@ void split_layer_norms(Program& program) {
   std::vector<Op> ops;
   for (Op& op : program.ops) {
     const auto has = [&](std::size_t result) { return op.results[result].value != kNone; };
-    if (op.name == "aten::native_layer_norm_backward" && has(0) && op.made.size() > 1) {
+    if (op.name() == "aten::native_layer_norm_backward" && has(0) && op.made.size() > 1) {
       Op input = op;
-      input.arguments.back() = std::array{true, false, false};
+      input.call().arguments.back() = std::array{true, false, false};
       input.results[1] = input.results[2] = {};
       input.made = {op.results[0].value};
       Op weights = op;
-      weights.arguments.back() = std::array{false, has(1), has(2)};
+      weights.call().arguments.back() = std::array{false, has(1), has(2)};
       weights.results[0] = {};
       std::erase(weights.made, input.made[0]);
-      weights.is_estimated = input.is_estimated = true;
+      weights.cost.is_estimated = input.cost.is_estimated = true;
       ops.insert(ops.end(), {std::move(weights), std::move(input)});
     } else {
       ops.push_back(std::move(op));

@@ -1,10 +1,10 @@
-#include "compile/passes/split_ops.h"
-
 #include <algorithm>
 #include <array>
 #include <utility>
 #include <vector>
 
+#include "backend/backend.h"
+#include "compile/passes/passes.h"
 #include "ir/editing.h"
 
 namespace refleet::detail {
@@ -18,17 +18,17 @@ constexpr int kOutputMask = 10;
 
 /// Some backends return gradients that nobody asked for.
 bool makes_both_gradients(const Op& op) {
-  if (op.name != kConvolutionBackward) {
+  if (op.name() != kConvolutionBackward) {
     return false;
   }
-  const c10::List<bool> mask = op.arguments[kOutputMask].toBoolList();
+  const c10::List<bool> mask = op.call().arguments[kOutputMask].toBoolList();
   return mask[0] && mask[1] && std::ssize(op.made) == (mask[2] ? 3 : 2);
 }
 
 /// Nothing if the kernel, asked for these results alone, gives others or lays them out otherwise.
 std::optional<Op> part_of(const Op& op, std::array<bool, 3> mask, OpProfiler& profiler) {
   Op part = op;
-  part.arguments[kOutputMask] = mask;
+  part.call().arguments[kOutputMask] = mask;
   part.made.clear();
   const OpProfile profile = profiler.profile(part);
   for (std::size_t index = 0; index < mask.size(); ++index) {
@@ -55,20 +55,21 @@ bool is_laid_out(const Operand& operand) {
 }
 
 bool ignores_second_operand(const Op& op) {
-  if (op.name == "aten::max_pool2d_with_indices_backward") {
+  if (op.name() == "aten::max_pool2d_with_indices_backward") {
     return op.operands.size() == 3 && is_laid_out(op.operands[1]);
   }
-  if (op.name != kConvolutionBackward || op.operands.size() != 3) {
+  if (op.name() != kConvolutionBackward || op.operands.size() != 3) {
     return false;
   }
   // The kernels of the other kinds take slices of the input.
   const Operand& input = op.operands[1];
   const auto is_one = [](std::int64_t number) { return number == 1; };
-  return op.made.size() == 1 && op.results[0].value != kNone && input.device.is_cpu() &&
-         input.ref.meta.sizes.size() == 4 && op.arguments[kGroups].toInt() == 1 &&
-         !op.arguments[kTransposed].toBool() &&
-         std::ranges::all_of(op.arguments[kDilation].toIntVector(), is_one) && is_laid_out(input) &&
-         format_of(input) == format_of(op.operands[2]);
+  return op.made.size() == 1 && op.results[0].value != kNone &&
+         supports(input.device, Feature::kShapeOnlyConvolutionInput) &&
+         input.ref.meta.sizes.size() == 4 && op.call().arguments[kGroups].toInt() == 1 &&
+         !op.call().arguments[kTransposed].toBool() &&
+         std::ranges::all_of(op.call().arguments[kDilation].toIntVector(), is_one) &&
+         is_laid_out(input) && format_of(input) == format_of(op.operands[2]);
 }
 
 }  // namespace

@@ -12,14 +12,14 @@ std::vector<bool> find_dropped(const Program& program) {
   for (const Op& op : program.ops) {
     for (const Operand& operand : op.operands) {
       if (const ValueId value = operand.ref.value;
-          value != kNone && dropped[value] && !op.in_backward) {
-        dropped[value] =
-            program.ops[program.values[value].producer].recompute_id == op.recompute_id;
+          value != kNone && dropped[value] && !op.source.in_backward) {
+        dropped[value] = program.ops[program.values[value].producer].source.recompute_id ==
+                         op.source.recompute_id;
       }
     }
     for (const ValueId value : op.made) {
-      dropped[value] =
-          op.recompute_id != kNone && !op.excluded_from_recompute && !op.has_side_effect;
+      dropped[value] = op.source.recompute_id != kNone && !op.source.excluded_from_recompute &&
+                       !op.has_side_effect;
     }
   }
   for (const TensorRef& output : program.outputs) {
@@ -47,19 +47,19 @@ std::vector<OpId> clone_segments(const Program& program) {
   std::map<int, std::vector<OpId>> clones;
   for (auto id = static_cast<OpId>(program.ops.size()); id-- > 0;) {
     const Op& op = program.ops[id];
-    if (op.in_backward || is_cloned[id]) {
+    if (op.source.in_backward || is_cloned[id]) {
       for_each_dropped_producer(op, [&](OpId producer) { is_cloned[producer] = true; });
     }
     if (is_cloned[id]) {
-      clones[op.recompute_id].push_back(id);
+      clones[op.source.recompute_id].push_back(id);
     }
   }
 
   std::vector<OpId> order;
   for (OpId id = 0; id < std::ssize(program.ops); ++id) {
-    if (program.ops[id].in_backward) {
+    if (program.ops[id].source.in_backward) {
       for_each_dropped_producer(program.ops[id], [&](OpId producer) {
-        std::vector<OpId>& segment = clones[program.ops[producer].recompute_id];
+        std::vector<OpId>& segment = clones[program.ops[producer].source.recompute_id];
         order.insert(order.end(), segment.rbegin(), segment.rend());
         segment.clear();
       });

@@ -26,15 +26,15 @@ std::vector<double> steady_seconds(const Program& program) {
   std::unordered_map<std::string, double> best;
   std::vector<const double*> best_of_op;
   for (const Op& op : program.ops) {
-    std::string call = op.name;
+    std::string call = op.name();
     for (const Operand& operand : op.operands) {
       call += operand.ref.meta.type_name() + c10::Join(",", operand.ref.meta.strides);
     }
     for (const TensorRef& result : op.results) {
       call += result.meta.type_name();
     }
-    double& seconds = best.try_emplace(call, op.seconds).first->second;
-    seconds = std::min(seconds, op.seconds);
+    double& seconds = best.try_emplace(call, op.cost.seconds).first->second;
+    seconds = std::min(seconds, op.cost.seconds);
     best_of_op.push_back(&seconds);
   }
   std::vector<double> seconds;
@@ -49,9 +49,10 @@ std::vector<double> steady_seconds(const Program& program) {
 double seconds_per_copied_byte(const Program& program) {
   double best = kHostSecondsPerCopiedByte;
   for (const Op& op : program.ops) {
-    if (!program.device.is_cpu() && is_pure(op) && op.seconds > 0 && !op.is_estimated &&
-        (op.name == "refleet::fused" || op.handle->hasTag(at::Tag::pointwise))) {
-      best = std::min(best, op.seconds / static_cast<double>(program.values[op.made[0]].bytes));
+    if (!program.device.is_cpu() && is_pure(op) && op.cost.seconds > 0 && !op.cost.is_estimated &&
+        (fused_kernel_of(op) != nullptr || op.call().handle.hasTag(at::Tag::pointwise))) {
+      best =
+          std::min(best, op.cost.seconds / static_cast<double>(program.values[op.made[0]].bytes));
     }
   }
   return best;
@@ -82,21 +83,22 @@ PlanProblem::PlanProblem(const Program& program, std::span<const at::Tensor> inp
   const std::vector<double> seconds = steady_seconds(program);
   std::vector<bool> has_gradient(inputs.size());
   for (const Op& op : program.ops) {
-    const bool makes_gradient = !op.handle && weight_of(op) == kNone && !has_gradient[op.leaf] &&
-                                !inputs[op.leaf].grad().defined();
-    const bool may_reuse = op.handle ? options.reuses_buffers : makes_gradient;
+    const bool makes_gradient = !op.is_call() && weight_of(op) == kNone &&
+                                !has_gradient[op.grad_input()] &&
+                                !inputs[op.grad_input()].grad().defined();
+    const bool may_reuse = op.is_call() ? options.reuses_buffers : makes_gradient;
     reuses_.push_back(may_reuse ? find_reuse(program, op, inputs) : std::nullopt);
     plan::Node node = make_node(op);
     if (weight_of(op) != kNone) {
-      node.temporary = bytes_to_hand_over(op.operands[0].ref.meta, inputs[op.leaf]);
+      node.temporary = bytes_to_hand_over(op.operands[0].ref.meta, inputs[op.grad_input()]);
     }
     node.cost = seconds[graph_.nodes.size()];
     if (makes_gradient) {
-      has_gradient[op.leaf] = true;
+      has_gradient[op.grad_input()] = true;
       add_gradient(node, op);
     }
     if (const std::optional<Reuse>& reuse = reuses_.back()) {
-      add_overwrite(node, reuse->candidates, node.outputs[0], /*must_copy=*/!op.handle);
+      add_overwrite(node, reuse->candidates, node.outputs[0], /*must_copy=*/!op.is_call());
     }
     graph_.nodes.push_back(std::move(node));
   }
@@ -109,7 +111,9 @@ plan::Bytes PlanProblem::counted_bytes(ValueId value) const {
 }
 
 int PlanProblem::weight_of(const Op& op) const {
-  return op.handle || options_.weight_of_input.empty() ? kNone : options_.weight_of_input[op.leaf];
+  return op.is_call() || options_.weight_of_input.empty()
+             ? kNone
+             : options_.weight_of_input[op.grad_input()];
 }
 
 plan::ValueId PlanProblem::add_value(ValueId value, plan::Bytes bytes) {
@@ -121,9 +125,9 @@ plan::ValueId PlanProblem::add_value(ValueId value, plan::Bytes bytes) {
 plan::Node PlanProblem::make_node(const Op& op) {
   plan::Node node;
   node.has_side_effect = op.has_side_effect;
-  node.temporary = op.temporary_bytes;
+  node.temporary = op.cost.temporary_bytes;
   // An op that cannot be handed a generator has the real one set, through a tensor.
-  if (op.rng && op.rng->argument == kNone) {
+  if (op.rng() && op.rng()->argument == kNone) {
     node.temporary = std::max(node.temporary, generator_state_bytes_);
   }
   for (const Operand& operand : op.operands) {
@@ -184,12 +188,12 @@ void PlanProblem::add_order() {
     const Op& op = program_.ops[id];
     std::vector<plan::NodeId>& after = graph_.nodes[id].after;
     after.push_back(std::max(latest_guard, latest_handed_over));
-    if (op.rng) {
-      after.push_back(reached_by[op.rng->state_before]);
-      reached_by[op.rng->state_after] = id;
+    if (op.rng()) {
+      after.push_back(reached_by[op.rng()->state_before]);
+      reached_by[op.rng()->state_after] = id;
     }
-    if (!op.handle) {
-      after.push_back(std::exchange(latest_sum[op.leaf], id));
+    if (!op.is_call()) {
+      after.push_back(std::exchange(latest_sum[op.grad_input()], id));
     }
     std::erase(after, kNone);
     latest_guard = op.guard ? id : latest_guard;

@@ -18,7 +18,7 @@ namespace {
 /// Refining an earlier plan gets about a quarter of a plain step's time.
 constexpr double kRefiningMovesPerSecond = 80'000;
 /// In plain steps. A form that costs more leaves "min" too little time for recomputation.
-constexpr double kDearestForm = 1.5;
+constexpr double kSlowestVariant = 1.5;
 /// A device's allocator may reserve a tenth more than the budget, and this many bytes.
 constexpr plan::Bytes kBudgetPerSpareByte = 10;
 constexpr plan::Bytes kSpareBytes = 128 << 20;
@@ -95,7 +95,7 @@ class Chooser {
 
   PlannedProgram run() {
     PlannedProgram planned =
-        budget_ ? fit(*budget_) : searched(finest(kDearestForm * plain_seconds_));
+        budget_ ? fit(*budget_) : searched(finest(kSlowestVariant * plain_seconds_));
     if (is_on_device_ && budget_ != kUnlimitedBytes) {
       leave_room_for_gaps(planned);
     }
@@ -109,8 +109,8 @@ class Chooser {
       return searched(std::move(*best));
     }
     best.reset();
-    const auto consider = [&](int form) {
-      std::optional<PlannedProgram> planned = unplanned(form, budget);
+    const auto consider = [&](int variant) {
+      std::optional<PlannedProgram> planned = unplanned(variant, budget);
       if (!planned || (best && planned->plan.cost >= best->plan.cost)) {
         return;
       }
@@ -128,8 +128,8 @@ class Chooser {
         consider(suited - 1);
       }
       consider(Variants::kCompact);
-      for (int form = suited + 1; !best && form < variants_.finest(); ++form) {
-        consider(form);
+      for (int variant = suited + 1; !best && variant < variants_.finest(); ++variant) {
+        consider(variant);
       }
     }
     // No budget chooses this form, so the peak that a failure names is found again.
@@ -137,8 +137,8 @@ class Chooser {
   }
 
   /// In the given order.
-  std::optional<PlannedProgram> unplanned(int form, std::int64_t most_bytes) {
-    std::optional<Program> program = variants_.make(form, most_bytes);
+  std::optional<PlannedProgram> unplanned(int variant, std::int64_t most_bytes) {
+    std::optional<Program> program = variants_.make(variant, most_bytes);
     if (!program) {
       return std::nullopt;
     }
@@ -149,9 +149,9 @@ class Chooser {
   }
 
   PlannedProgram finest(double most_seconds) {
-    for (int form = variants_.finest();; --form) {
-      std::optional<PlannedProgram> planned = unplanned(form, kUnlimitedBytes);
-      if (planned && (form <= Variants::kCompact || planned->plan.cost <= most_seconds)) {
+    for (int variant = variants_.finest();; --variant) {
+      std::optional<PlannedProgram> planned = unplanned(variant, kUnlimitedBytes);
+      if (planned && (variant <= Variants::kCompact || planned->plan.cost <= most_seconds)) {
         return std::move(*planned);
       }
     }
@@ -202,8 +202,8 @@ class Chooser {
     const std::vector<int>& weights = options_.weight_of_input;
     planned.room_for_gradient.assign(inputs_.size(), true);
     for (const Op& op : planned.program.ops) {
-      if (!op.handle && (weights.empty() || weights[op.leaf] == kNone)) {
-        planned.room_for_gradient[op.leaf] = !inputs_[op.leaf].grad().defined();
+      if (!op.is_call() && (weights.empty() || weights[op.grad_input()] == kNone)) {
+        planned.room_for_gradient[op.grad_input()] = !inputs_[op.grad_input()].grad().defined();
       }
     }
     const PlanProblem problem(planned.program, inputs_, options_);

@@ -5,24 +5,13 @@
 
 #include "backend/backend.h"
 #include "compile/cost/retime.h"
-#include "compile/passes/clean_up.h"
-#include "compile/passes/fusion/fuse.h"
-#include "compile/passes/mark_segments.h"
-#include "compile/passes/pack_masks.h"
-#include "compile/passes/sink_grad_accumulation.h"
-#include "compile/passes/split_attention.h"
-#include "compile/passes/split_norms.h"
-#include "compile/passes/split_ops.h"
-#include "compile/passes/tiling/open_reductions.h"
-#include "compile/passes/tiling/tile.h"
-#include "ir/verifier.h"
 
 namespace refleet::detail {
 namespace {
 
-constexpr int kLastForm = 6;
-constexpr std::int64_t kWideValuesPerFloor = 12;
-constexpr std::int64_t kSmallestWideBytes = 16 << 10;
+constexpr int kLastVariant = 6;
+constexpr std::int64_t kLargeValuesPerFloor = 12;
+constexpr std::int64_t kSmallestLargeBytes = 16 << 10;
 
 std::int64_t bytes_to_measure(const Program& program, const Op& op) {
   std::int64_t bytes = 0;
@@ -41,9 +30,10 @@ std::int64_t bytes_to_measure(const Program& program, const Op& op) {
 }  // namespace
 
 Variants::Variants(Program captured, const PassOptions& passes, OpProfiler& profiler)
-    : passes_(passes), profiler_(profiler), plain_(std::move(captured)) {
-  mark_segments(plain_, passes.recompute);
-  sink_grad_accumulation(plain_);
+    : passes_(passes),
+      context_{.profiler = profiler, .recompute = passes.recompute, .exact = passes.exact},
+      plain_(std::move(captured)) {
+  run_passes({"mark_segments", "sink_grad_accumulation"}, plain_, context_);
   // On a device, the capture has timed each op's second run.
   if (passes.timing == Timing::kCareful && plain_.device.is_cpu()) {
     retime(plain_, profiler);
@@ -55,74 +45,71 @@ Variants::Variants(Program captured, const PassOptions& passes, OpProfiler& prof
   }
   cleaned_ = plain_;
   if (passes.optimizes) {
-    for (const auto pass :
-         {cse, fold_guards, fold_constants, draw_packed_masks, drop_unread_operands}) {
-      pass(cleaned_);
-      verify(cleaned_);
+    run_passes({"cse", "fold_guards", "fold_constants", "draw_packed_masks", "drop_unread_operands",
+                "split_batch_norms"},
+               cleaned_, context_);
+  }
+  if (may_tile()) {
+    run_passes({"split_causal_attention"}, cleaned_, context_);
+    // With `large_bytes` still 0 this splits every loss, so that its parts can be fused.
+    if (supports(cleaned_.device, Feature::kGeneratedKernels)) {
+      run_passes({"split_layer_norms", "split_nll_losses"}, cleaned_, context_);
     }
-    split_batch_norms(cleaned_, profiler, passes.exact);
-    if (!passes.exact) {
-      split_causal_attention(cleaned_, profiler);
-      if (backend_for(cleaned_.device).generates_kernels()) {
-        split_layer_norms(cleaned_);
-        open_likelihoods(cleaned_, 0);
-      }
-      cse(cleaned_);
-    }
+    run_passes({"cse"}, cleaned_, context_);
   }
 }
 
-std::int64_t Variants::large_bytes(int form) const {
-  return std::max({largest_bytes_ >> form, floor_bytes_ / kWideValuesPerFloor, kSmallestWideBytes});
+std::int64_t Variants::large_bytes(int variant) const {
+  return std::max(
+      {largest_bytes_ >> variant, floor_bytes_ / kLargeValuesPerFloor, kSmallestLargeBytes});
 }
 
 int Variants::finest() const {
-  int form = kCompact + 1;
-  while (form < kLastForm && large_bytes(form + 1) < large_bytes(form)) {
-    ++form;
+  int variant = kCompact + 1;
+  while (variant < kLastVariant && large_bytes(variant + 1) < large_bytes(variant)) {
+    ++variant;
   }
-  return form;
+  return variant;
 }
 
 int Variants::suited_to(std::int64_t budget) const {
-  int form = kCompact + 1;
-  while (form < finest() && large_bytes(form) > budget / kLargeValuesPerBudget) {
-    ++form;
+  int variant = kCompact + 1;
+  while (variant < finest() && large_bytes(variant) > budget / kLargeValuesPerBudget) {
+    ++variant;
   }
-  return form;
+  return variant;
 }
 
-std::optional<Program> Variants::make(int form, std::int64_t most_bytes) {
-  if ((form > kFastest && !passes_.optimizes) || (form > kCompact && !may_tile())) {
+std::optional<Program> Variants::make(int variant, std::int64_t most_bytes) {
+  if ((variant > kFastest && !passes_.optimizes) || (variant > kCompact && !may_tile())) {
     return std::nullopt;
   }
-  if (form > kFastest && !compact_) {
+  if (variant > kFastest && !compact_) {
     compact_ = cleaned_;
-    split_convolutions(*compact_, profiler_);
-    drop_unread_operands(*compact_);
-    pack_saved_values(*compact_, profiler_);
-    verify(*compact_);
+    run_passes({"split_convolutions", "drop_unread_operands", "pack_saved_values"}, *compact_,
+               context_);
   }
-  Program program = form == kFastest ? cleaned_ : *compact_;
-  if (form > kCompact && !tile(program, profiler_, large_bytes(form))) {
-    return std::nullopt;
+  Program program = variant == kFastest ? cleaned_ : *compact_;
+  if (variant > kCompact) {
+    context_.large_bytes = large_bytes(variant);
+    run_passes({"split_means", "split_nll_losses", "tile"}, program, context_);
+    if (!context_.has_tiled) {
+      return std::nullopt;
+    }
   }
-  verify(program);
   if (passes_.optimizes) {
-    fuse_safe_softmax(program);
-    fuse(program, passes_.exact, fusion_notes_);
+    run_passes({"fuse_safe_softmax", "fuse"}, program, context_);
   }
   if (std::ranges::any_of(program.ops, [&](const Op& op) {
-        return op.is_estimated && bytes_to_measure(program, op) > most_bytes;
+        return op.cost.is_estimated && bytes_to_measure(program, op) > most_bytes;
       })) {
     return std::nullopt;
   }
   for (Op& op : program.ops) {
-    if (op.is_estimated) {
-      profiler_.measure(op);
+    if (op.cost.is_estimated) {
+      context_.profiler.measure(op);
     }
   }
-  verify(program);
   return program;
 }
 

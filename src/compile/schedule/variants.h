@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "compile/cost/op_profiler.h"
-#include "compile/passes/fusion/notes.h"
+#include "compile/passes/pass_runner.h"
 #include "ir/program.h"
 
 namespace refleet::detail {
@@ -52,21 +52,20 @@ class Variants {
   [[nodiscard]] int suited_to(std::int64_t budget) const;
   /// Nothing if the options rule the form out, if it has nothing to tile, or if merely measuring
   /// one of its ops would take more than `most_bytes`.
-  std::optional<Program> make(int form, std::int64_t most_bytes);
+  std::optional<Program> make(int variant, std::int64_t most_bytes);
   /// Of all forms made so far.
-  [[nodiscard]] const FusionNotes& fusion_notes() const { return fusion_notes_; }
+  [[nodiscard]] const FusionNotes& fusion_notes() const { return context_.fusion_notes; }
 
  private:
-  [[nodiscard]] std::int64_t large_bytes(int form) const;
+  [[nodiscard]] std::int64_t large_bytes(int variant) const;
 
   const PassOptions& passes_;
-  OpProfiler& profiler_;
+  PassContext context_;
   std::int64_t floor_bytes_ = 0;
   std::int64_t largest_bytes_ = 0;
   Program plain_;
   Program cleaned_;
   std::optional<Program> compact_;
-  FusionNotes fusion_notes_;
 };
 
 }  // namespace refleet::detail

@@ -4,11 +4,39 @@
 
 #include <algorithm>
 #include <initializer_list>
+#include <map>
 #include <string>
-#include <string_view>
+#include <vector>
 
 namespace refleet::detail {
 namespace {
+
+/// Names without "aten::". One that ends in '*' stands for all that start with the rest.
+const std::map<OpFact, std::vector<std::string_view>>& op_facts() {
+  using enum OpFact;
+  static const std::map<OpFact, std::vector<std::string_view>> facts{
+      {kHidesRngState, {"_cudnn_rnn", "_cudnn_init_dropout_state"}},
+      {kLiftsConstant, {"lift_fresh"}},
+      {kOnlyAllocates,
+       {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty",
+        "new_empty_strided"}},
+      {kIgnoresData,
+       {"zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "new_zeros", "new_ones",
+        "new_full", "is_same_size", "_fused_sdp_choice", "_has_same_storage_numel"}},
+      {kRecordsStream, {"record_stream"}},
+      {kResizes, {"resize*"}},
+      {kUndeclaredView, {"_unsafe_view", "unsafe_split*"}},
+      {kFusedAttention, {"_scaled_dot_product_*"}},
+      {kAssertsOnValues,
+       {"_assert*", "bernoulli*", "binary_cross_entropy", "binary_cross_entropy_backward",
+        "binomial*", "multinomial*", "normal*", "poisson*"}},
+      {kTakesAnyIntegers, {"_scaled_dot_product_*", "max_pool*"}},
+      {kSoftmax,
+       {"_softmax", "_log_softmax", "_softmax_backward_data", "_log_softmax_backward_data"}},
+      {kConvolution, {"convolution*"}},
+      {kBatchNorm, {"native_batch_norm*"}}};
+  return facts;
+}
 
 bool is_one_of(std::string_view name, std::initializer_list<std::string_view> names) {
   return std::ranges::find(names, name) != names.end();
@@ -28,12 +56,9 @@ bool has_mask_index(const c10::IValue& indices) {
   });
 }
 
-bool works_row_by_row(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments,
-                      c10::IntArrayRef sizes, c10::Device device) {
-  if (!devices_with_row_kernels().contains(device.type()) ||
-      !is_one_of(op.schema().name(),
-                 {"aten::_softmax", "aten::_log_softmax", "aten::_softmax_backward_data",
-                  "aten::_log_softmax_backward_data"})) {
+bool is_softmax_along_last_axis(const c10::OperatorHandle& op,
+                                std::span<const c10::IValue> arguments, c10::IntArrayRef sizes) {
+  if (!has_fact(op.schema().name(), OpFact::kSoftmax)) {
     return false;
   }
   const std::int64_t axis = arguments[op.schema().argumentIndexWithName("dim").value_or(0)].toInt();
@@ -52,24 +77,29 @@ bool is_out_overload_of(const c10::FunctionSchema& candidate, const c10::Functio
 
 }  // namespace
 
+bool has_fact(std::string_view name, OpFact fact) {
+  constexpr std::string_view kAten = "aten::";
+  if (!name.starts_with(kAten)) {
+    return false;
+  }
+  name = name.substr(0, name.find('.')).substr(kAten.size());
+  return std::ranges::any_of(op_facts().at(fact), [&](std::string_view known) {
+    return known.ends_with('*') ? name.starts_with(known.substr(0, known.size() - 1))
+                                : name == known;
+  });
+}
+
 OpInfo::OpInfo(const c10::OperatorHandle& op) {
   const c10::FunctionSchema& schema = op.schema();
   const std::string& name = schema.name();
   const bool writes = std::ranges::any_of(schema.arguments(), declares_write);
   is_custom = !name.starts_with("aten::");
-  is_marker = name.starts_with("profiler::") || name == "aten::record_stream";
+  is_marker = name.starts_with("profiler::") || has_fact(name, OpFact::kRecordsStream);
   is_collective = name.substr(0, name.find(':')).find("c10d") != std::string::npos;
-  hides_state = name == "aten::_cudnn_rnn" || name == "aten::_cudnn_init_dropout_state";
-  lifts_constant = name == "aten::lift_fresh";
-  only_allocates = !writes && is_one_of(name, {"aten::empty", "aten::empty_like",
-                                               "aten::empty_strided", "aten::empty_permuted",
-                                               "aten::new_empty", "aten::new_empty_strided"});
-  ignores_data =
-      only_allocates ||
-      (!writes && is_one_of(name, {"aten::zeros_like", "aten::ones_like", "aten::full_like",
-                                   "aten::rand_like", "aten::randn_like", "aten::new_zeros",
-                                   "aten::new_ones", "aten::new_full", "aten::is_same_size",
-                                   "aten::_fused_sdp_choice", "aten::_has_same_storage_numel"}));
+  hides_state = has_fact(name, OpFact::kHidesRngState);
+  lifts_constant = has_fact(name, OpFact::kLiftsConstant);
+  only_allocates = !writes && has_fact(name, OpFact::kOnlyAllocates);
+  ignores_data = only_allocates || (!writes && has_fact(name, OpFact::kIgnoresData));
   only_views = !is_custom &&
                (op.hasTag(at::Tag::inplace_view) || (!writes && !schema.returns().empty() &&
                                                      schema.returns()[0].alias_info() != nullptr));
@@ -113,21 +143,18 @@ bool has_dropout_off(const c10::OperatorHandle& op, std::span<const c10::IValue>
   return op.schema().name().starts_with("aten::") && rate && arguments[*rate].toDouble() == 0;
 }
 
-std::set<c10::DeviceType>& devices_with_row_kernels() {
-  static std::set<c10::DeviceType> types{c10::kCPU, c10::kCUDA};
-  return types;
-}
-
 std::optional<c10::OperatorHandle> overwriting_overload(const c10::OperatorHandle& op,
                                                         std::span<const c10::IValue> arguments,
                                                         c10::IntArrayRef result_sizes,
-                                                        c10::Device device) {
+                                                        c10::Device device,
+                                                        bool has_in_place_softmax) {
   // This kernel marks a structured op: one whose overloads all share one loop.
   const bool is_structured =
       op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutogradNonFunctional);
   const c10::FunctionSchema& schema = op.schema();
   if (!is_structured || schema.is_mutable() || schema.returns().size() != 1 ||
-      !(op.hasTag(at::Tag::pointwise) || works_row_by_row(op, arguments, result_sizes, device))) {
+      !(op.hasTag(at::Tag::pointwise) ||
+        (has_in_place_softmax && is_softmax_along_last_axis(op, arguments, result_sizes)))) {
     return std::nullopt;
   }
   const c10::DispatchKey backend = c10::computeDispatchKey(std::nullopt, c10::kStrided, device);

@@ -6,10 +6,35 @@
 
 #include <cstddef>
 #include <optional>
-#include <set>
 #include <span>
+#include <string_view>
 
 namespace refleet::detail {
+
+/// What is true of some of ATen's ops, although neither their schemas nor their tags say so.
+enum class OpFact : std::uint8_t {
+  /// These four are described in OpInfo.
+  kHidesRngState,
+  kLiftsConstant,
+  kOnlyAllocates,
+  kIgnoresData,
+  kRecordsStream,
+  kResizes,
+  /// It returns a view, and its schema hides that from autograd.
+  kUndeclaredView,
+  /// The integers that it returns are its operands' lengths, not their values.
+  kFusedAttention,
+  /// Its kernel on a GPU asserts that floating-point operands lie in a range.
+  kAssertsOnValues,
+  /// Its integer operands are seeds or indices from its own forward, so any are valid.
+  kTakesAnyIntegers,
+  kSoftmax,
+  kConvolution,
+  kBatchNorm,
+};
+
+/// `name` may have an overload, as in "aten::add.Tensor".
+bool has_fact(std::string_view name, OpFact fact);
 
 struct OpInfo {
   explicit OpInfo(const c10::OperatorHandle& op);
@@ -44,15 +69,13 @@ bool shapes_depend_on_values(const c10::OperatorHandle& op, std::span<const c10:
 /// Attention is tagged as random even when it draws nothing.
 bool has_dropout_off(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments);
 
-/// Their softmax kernels read an element for the last time just before they write it, if the rows
-/// lie along the last axis.
-std::set<c10::DeviceType>& devices_with_row_kernels();
-
 /// The overload that writes the same bits into a tensor appended to the arguments, even if that
-/// tensor is also an argument with the result's geometry.
+/// tensor is also an argument with the result's shape and strides. `has_in_place_softmax` is the
+/// backend's Feature of that name.
 std::optional<c10::OperatorHandle> overwriting_overload(const c10::OperatorHandle& op,
                                                         std::span<const c10::IValue> arguments,
                                                         c10::IntArrayRef result_sizes,
-                                                        c10::Device device);
+                                                        c10::Device device,
+                                                        bool has_in_place_softmax);
 
 }  // namespace refleet::detail

@@ -58,10 +58,8 @@ TEST(MaskPacking, LosesNothingAtAnyLength) {
 /// %1 = sin(%0)
 Program sine() {
   const TensorMeta meta{.dtype = at::kFloat, .sizes = {4}, .strides = {1}};
-  Op op;
-  op.handle = c10::Dispatcher::singleton().findSchemaOrThrow("aten::sin", "");
-  op.name = "aten::sin";
-  op.arguments.resize(1);
+  Op op{.kind = Call(c10::Dispatcher::singleton().findSchemaOrThrow("aten::sin", ""))};
+  op.call().arguments.resize(1);
   op.operands = {{.ref = {.value = 0, .meta = meta}}};
   op.results = {{.value = 1, .meta = meta}};
   op.made = {1};
@@ -93,8 +91,8 @@ TEST(Program, VerifierNamesTheOpAndTheFault) {
   rejects([](Op& op) { op.operands[0].ref.value = 1; }, "uses a value before");
   rejects([](Op& op) { op.operands[0].ref.meta.offset = 1; }, "reaches past");
   rejects([](Op& op) { op.made = {0}; }, "makes a value that is not");
-  rejects([](Op& op) { op.rng = RngUse(); }, "draws from a state");
-  rejects([](Op& op) { op.arguments.clear(); }, "has the wrong arguments");
+  rejects([](Op& op) { op.call().rng = RngUse(); }, "draws from a state");
+  rejects([](Op& op) { op.call().arguments.clear(); }, "has the wrong arguments");
 }
 
 }  // namespace

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "backend/backend.h"
-#include "compile/passes/clean_up.h"
 #include "compile/passes/fusion/composition.h"
+#include "compile/passes/passes.h"
 
 namespace refleet::detail {
 namespace {
@@ -21,7 +21,7 @@ constexpr OpId kFarthestRoot = 40;
 constexpr std::int64_t kFewestElementsAlone = 1 << 16;
 
 bool is_unpack(const Op* op) {
-  return op != nullptr && op->name == "refleet::unpack_mask";
+  return op != nullptr && op->name() == "refleet::unpack_mask";
 }
 
 /// Each fusable op either joins the chains of all its readers, or is the root of its own.
@@ -29,7 +29,7 @@ class Chains {
  public:
   Chains(const Program& program, const Fusable& fusable)
       : program_(program),
-        generates_(backend_for(program.device).generates_kernels()),
+        generates_(supports(program.device, Feature::kGeneratedKernels)),
         uses_(program),
         leaves_(program.values.size()),
         roots_(program.ops.size()),
@@ -128,8 +128,9 @@ class Chains {
     const Op& op = program_.ops[id];
     const auto takes_it = [&](OpId root) {
       const Op& other = program_.ops[root];
-      const bool keeps_marks = other.in_backward ? !op.excluded_from_recompute || op.in_backward
-                                                 : other.recompute_id == op.recompute_id;
+      const bool keeps_marks = other.source.in_backward
+                                   ? !op.source.excluded_from_recompute || op.source.in_backward
+                                   : other.source.recompute_id == op.source.recompute_id;
       return keeps_marks && members_[root] < kMostMembers;
     };
     return std::ranges::all_of(roots, takes_it) &&
@@ -179,7 +180,7 @@ bool read_packed_masks(const Program& program, BoundExpr& formula) {
     if (const Op* unpack = producer_of(program, input.value);
         is_unpack(unpack) && formula.expr.reads_in_order(load)) {
       node.op = ScalarOp::kMask;
-      load = {.mask_first = unpack->arguments[1].toInt() + input.offset};
+      load = {.mask_first = unpack->call().arguments[1].toInt() + input.offset};
       input = {.value = unpack->operands[0].ref.value};
       reads_any = true;
     }
@@ -201,7 +202,7 @@ bool gains_alone(const BoundExpr& formula) {
 }  // namespace
 
 void fuse_chains(Program& program, const Fusable& fusable) {
-  const bool generates = backend_for(program.device).generates_kernels();
+  const bool generates = supports(program.device, Feature::kGeneratedKernels);
   const Chains chains(program, fusable);
   std::vector<std::optional<BoundExpr>> composed(program.ops.size());
   std::vector<Op> ops = program.ops;

@@ -26,10 +26,10 @@ bool is_empty(const FusedExpr::Range& range) {
 }  // namespace
 
 std::optional<BoundExpr> BoundExpr::of_kernel(const Op& op) {
-  if (op.name != "refleet::fused") {
+  if (fused_kernel_of(op) == nullptr) {
     return std::nullopt;
   }
-  BoundExpr formula{.expr = fused_kernel_in(op.arguments[1])->expr(), .outputs = op.made};
+  BoundExpr formula{.expr = fused_kernel_of(op)->expr(), .outputs = op.made};
   for (const Operand& operand : op.operands) {
     formula.inputs.push_back({.value = operand.ref.value, .offset = operand.ref.meta.offset});
   }
@@ -51,7 +51,7 @@ Op BoundExpr::to_kernel(const Program& program, const Op& like) const {
   const c10::Device device = program.values[outputs[0]].device;
   Op op = make_op(program, like, "refleet::fused",
                   {refs, c10::IValue::make_capsule(backend_for(device).kernel_for(expr, device))});
-  op.seconds = like.seconds;
+  op.cost.seconds = like.cost.seconds;
   op.made = outputs;
   for (std::size_t index = 0; index < outputs.size(); ++index) {
     op.results.push_back({.value = outputs[index], .meta = expr.results[index].meta});

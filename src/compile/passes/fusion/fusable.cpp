@@ -32,9 +32,9 @@ bool narrows_an_operand(const Op& op) {
 /// A sum whose terms are all 0 but one is the same in any order.
 bool sums_one_term(const Program& program, const Op& op) {
   const Op* producer = producer_of(program, op.operands[0].ref.value);
-  return op.name == "refleet::pack_bits" ||
-         (op.name == "aten::_log_softmax_backward_data" && producer != nullptr &&
-          producer->name == "aten::nll_loss_backward" &&
+  return op.name() == "refleet::pack_bits" ||
+         (op.name() == "aten::_log_softmax_backward_data" && producer != nullptr &&
+          producer->name() == "aten::nll_loss_backward" &&
           producer->results[0] == op.operands[0].ref);
 }
 
@@ -66,7 +66,7 @@ std::optional<BoundExpr> Fusable::formula_of(const Program& program, const Uses&
   }
   std::optional<BoundExpr> formula = write_formula(op, exact);
   if (!formula || !makes_all_that_is_used(program, uses, op, *formula) ||
-      !(backend_for(program.device).generates_kernels() || can_interpret(formula->expr)) ||
+      !(supports(program.device, Feature::kGeneratedKernels) || can_interpret(formula->expr)) ||
       (exact && formula->expr.reduces() && !sums_one_term(program, op))) {
     return std::nullopt;
   }
@@ -76,7 +76,7 @@ std::optional<BoundExpr> Fusable::formula_of(const Program& program, const Uses&
   const std::optional<Rounding> rounding =
       narrows_an_operand(op) ? std::nullopt : probe_rounding(op, program.device);
   if (!rounding) {
-    notes.inexact_ops.insert(op.name);
+    notes.inexact_ops.insert(op.name());
     return std::nullopt;
   }
   return write_formula(op, exact, *rounding);

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "compile/passes/fusion/formula.h"
-#include "compile/passes/fusion/notes.h"
+#include "compile/passes/passes.h"
 #include "ir/editing.h"
 
 namespace refleet::detail {

@@ -73,12 +73,15 @@ class Merger {
   [[nodiscard]] bool are_partners(const Entry& earlier, const Entry& later) const {
     const Op& first = earlier.op;
     const Op& second = later.op;
-    const auto is_marked = [](const Op& op) { return !op.in_backward && op.recompute_id != kNone; };
+    const auto is_marked = [](const Op& op) {
+      return !op.source.in_backward && op.source.recompute_id != kNone;
+    };
     const bool keeps_marks =
         (!is_marked(first) && !is_marked(second)) ||
-        (is_marked(first) && is_marked(second) && first.recompute_id == second.recompute_id &&
-         first.excluded_from_recompute == second.excluded_from_recompute);
-    return earlier.formula && first.tile == second.tile && keeps_marks &&
+        (is_marked(first) && is_marked(second) &&
+         first.source.recompute_id == second.source.recompute_id &&
+         first.source.excluded_from_recompute == second.source.excluded_from_recompute);
+    return earlier.formula && first.source.tile == second.source.tile && keeps_marks &&
            std::ranges::any_of(later.formula->inputs, [&](const BoundExpr::Input& input) {
              return is_large(input.value, *earlier.formula) &&
                     (earlier.formula->reads(input.value) ||
@@ -97,7 +100,7 @@ class Merger {
     for (const auto& [op, formula] :
          std::span(entries_).subspan(earlier + 1, later - earlier - 1)) {
       follows.push_back(reads_any(op, late) || (op.has_side_effect && has_late_effect));
-      if (op.guard || (follows.back() && op.rng)) {
+      if (op.guard || (follows.back() && op.rng())) {
         return std::nullopt;
       }
       if (follows.back()) {
@@ -135,11 +138,11 @@ class Merger {
     // Recomputing one large result of forward must not need the inputs of another.
     const auto large =
         std::ranges::count(both->expr.results, false, &FusedExpr::Result::is_per_row);
-    if (large > 1 && !first.op.in_backward) {
+    if (large > 1 && !first.op.source.in_backward) {
       return std::nullopt;
     }
     Op op = both->to_kernel(program_, second.op);
-    op.seconds += first.op.seconds;
+    op.cost.seconds += first.op.cost.seconds;
     count_reads(first.op, -1);
     count_reads(second.op, -1);
     count_reads(op, 1);

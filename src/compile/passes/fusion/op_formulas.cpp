@@ -43,7 +43,7 @@ int add(OpWriter& w) {
 
 int divide(OpWriter& w) {
   using enum Rounding::Division;
-  w.require(w.op().arguments.size() == 2);
+  w.require(w.op().call().arguments.size() == 2);
   const std::optional<double> divisor = w.number(1);
   if (!divisor || w.rounding().division == kTrue) {
     return binary<kDivide>(w);
@@ -186,10 +186,10 @@ int row_mean(OpWriter& w, int x) {
 
 template <bool kIsMean>
 int reduce(OpWriter& w) {
-  const bool has_dim = w.op().arguments.size() > 2 && w.op().arguments[1].isList() &&
-                       w.op().arguments[1].toListRef().size() == 1;
+  const bool has_dim = w.op().call().arguments.size() > 2 && w.op().call().arguments[1].isList() &&
+                       w.op().call().arguments[1].toListRef().size() == 1;
   w.require(has_dim);
-  w.require_rows(has_dim ? w.op().arguments[1].toIntVector()[0] : -1);
+  w.require_rows(has_dim ? w.op().call().arguments[1].toIntVector()[0] : -1);
   return kIsMean ? row_mean(w, w.argument(0)) : w.step(kSum, w.argument(0));
 }
 
@@ -336,7 +336,7 @@ const RuleEntry* entry_for(const Op& op) {
       {"aten::_log_softmax_backward_data", {.rule = log_softmax_backward}},
       {"aten::native_layer_norm", {.rule = layer_norm}},
       {"aten::native_layer_norm_backward", {.rule = layer_norm_backward}}};
-  std::string_view name = op.handle->schema().name();
+  std::string_view name = op.call().handle.schema().name();
   name.remove_suffix(name.ends_with('_') ? 1 : 0);
   const auto found = entries.find(name);
   return found == entries.end() ? nullptr : &found->second;
@@ -364,13 +364,13 @@ const std::vector<Rounding>& Rounding::all() {
 std::optional<BoundExpr> write_formula(const Op& op, bool exact, const Rounding& rounding) {
   const RuleEntry* entry = entry_for(op);
   if (entry == nullptr || op.operands.empty() || op.results.empty() ||
-      std::ranges::any_of(op.handle->schema().arguments(), &c10::Argument::is_out)) {
+      std::ranges::any_of(op.call().handle.schema().arguments(), &c10::Argument::is_out)) {
     return std::nullopt;
   }
   const TensorMeta& result = op.results[0].meta;
   const TensorMeta& space = entry->reduces ? op.operands[0].ref.meta : result;
   if (op.results[0].value == kNone || space.numel() == 0 ||
-      !(is_fusable_dtype(result.dtype) || op.name.ends_with("pack_bits"))) {
+      !(is_fusable_dtype(result.dtype) || op.name().ends_with("pack_bits"))) {
     return std::nullopt;
   }
   OpWriter writer(op, exact, rounding, space.sizes);

@@ -41,7 +41,7 @@ const Operand* OpWriter::operand(int position) const {
 }
 
 std::optional<double> OpWriter::number(int position) const {
-  const c10::IValue& item = op_.arguments[position];
+  const c10::IValue& item = op_.call().arguments[position];
   const bool is_wrapped = item.isTensor() && item.toTensor().defined() &&
                           item.toTensor().unsafeGetTensorImpl()->is_wrapped_number();
   if (!is_wrapped && !item.isDouble() && !item.isInt()) {

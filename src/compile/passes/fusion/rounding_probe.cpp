@@ -39,17 +39,17 @@ class Sample {
                                  : is_second ? c10::DimVector{kLongRows, kLongRowElements}
                                              : c10::DimVector{kSampleRows, kSampleRows};
     if (has_rows) {
-      op_.arguments[2] = 1;
-      op_.arguments[3] = is_widened ? c10::kFloat : op_.results[0].meta.dtype;
+      op_.call().arguments[2] = 1;
+      op_.call().arguments[3] = is_widened ? c10::kFloat : op_.results[0].meta.dtype;
     }
-    torch::jit::Stack stack = copy_arguments(op_.arguments, op_.operands);
     for (Operand& operand : op_.operands) {
       TensorMeta& meta = operand.ref.meta;
       const bool widens = is_widened && c10::isFloatingType(meta.dtype);
       // A tensor with no dimensions counts for less when dtypes are promoted.
-      const bool is_scalar = meta.sizes.empty() &&
-                             (!op_.results[0].meta.sizes.empty() ||
-                              op_.handle->schema().arguments()[operand.argument].name() == "value");
+      const bool is_scalar =
+          meta.sizes.empty() &&
+          (!op_.results[0].meta.sizes.empty() ||
+           op_.call().handle.schema().arguments()[operand.argument].name() == "value");
       meta =
           contiguous_meta(widens ? c10::kFloat : meta.dtype, is_scalar ? c10::DimVector() : sizes);
       std::ranges::for_each(meta.strides, [&](std::int64_t& own) { own *= stride; });
@@ -59,9 +59,11 @@ class Sample {
         tensor.copy_(at::where(at::eye(sizes[0], sizes[1], tensor.options()).ne(0), tensor, 0));
       }
       storages_.push_back(tensor.storage());
-      set_operand(stack, operand, make_tensor(clone_storage(tensor.storage()), meta));
     }
-    op_.handle->callBoxed(stack);
+    torch::jit::Stack stack = bind_operands(op_, [&](const Operand& operand) {
+      return make_tensor(clone_storage(storages_[operand.ref.value]), operand.ref.meta);
+    });
+    op_.call().handle.callBoxed(stack);
     expected_ = stack[0].toTensor().flatten();
     op_.results[0].meta = contiguous_meta(expected_.scalar_type(), sizes);
   }
@@ -134,8 +136,8 @@ std::optional<Rounding> find_rounding(const Op& op, c10::Device device) {
 }
 
 std::string key_of(const Op& op, c10::Device device) {
-  std::string key = device.str() + op.name;
-  for (const c10::IValue& argument : op.arguments) {
+  std::string key = device.str() + op.name();
+  for (const c10::IValue& argument : op.call().arguments) {
     const bool is_number = argument.isTensor() && argument.toTensor().defined() &&
                            argument.toTensor().unsafeGetTensorImpl()->is_wrapped_number();
     key += ' ' + describe_outcome(std::vector{is_number ? argument.toTensor().item() : argument});

@@ -1,15 +1,11 @@
-#include "compile/passes/tiling/tile.h"
-
-#include <ATen/ops/mm.h>
-#include <ATen/ops/zeros.h>
 
 #include <algorithm>
 #include <unordered_map>
 #include <utility>
 #include <vector>
 
-#include "compile/passes/clean_up.h"
-#include "compile/passes/tiling/open_reductions.h"
+#include "backend/backend.h"
+#include "compile/passes/passes.h"
 #include "compile/passes/tiling/tile_groups.h"
 #include "compile/passes/tiling/tile_order.h"
 #include "ir/editing.h"
@@ -32,22 +28,8 @@ struct Part {
 
 /// Other kernels may trust that what their forward saved is still contiguous, as layer norm's does.
 bool takes_any_strides(const Op& op) {
-  return op.name.find("backward") == std::string::npos || op.handle->hasTag(at::Tag::pointwise);
-}
-
-/// Whether a product of 16-bit matrices can give its result in float32. That depends on the kind of
-/// device, on its generation and on torch's settings.
-bool has_float32_products(c10::Device device, c10::ScalarType dtype) {
-  if (device.is_cpu()) {
-    return false;
-  }
-  const KernelScope kernels;
-  const at::Tensor matrix = at::zeros({2, 2}, at::device(device).dtype(dtype));
-  try {
-    return at::mm(matrix, matrix, at::kFloat).defined();
-  } catch (const c10::Error&) {
-    return false;
-  }
+  return op.name().find("backward") == std::string::npos ||
+         op.call().handle.hasTag(at::Tag::pointwise);
 }
 
 /// Every result is also put together under its old id, and that is dead code if all its readers
@@ -85,11 +67,11 @@ class Tiler {
   TensorRef locate(const Op& reader, TensorRef ref) {
     TensorMeta& meta = ref.meta;
     if (const Op* unpack = producer_of(program_, ref.value);
-        unpack != nullptr && unpack->name == "refleet::unpack_mask") {
+        unpack != nullptr && unpack->name() == "refleet::unpack_mask") {
       const std::int64_t first = std::exchange(meta.offset, 0);
       const auto numel =
           static_cast<std::int64_t>(meta.extent_bytes() / c10::elementSize(meta.dtype));
-      ref.value = append(reader, unpack->name, {unpack->operands[0].ref, first, numel}).value;
+      ref.value = append(reader, unpack->name(), {unpack->operands[0].ref, first, numel}).value;
       return ref;
     }
     for (const auto& [box, held] : parts_[ref.value]) {
@@ -105,7 +87,7 @@ class Tiler {
 
   Op piece_of(const Op& op, const TiledOp& tiled, int index) {
     Op piece = op;
-    piece.tile = {.region = tiled.region, .index = index};
+    piece.source.tile = {.region = tiled.region, .index = index};
     for (std::size_t place = 0; place < op.operands.size(); ++place) {
       TensorRef& ref = piece.operands[place].ref;
       ref.meta = cut(ref.meta, tiled.axes.operands[place], tiled.tiles[index]);
@@ -135,12 +117,14 @@ class Tiler {
     const TensorMeta& result = op.results[0].meta;
     if (c10::isReducedFloatingType(result.dtype)) {
       const bool can_widen =
-          op.name == "aten::mm" &&
+          op.name() == "aten::mm" &&
           cut(result, tiled.axes.results[0], tiled.tiles[0]).sizes == result.sizes &&
-          has_float32_products(program_.device, result.dtype);
+          backend_for(program_.device).has_float32_products(program_.device, result.dtype);
       return can_widen ? kWideningProduct : "";
     }
-    return op.name == "aten::mm" ? "aten::addmm_" : op.name == "aten::bmm" ? "aten::baddbmm_" : "";
+    return op.name() == "aten::mm"    ? "aten::addmm_"
+           : op.name() == "aten::bmm" ? "aten::baddbmm_"
+                                      : "";
   }
 
   void append_tiles(const Op& op, const TiledOp& tiled) {
@@ -219,8 +203,6 @@ class Tiler {
 }  // namespace
 
 bool tile(Program& program, OpProfiler& profiler, std::int64_t large_bytes) {
-  open_means(program, large_bytes);
-  open_likelihoods(program, large_bytes);
   const std::vector<std::optional<TiledOp>> tiled = find_tiles(program, large_bytes);
   std::size_t pieces = 0;
   for (const std::optional<TiledOp>& op : tiled) {

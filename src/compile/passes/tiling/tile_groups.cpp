@@ -146,7 +146,7 @@ class RegionFinder {
     // Elementwise ops alone already share their buffers, and would only gain a copy.
     std::map<OpId, std::vector<Stretch>> stretches;
     for (OpId id = 0; id < std::ssize(axes_); ++id) {
-      if (!outer_[id].empty() && program_.ops[id].name.ends_with("mm")) {
+      if (!outer_[id].empty() && program_.ops[id].name().ends_with("mm")) {
         const Region& region = regions_[leader(id)];
         stretches.try_emplace(leader(id), cut_rows(region.levels(), wanted_tiles(region)));
       }

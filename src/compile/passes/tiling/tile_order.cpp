@@ -19,21 +19,21 @@ class Loop {
   explicit Loop(std::vector<Op>& ordered) : ordered_(ordered) {}
 
   void add(Op op) {
-    const bool is_tiled = op.tile.region != kNone;
-    if (op.guard ||
-        (is_tiled && (op.tile.region != region_ || earliest_turn(op) > op.tile.index))) {
+    const bool is_tiled = op.source.tile.region != kNone;
+    if (op.guard || (is_tiled && (op.source.tile.region != region_ ||
+                                  earliest_turn(op) > op.source.tile.index))) {
       close();
     }
     if (is_tiled) {
-      region_ = op.tile.region;
+      region_ = op.source.tile.region;
     } else if (region_ == kNone) {
       ordered_.push_back(std::move(op));
       return;
     }
     const bool waits =
-        op.has_side_effect || earliest_turn(op) != kBefore || (op.rng && has_late_draw_);
-    const int turn = is_tiled ? op.tile.index : waits ? kAfter : kBefore;
-    has_late_draw_ = has_late_draw_ || (op.rng && waits);
+        op.has_side_effect || earliest_turn(op) != kBefore || (op.rng() && has_late_draw_);
+    const int turn = is_tiled ? op.source.tile.index : waits ? kAfter : kBefore;
+    has_late_draw_ = has_late_draw_ || (op.rng() && waits);
     for (const ValueId value : op.made) {
       turns_[value] = turn;
     }
@@ -42,8 +42,8 @@ class Loop {
 
   void close() {
     // What follows the last tile stays there.
-    for (auto entry = ops_.rbegin(); entry != ops_.rend() && entry->second.tile.region == kNone;
-         ++entry) {
+    for (auto entry = ops_.rbegin();
+         entry != ops_.rend() && entry->second.source.tile.region == kNone; ++entry) {
       entry->first = kAfter;
     }
     std::ranges::stable_sort(ops_, {}, &std::pair<int, Op>::first);
@@ -92,7 +92,7 @@ std::vector<OpId> repeat_tiles(const Program& program) {
   int loop = 0;
   Tile latest;
   for (OpId id = 0; id < std::ssize(program.ops); ++id) {
-    const Tile tile = program.ops[id].tile;
+    const Tile tile = program.ops[id].source.tile;
     if (tile.region != kNone) {
       loop += tile.region != latest.region || tile.index < latest.index ? 1 : 0;
       latest = tile;
@@ -103,7 +103,7 @@ std::vector<OpId> repeat_tiles(const Program& program) {
       for (const Operand& operand : program.ops[chain[next]].operands) {
         const ValueId value = operand.ref.value;
         const OpId producer = value == kNone ? kNone : program.values[value].producer;
-        if (producer != kNone && program.ops[producer].tile == tile &&
+        if (producer != kNone && program.ops[producer].source.tile == tile &&
             std::exchange(ran_in_loop[producer], loop) != loop) {
           chain.push_back(producer);
         }

@@ -1,6 +1,6 @@
 // Runs on two ranks under mpiexec.
-#include "support/twins.h"
 #include "backend/memory_meter.h"
+#include "support/twins.h"
 
 namespace refleet::tests {
 namespace {

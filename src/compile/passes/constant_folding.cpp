@@ -1,18 +1,13 @@
-#include "compile/passes/clean_up.h"
-
+// Computes, while compiling, what depends on none of the step's inputs.
 #include <algorithm>
 #include <optional>
-#include <ranges>
 #include <set>
-#include <string>
 #include <unordered_map>
-#include <utility>
 #include <vector>
 
-#include "base/format.h"
-#include "interop/dispatch/op_info.h"
-#include "ir/comparison.h"
+#include "compile/passes/passes.h"
 #include "ir/editing.h"
+#include "ir/replay.h"
 
 namespace refleet::detail {
 namespace {
@@ -22,43 +17,22 @@ constexpr std::int64_t kLargestFoldedBytes = 4 << 10;
 constexpr std::int64_t kLargestBytesBehindGuard = 4 << 20;
 constexpr std::int64_t kMostFoldedBytes = 64 << 10;
 
-/// Its results can stand in for others, since nothing writes them or takes them out of the step.
-bool makes_shareable_values(const Op& op, const Uses& uses) {
-  return is_pure(op) && op.writes.empty() && !OpInfo(*op.handle).only_allocates &&
-         std::ranges::none_of(op.made, [&](ValueId value) {
-           return uses.lasts[value] || uses.is_overwritten[value];
-         });
-}
-
-/// Some kernels take another path when two of their operands are the same memory.
-bool share_a_reader(const Op& left, const Op& right, const Uses& uses) {
-  return !std::ranges::equal(left.made, right.made, [&](ValueId one, ValueId other) {
-    return std::ranges::find_first_of(uses.readers[one], uses.readers[other]) ==
-           uses.readers[one].end();
-  });
-}
-
 using Storages = std::unordered_map<ValueId, c10::Storage>;
 
 /// Runs an op that writes nothing, and adds what it makes to `known`.
 void compute(const Program& program, const Op& op, Storages& known) {
   const KernelScope kernels;
-  torch::jit::Stack stack = copy_arguments(op.arguments, op.operands);
-  for (const Operand& operand : op.operands) {
+  torch::jit::Stack stack = bind_operands(op, [&](const Operand& operand) {
     const auto& [value, meta] = operand.ref;
-    set_operand(stack, operand,
-                value == kNone ? make_dataless_tensor(operand.device, meta)
-                               : make_tensor(known.contains(value) ? known[value]
-                                                                   : program.values[value].constant,
-                                             meta));
-  }
-  op.mode.call(*op.handle, stack);
+    return make_tensor(known.contains(value) ? known[value] : program.values[value].constant, meta);
+  });
+  invoke(op.call(), stack);
   known[op.made[0]] = stack[0].toTensor().storage();
 }
 
 bool returns_one_tensor(const Op& op) {
   return op.made.size() == 1 && op.results.size() == 1 &&
-         op.handle->schema().returns()[0].type()->kind() == c10::TypeKind::TensorType;
+         op.call().handle.schema().returns()[0].type()->kind() == c10::TypeKind::TensorType;
 }
 
 /// The ops behind a value in their order, or nothing if it depends on more than constants.
@@ -72,7 +46,7 @@ std::optional<std::set<OpId>> ops_behind(const Program& program, ValueId last) {
     }
     const Op* op = value.producer == kNone ? nullptr : &program.ops[value.producer];
     if (op == nullptr || !is_pure(*op) || !op->writes.empty() || !returns_one_tensor(*op) ||
-        OpInfo(*op->handle).only_allocates || value.bytes > kLargestBytesBehindGuard) {
+        OpInfo(op->call().handle).only_allocates || value.bytes > kLargestBytesBehindGuard) {
       return std::nullopt;
     }
     const bool is_new = ops.insert(value.producer).second;
@@ -87,61 +61,10 @@ std::optional<std::set<OpId>> ops_behind(const Program& program, ValueId last) {
 
 }  // namespace
 
-void dce(Program& program) {
-  std::vector<bool> is_needed = Uses(program).lasts;
-  std::vector<Op> ops;
-  for (Op& op : std::views::reverse(program.ops)) {
-    if (is_pure(op) &&
-        std::ranges::none_of(op.made, [&](ValueId value) { return is_needed[value]; })) {
-      continue;
-    }
-    for (const Operand& operand : op.operands) {
-      if (operand.ref.value != kNone) {
-        is_needed[operand.ref.value] = true;
-      }
-    }
-    ops.push_back(std::move(op));
-  }
-  std::ranges::reverse(ops);
-  program.set_ops(std::move(ops));
-}
-
-void cse(Program& program) {
-  Uses uses(program);
-  std::vector<ValueId> replacements(program.values.size(), kNone);
-  std::unordered_map<std::string, std::vector<const Op*>> earlier;
-  for (Op& op : program.ops) {
-    if (!makes_shareable_values(op, uses)) {
-      continue;
-    }
-    std::string key =
-        format("{} {} {} {}", op.name, op.in_backward, op.recompute_id, op.excluded_from_recompute);
-    for (Operand& operand : op.operands) {
-      ValueId& value = operand.ref.value;
-      value = value != kNone && replacements[value] != kNone ? replacements[value] : value;
-      key += format(" {}+{}", value, operand.ref.meta.offset);
-    }
-    std::vector<const Op*>& alike = earlier[key];
-    const auto same = std::ranges::find_if(alike, [&](const Op* other) {
-      return same_call(*other, op) && !share_a_reader(*other, op, uses);
-    });
-    if (same == alike.end()) {
-      alike.push_back(&op);
-      continue;
-    }
-    for (std::size_t index = 0; index < op.made.size(); ++index) {
-      const ValueId kept = replacements[op.made[index]] = (*same)->made[index];
-      std::ranges::copy(uses.readers[op.made[index]], std::back_inserter(uses.readers[kept]));
-    }
-  }
-  replace_values(program, replacements);
-  dce(program);
-}
-
 void fold_guards(Program& program) {
   for (Op& guard : program.ops) {
-    if (guard.name != "aten::_local_scalar_dense" || guard.operands.empty() ||
-        guard.operands[0].device.is_cpu()) {
+    if (guard.name() != "aten::_local_scalar_dense" || guard.operands.empty() ||
+        !supports(guard.operands[0].device, Feature::kAsynchronous)) {
       continue;
     }
     Operand& operand = guard.operands[0];
@@ -162,7 +85,7 @@ void fold_guards(Program& program) {
                               .bytes = static_cast<std::int64_t>(copy.storage().nbytes()),
                               .type_name = operand.ref.meta.type_name(),
                               .constant = copy.storage()});
-    guard.mode = {};
+    guard.call().mode = {};
   }
   dce(program);
 }

@@ -1,11 +1,10 @@
-#include "compile/passes/tiling/open_reductions.h"
-
 #include <ATen/core/Reduction.h>
 
 #include <string_view>
 #include <utility>
 #include <vector>
 
+#include "compile/passes/passes.h"
 #include "ir/editing.h"
 
 namespace refleet::detail {
@@ -54,7 +53,7 @@ void open_mean(Program& program, const Op& mean, std::vector<Op>& ops) {
   const TensorRef& operand = mean.operands[0].ref;
   Scalars scalars(program, mean, ops);
   const TensorRef total = scalars.append("aten::sum", {operand, scalars.dtype()});
-  ops.back().seconds = mean.seconds;
+  ops.back().cost.seconds = mean.cost.seconds;
   scalars.append("aten::div.Scalar", {total, operand.meta.numel()});
   scalars.hand_over(mean.results[0]);
 }
@@ -64,18 +63,18 @@ void open_likelihood(Program& program, const Op& loss, std::vector<Op>& ops) {
   const TensorMeta& input = loss.operands[0].ref.meta;
   const c10::Device device = loss.operands[0].device;
   Scalars scalars(program, loss, ops);
-  scalars.append("refleet::total_weight",
-                 {argument_of(loss, 1), argument_of(loss, 2), loss.arguments[4], scalars.dtype()});
+  scalars.append("refleet::total_weight", {argument_of(loss, 1), argument_of(loss, 2),
+                                           loss.call().arguments[4], scalars.dtype()});
   const TensorRef total_weight = scalars.hand_over(loss.results[1]);
   Op& by_row = ops.emplace_back(loss);
-  by_row.arguments[kReduction] = static_cast<std::int64_t>(at::Reduction::None);
+  by_row.call().arguments[kReduction] = static_cast<std::int64_t>(at::Reduction::None);
   by_row.made.clear();
   by_row.results.clear();
   const TensorRef rows =
       add_result(program, by_row, contiguous_meta(input.dtype, {input.sizes[0]}), device);
   add_result(program, by_row, loss.results[1].meta, device);
   const TensorRef sum = scalars.append("aten::sum", {rows, scalars.dtype()});
-  if (loss.arguments[kReduction].toInt() == at::Reduction::Mean) {
+  if (loss.call().arguments[kReduction].toInt() == at::Reduction::Mean) {
     scalars.append("aten::div.Tensor", {sum, total_weight});
   }
   scalars.hand_over(loss.results[0]);
@@ -83,10 +82,10 @@ void open_likelihood(Program& program, const Op& loss, std::vector<Op>& ops) {
 
 }  // namespace
 
-void open_means(Program& program, std::int64_t large_bytes) {
+void split_means(Program& program, std::int64_t large_bytes) {
   std::vector<Op> ops;
   for (const Op& op : program.ops) {
-    if (op.name == "aten::mean" && reads_wide_value(program, op, large_bytes)) {
+    if (op.name() == "aten::mean" && reads_wide_value(program, op, large_bytes)) {
       open_mean(program, op, ops);
     } else {
       ops.push_back(op);
@@ -95,12 +94,12 @@ void open_means(Program& program, std::int64_t large_bytes) {
   program.set_ops(std::move(ops));
 }
 
-void open_likelihoods(Program& program, std::int64_t large_bytes) {
+void split_nll_losses(Program& program, std::int64_t large_bytes) {
   std::vector<Op> ops;
   for (const Op& op : program.ops) {
-    if (op.name == "aten::nll_loss_forward" && reads_wide_value(program, op, large_bytes) &&
+    if (op.name() == "aten::nll_loss_forward" && reads_wide_value(program, op, large_bytes) &&
         op.operands[0].ref.meta.sizes.size() == 2 &&
-        op.arguments[3].toInt() != at::Reduction::None) {
+        op.call().arguments[3].toInt() != at::Reduction::None) {
       open_likelihood(program, op, ops);
     } else {
       ops.push_back(op);

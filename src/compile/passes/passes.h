@@ -1,0 +1,87 @@
+// The passes: rewrites that turn one valid program into another that computes the same. Those that
+// may change rounding run only with `exact=False`. pass_runner.h runs them by name.
+#pragma once
+
+#include <cstdint>
+#include <set>
+#include <string>
+
+#include "compile/cost/op_profiler.h"
+#include "ir/program.h"
+
+namespace refleet::detail {
+
+/// Moves each accumulation into `.grad` behind the last guard. A program can hold every other
+/// effect back until it ends, and a failed guard must leave nothing applied.
+void sink_grad_accumulation(Program& program);
+
+/// Removes ops whose results nothing uses. Guards, random ops and checks stay.
+void dce(Program& program);
+
+/// Makes equal ops one. It does not merge an op of forward with one of backward, since that is the
+/// user's own recomputation.
+void cse(Program& program);
+
+/// Reading a guard's operand from a GPU makes the host wait. If that operand depends on no input,
+/// it becomes a constant on the host.
+void fold_guards(Program& program);
+
+/// Computes small results that depend on no input now. Larger ones would hold memory between steps.
+void fold_constants(Program& program);
+
+/// Draws float32 dropout masks on the CPU straight into one bit for each element, which is also
+/// faster.
+void draw_packed_masks(Program& program);
+
+/// Lets the planner keep values in fewer bits, with no loss: other dropout masks, the signs that
+/// ReLU's backward needs, pooling indices, and on a GPU boolean masks.
+void pack_saved_values(Program& program, OpProfiler& profiler);
+
+/// An op that takes only the shape of an operand no longer keeps that operand's value alive.
+void drop_unread_operands(Program& program);
+
+/// Makes a convolution's gradients for its input and its weight two ops, so that the second can
+/// wait.
+void split_convolutions(Program& program, OpProfiler& profiler);
+
+/// Splits training-mode batch norm into its statistics and elementwise ops, which can be fused and
+/// are cheap to repeat. If `exact`, it does so only where a trial shows that they keep ATen's bits.
+void split_batch_norms(Program& program, OpProfiler& profiler, bool exact);
+
+/// Makes layer norm's gradient for its input an op of its own, which can be fused.
+void split_layer_norms(Program& program);
+
+/// The CPU's fused attention takes 512 keys at a time, so under a causal mask it computes much that
+/// it then discards. This cuts short sequences into blocks that skip that work. Rounding may
+/// differ.
+void split_causal_attention(Program& program, OpProfiler& profiler);
+
+/// These two rewrite a loss that averages over a value of more than `large_bytes` as a sum and a
+/// division, in at least float32. The divisor then needs no row's result, so a row's backward can
+/// follow its forward at once. Rounding may differ.
+void split_means(Program& program, std::int64_t large_bytes);
+void split_nll_losses(Program& program, std::int64_t large_bytes);
+
+/// Runs chains of ops a few rows (one tile) at a time, so that their values of more than
+/// `large_bytes` never exist whole. Each tile of an op becomes an op, which the planner can move
+/// and repeat like any other. Sums over rows change their order. Returns false, and changes
+/// nothing, if nothing can be tiled or if the program would grow too much.
+bool tile(Program& program, OpProfiler& profiler, std::int64_t large_bytes);
+
+/// Replaces attention's softmax on the CPU with one that needs no extra passes over memory to find
+/// rows with every key masked.
+void fuse_safe_softmax(Program& program);
+
+/// What fusion had to leave to ATen, for the report.
+struct FusionNotes {
+  /// Why kernels could not be built, or were not trusted.
+  std::set<std::string> failures;
+  /// Ops for which we have no expression with the bits of this device's kernel.
+  std::set<std::string> inexact_ops;
+};
+
+/// Joins elementwise ops, and without `exact` the reductions along their rows, into kernels that
+/// pass over memory once. The kernels are ready to run, and have estimated times.
+void fuse(Program& program, bool exact, FusionNotes& notes);
+
+}  // namespace refleet::detail
