@@ -9,10 +9,7 @@ namespace refleet::detail {
 class CheckpointListener {
  public:
   /// The listener of the capture that this thread runs, or null.
-  static CheckpointListener*& current() {
-    thread_local CheckpointListener* listener = nullptr;
-    return listener;
-  }
+  static CheckpointListener*& current();
 
   virtual ~CheckpointListener() = default;
 

@@ -109,6 +109,11 @@ std::vector<at::Tensor> run_marked(CheckpointListener& listener, RegionFunction&
 
 }  // namespace
 
+CheckpointListener*& CheckpointListener::current() {
+  thread_local CheckpointListener* listener = nullptr;
+  return listener;
+}
+
 std::shared_ptr<void> RegionFunction::pack_saved_tensors(Packer packer) {
   return detail::pack_saved_tensors([packer = std::move(packer)](const at::Tensor& tensor) {
     Unpacker unpacker = packer(tensor);
