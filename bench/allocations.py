@@ -1,4 +1,4 @@
-"""What torch's own profiler sees of the CPU's allocator, as a check on refleet's count."""
+"""Measures CPU tensor memory with torch's profiler, as an independent check on refleet's count."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -15,7 +15,7 @@ def _allocations(events: Iterable[Any]) -> Iterator[Any]:
 
 
 def allocator_bytes(action: Callable[[], object]) -> tuple[int, int]:
-    """The most bytes that `action` holds at once, and those it leaves."""
+    """Returns the most bytes that `action` holds at once, and the bytes that it leaves behind."""
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as run:
         action()
     results: Any = run.profiler
@@ -29,7 +29,7 @@ def allocator_bytes(action: Callable[[], object]) -> tuple[int, int]:
             live += block.alloc_size
             peak = max(peak, live)
         else:
-            # The profiler also reports an older block's end, if it has ever seen that address.
+            # The profiler may also report the freeing of a block from before `action`.
             live -= sizes.pop(block.ptr, 0)
     return peak, live
 

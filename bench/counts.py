@@ -1,4 +1,4 @@
-"""Counts a full-size step on the tests' simulated device, without its data."""
+"""Counts the memory and work of a full-size GPU step on a simulated device that holds no data."""
 
 import argparse
 import dataclasses
@@ -15,18 +15,18 @@ import workloads
 from tables import header, row
 
 GIB = 1 << 30
-# Eager PyTorch is counted even where no card would hold it.
+# The device's memory. It is this large so that eager PyTorch always fits and can be counted.
 CAPACITY = 4096 * GIB
-# The third step is the first that runs with no capture.
+# compile() captures in the first two steps, so the third is the first typical one.
 STEPS = 3
 
 
 @dataclasses.dataclass(frozen=True)
 class Count:
-    """Of the last step. Peaks are above what exists between steps, gradients included."""
+    """The last step's counts. Peaks include gradients, but not what exists between steps."""
 
     peak: int
-    # These two are of all steps, capture included.
+    # The next two are the highest over all steps, including those that capture.
     reserved: int
     highest_peak: int
     launches: int

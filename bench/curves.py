@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from tables import KEEPING_MALLOC, MIB, RETURNING_MALLOC, header, measure, paired_ratio, row
 
-# In MiB: one budget with exact=True, one near eager speed, and a smallest one.
+# Budgets in MiB: one for exact=True, then for exact=False one near eager's speed and a small one.
 TARGETS = {
     "llama": (210, 140, 55),
     "gpt2": (250, 140, 55),
@@ -74,7 +74,7 @@ def show_targets(workloads: Sequence[str], rounds: int) -> dict[str, list[Point]
 
 
 def _against(name: str, peer: str, family: str, rounds: int) -> list[Point]:
-    """The peer, and our step within its peak, in a process with nothing else but eager."""
+    """Times eager, the peer, and refleet with the peer's peak as its budget, in a new process."""
     peak = measure(RETURNING_MALLOC, "peak", name, peer)["resident"]
     ours = f"inexact={peak}"
     found = measure(KEEPING_MALLOC, "times", name, rounds, "eager", peer, ours)
@@ -112,7 +112,7 @@ def show_curves(workloads: Sequence[str], peers: Sequence[str], rounds: int, pic
     header("At each peer's peak", "Peak", "Peer", "refleet, exact=False")
     for name in workloads:
         for peer in peers:
-            # One sequence cannot be split, and batch norm would compute something else.
+            # Micro-batches cannot split a single sequence, and would change batch norm's results.
             if peer != "micro-batches" or name not in ("llama-4096", "resnet50"):
                 points[name] += _against(name, peer, PEERS[peer], max(rounds // 3, 6))
     _draw(points, picture)

@@ -1,4 +1,8 @@
-"""Tests refleet on a GPU, and measures it there beside its peers. See docs/command-line.md."""
+"""Tests refleet on a GPU, and measures it there beside other ways to save memory.
+
+A part is the tests or one workload, and a way is one method of running a workload's step.
+See docs/command-line.md.
+"""
 
 import argparse
 import json
@@ -39,7 +43,7 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--pytest", default="", metavar="ARGUMENTS", help="for the tests, as --pytest='-k stream'")
     add("--device", default="cuda")
     add("--plugin", metavar="MODULE", help="a module to import, which registers the device")
-    add("--small", action="store_true", help="rehearses at a reduced size")
+    add("--small", action="store_true", help="a quick trial run with small models")
     options = parser.parse_args(arguments)
     if unknown := [name for name in options.parts if name not in ORDER]:
         parser.error(f"no part is named {unknown[0]}; there are {', '.join(ORDER)}")
@@ -66,7 +70,7 @@ def _run_worker(names: list[str], options: argparse.Namespace) -> int:
 
 
 def _blame(results: Results, name: str, status: int) -> None:
-    """Marks what a dead worker was running, so that the next one goes on without it."""
+    """Marks as failed what a worker was running when it died, so that the next worker skips it."""
     part = results.parts[name]
     cause = f"the process ended with status {status}"
     way = part.pop("running", None)
@@ -80,7 +84,7 @@ def _blame(results: Results, name: str, status: int) -> None:
 
 
 def _measure(names: list[str], options: argparse.Namespace) -> None:
-    """One process serves as many parts as it can, since importing takes longer than some do."""
+    """Gives each worker as many parts as possible, since imports take longer than some parts."""
     while names:
         # The profiler's hooks stay in a process, and would slow the next part's launches.
         given = names[:1] if options.details else names

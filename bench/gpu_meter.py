@@ -1,4 +1,4 @@
-"""A device's clock and peaks, from torch's own statistics. The CPU stands in for rehearsals."""
+"""Measures time and peak memory on a device with torch's own tools. Trial runs may use the CPU."""
 
 import gc
 import time
@@ -17,8 +17,8 @@ class Meter:
         self._is_cpu = self.device.type == "cpu"
         if self.device.index is not None and not self._is_cpu:
             torch.accelerator.set_device_index(self.device.index)
-        # cuBLAS keeps a workspace for each thread. Cut from a large step's cached segment, it would
-        # keep that segment reserved between steps, for every way to use uncounted.
+        # Make cuBLAS allocate its lasting workspace for each thread now. Later it could land in a
+        # large segment and keep that reserved between steps, for every way to use uncounted.
         layer = torch.nn.Linear(64, 64, device=self.device, dtype=torch.bfloat16)
         layer(layer.weight).sum().backward()
 
@@ -49,7 +49,7 @@ class Meter:
         return self._read("reserved_bytes", "allocated")
 
     def time(self, action: Callable[[], object]) -> tuple[float, float]:
-        """The seconds until the device has finished, and until `action` returned."""
+        """Returns the seconds until the device finished, and those until `action` returned."""
         self.wait()
         start = time.perf_counter()
         action()
@@ -58,7 +58,7 @@ class Meter:
         return time.perf_counter() - start, returned - start
 
     def peak(self, action: Callable[[], object]) -> dict[str, int | None]:
-        """The most bytes above those before `action`, which starts from a clean allocator."""
+        """Returns how far memory rises during `action`, starting with an empty allocator cache."""
         self.clean()
         if self._is_cpu:
             return {"requested": allocator_peak(action), "reserved": None}

@@ -3,7 +3,7 @@
 import dataclasses
 
 EXACT, INEXACT = "exact", "inexact"
-# The budget that stands for per-block checkpointing's peak.
+# The way that checkpoints every block. As a budget, this name means that way's measured peak.
 CHECKPOINT = "checkpoint"
 EAGER = "eager"
 PEERS = (EAGER, CHECKPOINT, "selective", "liger", "liger-checkpoint", "compile")
@@ -12,12 +12,12 @@ MOST_FIRST_STEP_SECONDS = 20
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """`way` takes at most `share` of the time of the fastest of `peers`."""
+    """A goal: `way` should take at most `share` of the time of the fastest of `peers`."""
 
     way: str
     share: float
     peers: tuple[str, ...]
-    # Compares the time that each adds to eager's.
+    # Whether to compare the time that each way adds to eager's, instead of its whole time.
     of_overhead: bool = False
 
 
@@ -32,7 +32,7 @@ _AT_CHECKPOINT = f"{EXACT}={CHECKPOINT}"
 _WITHOUT_LIGER = tuple(peer for peer in PEERS if not peer.startswith("liger"))
 _HALF_THE_OVERHEAD = Part(_WITHOUT_LIGER, (Target(_AT_CHECKPOINT, 0.5, (CHECKPOINT,), True),))
 
-# By workload, the most telling first.
+# The part for each workload, the most important first.
 PARTS = {
     "llama-1b": Part(
         PEERS,
@@ -61,7 +61,7 @@ def is_ours(way: str) -> bool:
 
 
 def select_ways(part: Part, wanted: list[str] | None, unwanted: list[str]) -> list[str]:
-    """In running order: the references, refleet, and then the peers that are slow to start."""
+    """Returns the ways in running order: eager, checkpoint, refleet's, then the other peers."""
     ours = [target.way for target in part.targets]
     ours += [way for way in wanted or () if "=" in way]
 

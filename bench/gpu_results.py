@@ -6,7 +6,7 @@ from typing import Any
 
 Record = dict[str, Any]
 
-# A row's "outcome". A row without one is still running, or was cut off.
+# The values of a way's "outcome". A way without one is still running, or was cut off.
 MEASURED, FAILED, OUT_OF_MEMORY, MISSING = "measured", "failed", "out of memory", "not installed"
 TESTS = "tests"
 
@@ -17,7 +17,7 @@ class Results:
         self.parts: dict[str, Record] = json.loads(path.read_text()) if path.exists() else {}
 
     def save(self) -> None:
-        """Replaces the file at once, so that a run that is cut off keeps what it has."""
+        """Replaces the file atomically, so that a run that is cut off keeps its results so far."""
         self._path.parent.mkdir(parents=True, exist_ok=True)
         draft = self._path.with_name(self._path.name + ".draft")
         draft.write_text(json.dumps(self.parts, indent=1) + "\n")

@@ -75,7 +75,7 @@ def _show_start_up(ours: dict[str, Record]) -> None:
 
 
 def _judge(target: Target, seconds: dict[str, float]) -> tuple[str, str]:
-    """The share that was measured, and the verdict."""
+    """Returns the measured share of the peers' time, and whether that meets the target."""
     peers = [peer for peer in target.peers if peer in seconds]
     if target.way not in seconds or not peers or (target.of_overhead and EAGER not in seconds):
         return "", "not measured"
@@ -108,7 +108,7 @@ def _show_workload(name: str, part: Record) -> None:
     if ours := {way: found for way, found in measured.items() if is_ours(way)}:
         _show_start_up(ours)
     if part["is_small"]:
-        print("\nA rehearsal at a reduced size: its figures say nothing about speed.")
+        print("\nA trial run at a reduced size: its figures say nothing about speed.")
     else:
         _show_targets(name, measured)
     print()

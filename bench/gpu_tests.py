@@ -13,7 +13,7 @@ from gpu_results import Record
 
 ROOT = Path(__file__).resolve().parent.parent
 PATTERNS = ("test_device*.py", "test_streams.py", "test_kernels*.py")
-# Each process has a context and an allocator of its own on the device.
+# Limited, since each process takes device memory for its own context and allocator.
 _MOST_PROCESSES = 8
 _MOST_SECONDS_FOR_A_TEST = 180
 
@@ -26,7 +26,7 @@ def _command(report: Path, seconds: float, arguments: list[str]) -> list[str]:
         processes = max(1, min(_MOST_PROCESSES, (os.cpu_count() or 1) // 2))
         command.append(f"--numprocesses={processes}")
     if importlib.util.find_spec("pytest_timeout"):
-        # A signal does not interrupt a wait for the device.
+        # Time out from a thread, since a signal does not interrupt a wait for the device.
         most = min(seconds, _MOST_SECONDS_FOR_A_TEST)
         command += [f"--timeout={most}", "--timeout-method=thread"]
     return command + arguments
@@ -59,7 +59,7 @@ def run(seconds: float, arguments: list[str]) -> Record:
 
 
 def _stop(tests: subprocess.Popen[bytes]) -> None:
-    """After an interrupt pytest still writes its report."""
+    """Interrupts pytest before killing it, so that it can still write its report."""
     tests.send_signal(signal.SIGINT)
     try:
         tests.wait(15)

@@ -19,7 +19,7 @@ Step = Callable[..., torch.Tensor]
 
 
 def with_own_modules(workload: workloads.Workload, name: str, small: bool) -> workloads.Workload:
-    """The same weights and buffers, in modules that a way may change."""
+    """Copies the modules, so that a way may patch them, but shares the weights and buffers."""
     copy = workloads.build(name, "meta", small)
     for ours, theirs in zip(copy.model.modules(), workload.model.modules(), strict=True):
         ours._parameters.update(theirs._parameters)
@@ -28,7 +28,11 @@ def with_own_modules(workload: workloads.Workload, name: str, small: bool) -> wo
 
 
 def _apply_liger(model: torch.nn.Module) -> Callable[[], Any]:
-    """Liger also patches transformers' module. That is undone, and returned as a context."""
+    """Applies Liger Kernel to the model, and returns a context manager to run its steps in.
+
+    Liger also patches transformers globally. That would affect the other ways, so those patches
+    apply only inside the context.
+    """
     liger = importlib.import_module("liger_kernel.transformers")
     module = importlib.import_module(type(model).__module__)
     before = dict(vars(module))
@@ -41,7 +45,7 @@ def _apply_liger(model: torch.nn.Module) -> Callable[[], Any]:
 
 
 def make_step(workload: workloads.Workload, way: str) -> Step:
-    """The step runs forward and backward, and returns the loss."""
+    """Returns a function that runs forward and backward in this way, and returns the loss."""
     kind, _, budget = way.partition("=")
     if is_ours(way):
         return refleet.compile(

@@ -47,19 +47,19 @@ class Job:
     is_small: bool
     way_seconds: float
     part_seconds: float
-    # By part.
+    # The keys of the next two are the names of parts.
     rounds: dict[str, int]
     ways: dict[str, list[str]]
-    # Kernels that a way has loaded may serve the next, whatever the cache on disk holds.
+    # Once true, a way may find its kernels already loaded, even with an empty cache on disk.
     has_run_refleet: bool = False
 
 
 class Reference:
-    """One step's loss and gradients, to measure others' errors against."""
+    """One step's loss and gradients, against which the other ways' errors are measured."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._weights = list(model.parameters())
-        # Made before any step, so that they keep none of a step's segments reserved.
+        # Allocated before any step, so that they do not keep a step's segments reserved.
         self._gradients = [torch.empty_like(weight) for weight in self._weights]
         self._loss = 0.0
 
@@ -73,7 +73,7 @@ class Reference:
             kept.copy_(gradient)
 
     def errors(self, loss: torch.Tensor) -> Record:
-        """Both are relative. The gradients count as one vector."""
+        """Returns the relative errors of the loss, and of all gradients taken as one vector."""
         norms = [
             torch.linalg.vector_norm(tensor, dtype=torch.float32)
             for gradient, kept in self._present()
@@ -84,7 +84,7 @@ class Reference:
 
 
 class PartRun:
-    """Starts each way alone, and then times them in turn."""
+    """Measures one workload: warms up each way by itself, and then times the ways in turn."""
 
     def __init__(self, name: str, job: Job, meter: Meter, results: Results) -> None:
         self._name, self._job, self._meter, self._results = name, job, meter, results
@@ -109,7 +109,7 @@ class PartRun:
         self._results.save()
         gpu_tables.show(self._name, self._part)
         if self._job.details:
-            # Last, so that a profiler that fails or hangs costs no figure.
+            # Profile last, so that no results are lost if the profiler fails or hangs.
             faulthandler.dump_traceback_later(self._job.way_seconds, exit=True)
             for way in sorted(self._steps.keys() - PEERS) + [EAGER] * (EAGER in self._steps):
                 self._write_details(way, "time by kernel", self._profile(way))
@@ -117,7 +117,7 @@ class PartRun:
 
     @contextlib.contextmanager
     def _attempt(self, way: str) -> Iterator[None]:
-        """An error ends the way. A hang or a broken device ends the process too."""
+        """Gives the way up if the body raises. A hang or a broken device ends the process."""
         self._part["running"] = way
         self._results.save()
         seconds = min(self._job.way_seconds, self._part["deadline"] - time.time())
@@ -125,7 +125,7 @@ class PartRun:
         try:
             yield
         except Exception as error:
-            # That a peer does not fit on the card is a result.
+            # A peer that runs out of memory is a result, not a failure.
             is_result = isinstance(error, torch.OutOfMemoryError) and not is_ours(way)
             if not is_result:
                 traceback.print_exc()
@@ -166,7 +166,7 @@ class PartRun:
             found["is_first_in_process"] = not self._job.has_run_refleet
             self._job.has_run_refleet = True
 
-        # refleet's second step captures again.
+        # refleet captures in its second step too, so its start-up is two steps.
         starts: list[float] = found.setdefault("starting_seconds", [])
         found["starting_peak"] = self._meter.peak(
             lambda: starts.extend(self._time(way, n)[0] for n in range(2 if is_ours(way) else 1))
@@ -214,7 +214,7 @@ class PartRun:
         return taken
 
     def _time_in_turn(self) -> None:
-        """Each round runs every way once, and starts with another."""
+        """Each round runs every way once, and starts with a different one."""
         timings: dict[str, list[tuple[float, float]]] = {way: [] for way in self._steps}
         for number in range(self._job.rounds[self._name] if self._steps else 0):
             ways = list(self._steps)
@@ -223,7 +223,7 @@ class PartRun:
                 with self._attempt(way):
                     reserved = self._meter.ever_reserved()
                     taken = self._time(way, number)
-                    # No way pays for filling the allocator's cache after another has used it.
+                    # If the allocator had to grow, another way may be the cause, so time it again.
                     if self._meter.ever_reserved() != reserved:
                         taken = self._time(way, number)
                     timings[way].append(taken)
@@ -255,7 +255,7 @@ class PartRun:
 
 
 def _is_worth_keeping(warning: warnings.WarningMessage) -> bool:
-    """refleet says so with a RuntimeWarning when it does without a kernel."""
+    """Selects RuntimeWarnings, with which refleet reports that it cannot use a kernel."""
     return issubclass(warning.category, RuntimeWarning)
 
 

@@ -1,4 +1,4 @@
-"""Measures refleet beside PyTorch: see docs/benchmarks.md. `counts --help` is for GPUs' sizes."""
+"""Measures refleet beside PyTorch (see docs/benchmarks.md). For GPU sizes, see `counts --help`."""
 
 import argparse
 import functools
@@ -39,7 +39,7 @@ def resident_peak(name: str, way: str) -> int:
 
 
 def compare_scopes(name: str, rounds: int) -> None:
-    """memory_budget() with room to spare, and at the peaks of two amounts of checkpointing."""
+    """Times memory_budget() with an ample budget, and at the peaks of half and full checkpoints."""
     budgets = {peer: resident_peak(name, peer) for peer in ("half", "checkpoint")}
     ours = {peer: f"scope={budget}" for peer, budget in budgets.items()}
     ways = dict.fromkeys(["eager", "scope=1TiB", *budgets, *ours.values()])
@@ -96,7 +96,7 @@ def show_start_up(name: str, budget: str) -> None:
 
 
 def compare_on_device(options: argparse.Namespace) -> int:
-    """The same models at a GPU's sizes, beside eager and checkpointing."""
+    """Runs the GPU benchmark on full-size versions of the models, beside checkpointing."""
     budget = f"{options.budget}MiB" if options.budget else "checkpoint"
     return gpu.main(
         [

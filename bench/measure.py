@@ -1,4 +1,4 @@
-"""One measurement, in a process of its own. Prints its result as JSON."""
+"""Takes one measurement and prints it as JSON. tables.py runs this in a new process each time."""
 
 import json
 import re
@@ -16,7 +16,7 @@ import workloads
 from allocations import allocator_peak
 from ways import BY_HAND, InScope, make_step
 
-# Two capture, and the third fills the arena.
+# compile() captures in the first two steps, and the third fills its arena of reused memory.
 WARM_STEPS = 3
 
 
@@ -43,7 +43,7 @@ class Runner:
         self.reporter = self._step.budget if isinstance(self._step, InScope) else self.compiled
 
     def step(self, batch: workloads.Batch | None = None) -> float:
-        """Returns the seconds taken. It starts, and ends, with no gradients."""
+        """Runs one step, clears the gradients, and returns the seconds that the step took."""
         self._steps_taken += 1
         batch = batch or self._batches[self._steps_taken % 2]
         start = time.perf_counter()
@@ -54,7 +54,7 @@ class Runner:
 
 
 def peak(name: str, way: str) -> dict[str, int]:
-    """Resident bytes over one warm step. refleet's base is taken before it compiles."""
+    """Measures resident memory's rise in a warm step; for refleet, from before it compiles."""
     runner = Runner(name, way)
     base = _status_bytes("VmRSS")
     _reset_high_water_mark()
@@ -72,7 +72,7 @@ def peak(name: str, way: str) -> dict[str, int]:
 
 
 def first_peak(name: str, way: str) -> dict[str, int | None]:
-    """The allocator's peak over a first step, compiling included. Nothing if no plan fits."""
+    """Measures the allocator's peak in a first step, with compiling. None means no plan fits."""
     runner = Runner(name, way)
     if runner.compiled is None:
         return {"peak": allocator_peak(runner.step)}
@@ -105,7 +105,7 @@ def times(name: str, rounds: str, *ways: str) -> dict[str, object]:
 
 
 def _interleave(runners: list[tuple[str, Runner]], rounds: int) -> dict[str, list[float]]:
-    """Seconds per step. Each round runs every way once, and starts with another."""
+    """Times the steps. Each round runs every way once, and starts with a different one."""
     seconds: dict[str, list[float]] = {way: [] for way, _ in runners}
     for number in range(-WARM_STEPS, rounds):
         first = number % len(runners)
@@ -117,7 +117,7 @@ def _interleave(runners: list[tuple[str, Runner]], rounds: int) -> dict[str, lis
 
 
 def start_up(name: str, budget: str) -> dict[str, float]:
-    """The first step's seconds, and how many plain steps a new length costs beyond its own."""
+    """Measures the first step in seconds, and a new length's extra cost in eager steps."""
     compiled = Runner(name, budget)
     first = compiled.step()
     eager = Runner(name, "eager")
@@ -133,7 +133,7 @@ def start_up(name: str, budget: str) -> dict[str, float]:
         length = compiled.workload.length * sixteenths // 16
         plain, ours = on_length(eager, length), on_length(compiled, length)
         plain_seconds = statistics.median(plain() for _ in range(4))
-        # The second step captures again, so it is part of the price.
+        # The second step captures again, so it counts as start-up too.
         starting = ours() + ours()
         steady = statistics.median(ours() for _ in range(3))
         extras.append((starting - 2 * steady) / plain_seconds)
@@ -141,7 +141,7 @@ def start_up(name: str, budget: str) -> dict[str, float]:
 
 
 def region_costs(rounds: str) -> dict[str, list[float]]:
-    """Microseconds that each way adds to the forward and backward of a tiny region."""
+    """Measures the microseconds that each way of recomputing adds to a tiny layer's step."""
     regions = 100
     layer, start_tensor = torch.nn.Linear(4, 4), torch.randn(2, 4, requires_grad=True)
 

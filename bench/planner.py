@@ -1,4 +1,4 @@
-"""The planner alone: its plans against a lower bound, and its time on large graphs."""
+"""Compares the planner's schedules with a lower bound, and times it on large graphs."""
 
 import json
 import random
@@ -13,12 +13,13 @@ import highspy  # type: ignore[import-untyped]
 from tables import header, row
 
 BUDGETS = ("90%", "80%", "70%")
+# The lower bound examines memory at this many nodes, the cuts.
 CUTS = 24
 SIZES = (5_000, 50_000)
 
 
 def _plan(graph: Path, budget: str) -> tuple[Any, float]:
-    """None if nothing fits."""
+    """Returns the plan, or None if nothing fits, and the seconds that planning took."""
     start = time.perf_counter()
     command = ["refleet", "plan", str(graph), "--budget", budget, "--json"]
     run = subprocess.run(command, capture_output=True, text=True, check=False)
@@ -40,8 +41,10 @@ def _needed_later(nodes: list[Any], ancestors: list[set[int]], cut: int) -> set[
 
 
 def _bound_at(nodes: list[Any], before: set[int], needed: set[int], cut: int, budget: int) -> float:
-    """In any order, a node's ancestors have run before it and its descendants have not. So each
-    ancestor that a descendant reads is then resident or runs again, and likewise that one's inputs.
+    """Returns a lower bound on the recomputation that lets the node `cut` run within the budget.
+
+    In any order, its ancestors have run by then and its descendants have not. So each ancestor that
+    a descendant reads must be in memory or run again, as must the inputs of one that runs again.
     """
     model: Any = highspy.Highs()
     model.silent()
@@ -60,7 +63,7 @@ def _bound_at(nodes: list[Any], before: set[int], needed: set[int], cut: int, bu
 
 
 def lower_bound(nodes: list[Any], budget: int) -> float:
-    """On the overhead of any schedule, from the cuts that need the most memory."""
+    """Bounds any schedule's overhead from below, using the cuts that need the most memory."""
     ancestors = _ancestors(nodes)
     needs = {cut: _needed_later(nodes, ancestors, cut) for cut in range(len(nodes))}
     sizes = {
@@ -85,7 +88,7 @@ def show_gaps(folder: Path) -> None:
 
 
 def _residual_network(count: int) -> list[dict[str, object]]:
-    """Forward and backward of blocks of ten ops, with random sizes and costs."""
+    """Makes the forward and backward of residual blocks of ten ops with random sizes and costs."""
     choose, half = random.Random(0), count // 2
     inputs = [[i - 1, i - 10][: 1 + (i % 10 == 0)] if i else [] for i in range(half)]
     inputs += [[half + i - 1, *inputs[half - 1 - i]] for i in range(half)]

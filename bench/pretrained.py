@@ -1,4 +1,4 @@
-"""Pretrained GPT-2 on rows of 1,024 tokens, beside transformers' gradient checkpointing."""
+"""Measures pretrained GPT-2 on rows of 1,024 tokens, beside transformers' checkpointing."""
 
 import statistics
 
@@ -6,9 +6,9 @@ from tables import DEFAULT_MALLOC, KEEPING_MALLOC, MIB, header, measure, paired_
 
 NAME = "pretrained-gpt2"
 LIMIT = 4 << 30
-# A step on this many rows takes minutes on a CPU.
+# The search for the largest batch stops here, where a step already takes minutes on a CPU.
 MOST_ROWS = 32
-# Each way, with the batch that its search starts from.
+# Each way, with the number of rows at which the search for its largest batch starts.
 SEARCHES = {
     "Plain": ("eager", 1),
     "Checkpointing": ("transformers", 6),
@@ -18,13 +18,13 @@ SEARCHES = {
 
 
 def _peak(way: str, rows: int = 1) -> int | None:
-    # A heap that returns nothing would grow by fragmentation past what a machine has.
+    # With KEEPING_MALLOC, fragmentation would grow the heap past the machine's memory.
     found: int | None = measure(DEFAULT_MALLOC, "first_peak", f"{NAME}*{rows}", way)["peak"]
     return found
 
 
 def show_steps(rounds: int) -> None:
-    """On one row. refleet's budget is checkpointing's peak."""
+    """Prints peaks and times for one row, with checkpointing's peak as refleet's budget."""
     peaks = {way: _peak(way) or 0 for way in ("eager", "transformers")}
     ways = [*peaks, str(peaks["transformers"]), f"inexact={peaks['transformers']}"]
     found = measure(KEEPING_MALLOC, "times", NAME, rounds, *ways)

@@ -1,4 +1,4 @@
-"""One measurement on two ranks, which this starts. Rank 0 prints the result as JSON."""
+"""Starts two ranks and takes one measurement on them. Rank 0 prints the result as JSON."""
 
 import json
 import os
@@ -31,7 +31,7 @@ SWITCHES: dict[str, dict[str, Any]] = {
 
 
 def _trainer(name: str, way: str, length: int | None = None) -> Callable[[], object]:
-    """A whole step, with momentum SGD. `way` is "ddp", or one of SWITCHES."""
+    """Returns a whole training step with momentum SGD. `way` is "ddp", or one of SWITCHES."""
     workload = workloads.build(name)
     model, batch = workload.model, workload.batch(dist.get_rank(), length)
     inner = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
@@ -58,7 +58,7 @@ def _ddp_trainer(
         def forward(self) -> torch.Tensor:
             return workload.loss(*batch)
 
-    # As fast as DDP gets: no copy out of its buckets, and no buffers sent.
+    # DDP's fastest settings: no copy out of its buckets, and no buffers sent.
     ddp = torch.nn.parallel.DistributedDataParallel(
         Loss(), gradient_as_bucket_view=True, forward_sync_buffers=False
     )
@@ -72,7 +72,7 @@ def _ddp_trainer(
 
 
 def _over_steps(step: Callable[[], object], count: int, read: Callable[[], float]) -> float:
-    """How much a counter grows in each step."""
+    """Runs `count` steps, and returns how much the counter `read` grows per step."""
     dist.barrier()
     start = read()
     dist.barrier()
@@ -111,7 +111,7 @@ def _loopback_bytes() -> float:
 
 
 def wire_bytes(name: str) -> dict[str, float]:
-    """What each rank sends in a step, with TCP's and IP's headers."""
+    """Measures the bytes that each rank sends in a step, including TCP's and IP's headers."""
     steps = _warm(name, ["dense", "fp16_allreduce", "dgc", "localsgd"], 32)
     return {
         way: _over_steps(step, 2 * PERIOD, _loopback_bytes) / RANKS for way, step in steps.items()
@@ -119,7 +119,7 @@ def wire_bytes(name: str) -> dict[str, float]:
 
 
 def on_links(name: str, rounds: str, *megabits: str) -> dict[str, dict[str, list[float]]]:
-    """Step times on links of these speeds in each direction, for sequences of 128 tokens."""
+    """Times steps on sequences of 128 tokens, over links of these speeds in each direction."""
     steps, seconds = _warm(name, ["dense", "fp16_allreduce", "dgc", "localsgd"], 128), {}
     for speed in megabits:
         if dist.get_rank() == 0:
@@ -146,7 +146,7 @@ def _run_rank(rank: int, store: str, measurement: str, *arguments: str) -> None:
 
 
 if __name__ == "__main__":
-    # In a network namespace of its own, the loopback carries nothing else, and may be slowed.
+    # Restart in a new network namespace, whose loopback carries nothing else and may be slowed.
     if os.environ.get("REFLEET_BENCH_OWN_NETWORK") is None:
         os.environ["REFLEET_BENCH_OWN_NETWORK"] = "1"
         os.execvp("unshare", ["unshare", "--map-root-user", "--net", sys.executable, *sys.argv])

@@ -1,4 +1,4 @@
-"""The tables for data parallelism, LARS and LAMB, DGC and LocalSGD."""
+"""Prints the benchmark tables for data parallelism, LARS and LAMB, DGC and LocalSGD."""
 
 import os
 import re

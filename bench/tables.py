@@ -11,9 +11,9 @@ from typing import Any
 
 MIB = 1 << 20
 
-# Every block goes straight back to the system, so resident memory is live memory.
+# For peaks: glibc returns every freed block to the system, so resident memory is live memory.
 RETURNING_MALLOC = {"MALLOC_MMAP_THRESHOLD_": "32768", "MALLOC_TRIM_THRESHOLD_": "0"}
-# No block does, so nobody pays for page faults.
+# For times: glibc keeps every freed block, so that no way of running a step pays for page faults.
 KEEPING_MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 DEFAULT_MALLOC: dict[str, str] = {}
 
@@ -25,7 +25,7 @@ def measure(malloc: dict[str, str], *arguments: object, script: str = "measure.p
 
 
 def median_with_interval(samples: list[float]) -> str:
-    """With the 95% confidence interval that order statistics give."""
+    """Formats the median with its 95% confidence interval, which comes from order statistics."""
     ordered = sorted(samples)
     count = len(ordered)
     left_out = 0

@@ -38,7 +38,7 @@ SHAPES = {"resnet50": _resnet50_shapes(), "gpt": _gpt_shapes()}
 
 
 def update_times(model: str, rounds: int) -> dict[str, list[float]]:
-    """Seconds per update. Each round runs every optimizer once, and starts with another."""
+    """Times the updates. Each round runs every optimizer once, and starts with a different one."""
     torch.manual_seed(0)
     weights = [torch.randn(shape, requires_grad=True) for shape in SHAPES[model]]
     for weight in weights:

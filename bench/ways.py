@@ -31,7 +31,7 @@ BY_HAND: dict[str, Callable[..., Any]] = {
 
 
 def _by_position(way: Callable[..., Any], block: Any, *args: Any, **kwargs: Any) -> Any:
-    """torch's reentrant mode takes no keywords."""
+    """Binds keyword arguments to the block, since torch's reentrant mode accepts none."""
     return way(functools.partial(block, **kwargs), *args)
 
 
@@ -65,8 +65,12 @@ class InScope:
 
 
 def make_step(workload: Workload, way: str) -> Callable[..., object]:
-    """`way` is "eager", one of BY_HAND, "half", "selective", "transformers", "micro-batches",
-    "inductor=SHARE", "scope=BUDGET", "inexact=BUDGET", or a budget."""
+    """Returns a function that runs the workload's forward and backward in this way.
+
+    `way` is "eager", one of BY_HAND, "half", "selective", "transformers", "micro-batches",
+    "inductor=SHARE", "scope=BUDGET" for memory_budget(), "inexact=BUDGET" for compile() with
+    exact=False, or a bare budget for compile() with exact=True.
+    """
     kind, _, setting = way.partition("=")
     loss = workload.loss
     if kind in BY_HAND:

@@ -164,11 +164,11 @@ def _resnet50_224(library: Any, small: bool) -> Workload:
 
 _BUILDERS = {"llama": _llama, "gpt2": _gpt2, "resnet50": _resnet50}
 NAMES = tuple(_BUILDERS)
-# Nothing was tuned on these.
+# refleet was not tuned on these, so they show how it does on unfamiliar workloads.
 _BUILDERS |= {"llama-4096": _long_llama, "bert": _bert, "pretrained-gpt2": _pretrained_gpt2}
 
 _Size = tuple[int, int]
-# The builder, the samples and their length, and those of a rehearsal.
+# For each workload: its builder, its batch as (samples, length), and the batch of a small run.
 _FOR_GPUS: dict[str, tuple[Callable[[Any, bool], Workload], _Size, _Size]] = {
     "llama-1b": (functools.partial(_bfloat16_llama, _LLAMA_1B), (4, 2048), (4, 128)),
     "llama-1b-32k": (functools.partial(_bfloat16_llama, _LLAMA_1B), (1, 32_768), (1, 512)),
@@ -182,9 +182,9 @@ GPU_NAMES = tuple(_FOR_GPUS)
 
 
 def build(name: str, device: str = "cpu", small: bool = False) -> Workload:
-    """The same weights at every call. A name that ends in "*N" has N times the samples.
+    """Builds a workload, with the same weights at every call.
 
-    `small` shrinks one of GPU_NAMES, for a rehearsal.
+    A name that ends in "*N" has N times the samples. `small` shrinks one of GPU_NAMES for a trial.
     """
     name, _, times = name.partition("*")
     library: Any = transformers
@@ -192,7 +192,7 @@ def build(name: str, device: str = "cpu", small: bool = False) -> Workload:
     torch.manual_seed(0)
     if name in _FOR_GPUS:
         builder, full_size, small_size = _FOR_GPUS[name]
-        # Drawing a billion weights on the host would take longer than all that is measured.
+        # Initializing a billion weights on the host would take longer than the measurements.
         with torch.device(device):
             workload = builder(library, small)
         samples, length = small_size if small else full_size

@@ -1,4 +1,5 @@
-// A convolutional network with amp, LARS and a memory budget. It runs alone, or under mpiexec.
+// Trains a small convolutional network with mixed precision, LARS and a memory budget.
+// Run it by itself, or under mpiexec for data parallelism.
 #include <refleet/refleet.h>
 #include <torch/torch.h>
 
@@ -8,7 +9,7 @@
 
 namespace nn = torch::nn;
 
-/// Noisy pictures with one bright quarter, and which quarter that is.
+/// Returns noisy pictures that each have one bright quarter, and labels that say which quarter.
 std::pair<at::Tensor, at::Tensor> draw_batch() {
   const at::Tensor labels = torch::randint(4, {16}, torch::kLong);
   const at::Tensor quarters = torch::one_hot(labels, 4).view({-1, 1, 2, 2});
@@ -30,6 +31,7 @@ int main() {
   net->push_back(nn::Flatten());
   net->push_back(nn::Linear(32, 4));
 
+  // The budget of 75% is a share of the memory that the step would need without refleet.
   const refleet::DistributedStrategy strategy{.amp = true,
                                               .amp_configs = {.dtype = "bfloat16"},
                                               .recompute = true,
@@ -40,6 +42,7 @@ int main() {
       std::make_unique<torch::optim::SGD>(net->parameters(),
                                           torch::optim::SGDOptions(1).momentum(0.9)),
       strategy, net);
+  // With an optimizer, each call of `step` runs forward, backward and the update of the weights.
   auto step = refleet::compile(
       [&](const at::Tensor& pictures, const at::Tensor& labels) {
         return torch::cross_entropy_loss(net->forward(pictures), labels);
@@ -51,7 +54,7 @@ int main() {
     const auto [pictures, labels] = draw_batch();
     loss = step(pictures, labels).item<double>();
   }
-  optimizer.synchronize();
+  optimizer.synchronize();  // Averages batch norm's statistics over the processes.
   if (world.rank() == 0) {
     std::cout << step.report() << "Loss " << loss << " on " << world.size() << " ranks.\n";
   }

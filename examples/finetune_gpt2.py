@@ -56,12 +56,13 @@ def loss_fn(input_ids: torch.Tensor, attention_mask: torch.Tensor) -> Any:
 
 inner = torch.optim.AdamW(model.parameters(), lr=1e-3 if options.lora else 5e-5)
 optimizer = fleet.distributed_optimizer(inner, model=model, max_grad_norm=1.0)
+# With an optimizer, each call of `step` runs forward, backward and the update of the weights.
 step = fleet.compile(loss_fn, model, options.memory_budget, exact=False, optimizer=optimizer)
 
 resumes = options.state is not None and options.state.exists()
 done = fleet.load(options.state, model, optimizer)["steps"] if resumes else 0
 for number in range(done + 1, options.steps + 1):
-    # Each shape gets a program, so lengths are rounded up to a few.
+    # Each new shape is compiled anew, so pad to a multiple of 64 to get only a few lengths.
     batch = tokenizer(
         random.choices(paragraphs, k=4),
         padding=True,

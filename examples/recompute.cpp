@@ -1,4 +1,5 @@
-// Each way of recomputing by hand. It runs alone, or under mpiexec.
+// Shows each way to choose by hand which activations backward computes again instead of keeping.
+// See docs/recompute.md. Run it by itself, or under mpiexec.
 #include <refleet/refleet.h>
 #include <torch/torch.h>
 
@@ -13,7 +14,7 @@ int main() {
   nn::Sequential block(nn::Linear(64, 256), nn::GELU(), nn::Dropout(0.1), nn::Linear(256, 64));
   const at::Tensor x = torch::randn({512, 64});
 
-  // A module, or any callable with its ordinary arguments.
+  // recompute() takes a module or any callable, followed by its arguments.
   at::Tensor h = refleet::recompute(block, x);
   int forwards = 0;
   const auto scaled = [&](const at::Tensor& input, double scale) {
@@ -23,7 +24,8 @@ int main() {
   h = refleet::recompute({.use_reentrant = true, .offload_indices = {0}}, scaled, h, 0.5);
   h = refleet::recompute_sequential({.segments = 2}, block, h);
 
-  // The ranks share the keeping of the input, and each draws a mask of its own.
+  // With `partition`, each process keeps only a slice of the input until backward. The named random
+  // stream gives each process a different dropout mask.
   refleet::get_rng_state_tracker().add("own", 1 + world.rank());
   const auto sliced = [&](const at::Tensor& input) {
     const auto stream = refleet::get_rng_state_tracker().rng_state("own");
@@ -32,7 +34,7 @@ int main() {
   h = refleet::recompute_hybrid({.mp_group = world, .offload = true, .partition = true}, sliced, h);
   h.square().mean().backward();
 
-  // Under compile, regions and named checkpoints become marks in the program.
+  // Under compile(), recompute() calls and named checkpoints only mark the ops to be repeated.
   refleet::DistributedStrategy strategy;
   strategy.recompute = true;
   strategy.recompute_configs.checkpoints = {"encoder"};

@@ -1,4 +1,4 @@
-"""A memory budget inside transformers' Trainer."""
+"""Fine-tunes GPT-2 with transformers' Trainer, keeping each step within a memory budget."""
 
 import argparse
 import tempfile
@@ -18,6 +18,7 @@ parser.add_argument("--memory-budget", default="1.5GiB")
 parser.add_argument("--steps", type=int, default=50)
 options = parser.parse_args()
 
+# Make the budget once and reuse it, since it learns from each step what is best to recompute.
 budget = fleet.memory_budget(options.memory_budget)
 
 
