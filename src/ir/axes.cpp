@@ -249,6 +249,9 @@ bool suits(const Axes& axes, const Op& op) {
 
 std::optional<Axes> axes_of(const Op& op) {
   const Rule rule = op.is_call() && !op.guard && !op.rng() ? rule_for(op) : nullptr;
+  if (rule == nullptr) {
+    return std::nullopt;
+  }
   const auto is_empty = [](const Operand& operand) { return operand.ref.meta.numel() == 0; };
   const auto is_scalar = [](const Operand& operand) { return operand.ref.meta.sizes.empty(); };
   // A tensor that stands for zeros is a literal, which cannot be cut.
@@ -257,7 +260,7 @@ std::optional<Axes> axes_of(const Op& op) {
       op.call().arguments, [&](const at::Tensor& tensor, int /*position*/, int /*element*/) {
         has_shaped_literal = has_shaped_literal || (tensor.defined() && tensor.dim() > 0);
       });
-  if (rule == nullptr || has_shaped_literal || std::ranges::all_of(op.operands, is_scalar) ||
+  if (has_shaped_literal || std::ranges::all_of(op.operands, is_scalar) ||
       std::ranges::any_of(op.operands, is_empty) || !writes_only_first_operand(op)) {
     return std::nullopt;
   }
