@@ -29,7 +29,7 @@ AxisMap whole(std::size_t rank) {
   return AxisMap(rank, kNone);
 }
 
-/// For a tensor that is broadcast to one with `map`.
+/// The map of a tensor of `sizes` that is broadcast to a tensor with `map`.
 AxisMap broadcast(const c10::DimVector& sizes, const AxisMap& map,
                   const c10::DimVector& axis_sizes) {
   AxisMap own(map.end() - sizes.size(), map.end());
@@ -93,7 +93,8 @@ std::optional<Axes> product(const Op& op) {
   return axes;
 }
 
-/// By dimension of the first operand. No `dim`, or an empty one, names them all.
+/// Which dimensions of the first operand the argument `dim` names. None, or an empty list, names
+/// all.
 std::optional<std::vector<bool>> named_dimensions(const Op& op) {
   const auto rank = std::ssize(sizes_of(op, 0));
   const c10::IValue dim = op.call().handle.schema().argumentIndexWithName("dim")
@@ -118,7 +119,7 @@ AxisMap all_but(const std::vector<bool>& named) {
   return map;
 }
 
-/// Every tensor has the same shape, but along `dim`.
+/// For ops such as softmax and cat, whose tensors have the same sizes except along `dim`.
 std::optional<Axes> along_dim(const Op& op) {
   const auto named = named_dimensions(op);
   if (!named) {
@@ -236,7 +237,7 @@ bool writes_only_first_operand(const Op& op) {
 }
 
 /// A capture asks before ATen has checked the shapes, and a piece could hide that they are wrong.
-bool suits(const Axes& axes, const Op& op) {
+bool fits_operands(const Axes& axes, const Op& op) {
   const auto has_sizes = [&](const AxisMap& map, const Operand& operand) {
     return std::ranges::equal(map, operand.ref.meta.sizes, [&](int axis, std::int64_t size) {
       return axis == kNone || size == axes.sizes[axis];
@@ -265,7 +266,7 @@ std::optional<Axes> axes_of(const Op& op) {
     return std::nullopt;
   }
   const std::optional<Axes> axes = rule(op);
-  return axes && suits(*axes, op) ? axes : std::nullopt;
+  return axes && fits_operands(*axes, op) ? axes : std::nullopt;
 }
 
 TensorMeta cut(TensorMeta whole, const AxisMap& map, const Box& box) {
@@ -275,7 +276,8 @@ TensorMeta cut(TensorMeta whole, const AxisMap& map, const Box& box) {
       whole.offset += box.starts[axis] * whole.strides[index];
       whole.sizes[index] = box.sizes[axis];
     }
-    // As a kernel would lay its result out, so that the one can take the other's buffer.
+    // A kernel gives its result these strides, and can reuse an operand's buffer only if they
+    // match.
     if (whole.sizes[index] == 1) {
       whole.strides[index] = dense_stride;
     }

@@ -1,4 +1,6 @@
-// Along which axes an op can be cut into independent pieces, in the manner of einsum.
+// Says how an op can be cut into independent pieces, for tiling and for trying an op on a small
+// sample. As in einsum, an op has axes, and each dimension of its operands and results runs along
+// one of them: a matrix product [i, k] x [k, j] -> [i, j] has three.
 #pragma once
 
 #include <c10/util/SmallVector.h>
@@ -15,24 +17,25 @@ namespace refleet::detail {
 /// whole.
 using AxisMap = c10::SmallVector<int, 5>;
 
-/// Pieces along an axis that a result lacks add up to that result.
+/// If an op is cut along an axis that a result lacks, such as k, the result is the sum of the
+/// pieces.
 struct Axes {
-  /// By axis.
+  /// The length of each axis.
   c10::DimVector sizes;
   std::vector<AxisMap> operands;
   std::vector<AxisMap> results;
-  /// False for a mean, whose pieces have the result's form but do not add up to it.
+  /// False for a mean, whose pieces have the result's shape but do not add up to it.
   bool adds_up = true;
 };
 
-/// A range along each axis.
+/// One piece of an op: a range along each axis.
 struct Box {
   c10::DimVector starts;
   c10::DimVector sizes;
 };
 
-/// Nothing for an op that we cannot cut. It needs only the operands. One that writes in place
-/// writes its first operand.
+/// Returns nothing for an op that we cannot cut. The op needs no results yet. An in-place op is cut
+/// only if it writes its first operand.
 std::optional<Axes> axes_of(const Op& op);
 
 /// The part of a tensor that a piece reads or makes, in the same storage.

@@ -11,14 +11,14 @@ namespace refleet::detail {
 struct Comparison {
   enum class Verdict : std::uint8_t {
     kSame,
-    /// They agree up to a guard, and took different paths from there.
+    /// The programs agree up to a guard, which showed another value.
     kOtherOutcome,
-    /// They differ with no guard to explain it.
+    /// The programs differ with no guard to explain it.
     kDifferent,
   };
 
   Verdict verdict = Verdict::kSame;
-  /// The first difference, for people.
+  /// The first difference, for an error message.
   std::string difference;
 };
 

@@ -7,13 +7,17 @@
 
 namespace refleet::detail {
 
+std::optional<c10::OperatorHandle> find_operator(std::string_view name) {
+  const std::size_t dot = std::min(name.find('.'), name.size());
+  return c10::Dispatcher::singleton().findSchema(
+      {std::string(name.substr(0, dot)), std::string(name.substr(std::min(dot + 1, name.size())))});
+}
+
 Op make_op(const Program& program, const Op& like, std::string_view name,
            const std::vector<NewArgument>& arguments) {
-  const std::size_t dot = name.find('.');
-  const std::string overload(dot == std::string_view::npos ? "" : name.substr(dot + 1));
-  const c10::OperatorHandle handle = c10::Dispatcher::singleton().findSchemaOrThrow(
-      std::string(name.substr(0, dot)).c_str(), overload.c_str());
-  Op op{.kind = Call(handle), .source = like.source, .cost = {.is_estimated = true}};
+  Op op{.kind = Call(find_operator(name).value()),
+        .source = like.source,
+        .cost = {.is_estimated = true}};
   const auto add_operand = [&](const TensorRef& ref, int element) {
     op.operands.push_back({.argument = static_cast<int>(op.call().arguments.size()),
                            .element = element,

@@ -13,15 +13,18 @@ namespace refleet::detail {
 
 using NewArgument = std::variant<TensorRef, std::vector<TensorRef>, c10::IValue>;
 
-/// A call of `name`, as in "aten::add.Tensor", with the marks and the origin of `like`. Missing
-/// arguments take their defaults. It has no results or measurements yet.
+/// The operator with a name such as "aten::add.Tensor", if there is one.
+std::optional<c10::OperatorHandle> find_operator(std::string_view name);
+
+/// A call of `name`, with the source of `like`. Missing arguments take their defaults. The op has
+/// no results or cost yet.
 Op make_op(const Program& program, const Op& like, std::string_view name,
            const std::vector<NewArgument>& arguments);
 
-/// Adds a result with a new value that it covers.
+/// Gives the op one more result, in a new value of just that size.
 TensorRef add_result(Program& program, Op& op, const TensorMeta& meta, c10::Device device);
 
-/// Makes an op with one new result produce `existing` in its place. That one's producer must go.
+/// Makes `existing` the op's only result. The caller removes the op that made it until now.
 void take_over(Op& op, const TensorRef& existing);
 
 /// The tensor or the literal at a position that holds no list of tensors.
@@ -30,18 +33,19 @@ NewArgument argument_of(const Op& op, int position);
 /// Whatever uses a value v then uses replacements[v], unless that is kNone.
 void replace_values(Program& program, std::span<const ValueId> replacements);
 
-/// How each value is used.
+/// How each value is used. The vectors are indexed by value.
 struct Uses {
   explicit Uses(const Program& program);
 
-  /// In ascending order, each once.
+  /// The ops that read the value, in ascending order and each once.
   std::vector<std::vector<OpId>> readers;
-  /// The step returns it, or leaves it in an input.
+  /// Whether the value outlasts the step, which returns it or leaves it in an input.
   std::vector<bool> lasts;
   std::vector<bool> is_overwritten;
 };
 
-/// It only computes its results, and shows nothing to the step's code.
+/// Whether the op only computes its results: it draws no random numbers, and has no guard or
+/// effect.
 inline bool is_pure(const Op& op) {
   return op.is_call() && !op.has_side_effect && !op.guard && !op.rng() && !op.made.empty();
 }
@@ -68,7 +72,7 @@ inline bool is_contiguous(const TensorMeta& meta) {
   return same_layout(meta, contiguous_meta(meta.dtype, meta.sizes));
 }
 
-/// The op's schema must have it.
+/// The op's schema must have an argument of this name.
 inline const c10::IValue& argument_named(const Op& op, std::string_view name) {
   return op.call().arguments[op.call().handle.schema().argumentIndexWithName(name).value()];
 }

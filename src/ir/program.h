@@ -1,4 +1,6 @@
-// One training step, forward and backward, as a graph.
+// The intermediate representation. A program is one training step, forward and backward, as a list
+// of ops that read and make values. A capture writes it, passes rewrite it, and the executor runs
+// it.
 #pragma once
 
 #include <ATen/core/Generator.h>
@@ -25,21 +27,23 @@ using ValueId = std::int32_t;
 using OpId = std::int32_t;
 inline constexpr std::int32_t kNone = -1;
 
-/// One version of one storage. A view is only a geometry over a value, and an in-place op makes a
-/// new value, so values never change and any op can run again.
+/// One version of the contents of one storage. A view only gives a value another shape, and an
+/// in-place op makes a new value. So values never change, and any op can run again.
 struct Value {
   enum class Origin : std::uint8_t { kInput, kConstant, kOp };
 
   Origin origin = Origin::kOp;
   std::int64_t bytes = 0;
   c10::Device device = c10::kCPU;
-  /// Of the first tensor seen on the storage, for people to recognise it by.
+  /// The type of the first tensor seen on the storage, as in "f32[4, 8]". It is only for display.
   std::string type_name;
-  /// kNone also once a pass has removed the value's op.
+  /// The op that makes the value. kNone for inputs and constants, and once a pass has removed the
+  /// op.
   OpId producer = kNone;
   c10::Storage constant;
 };
 
+/// A tensor: a value, seen with some shape and strides.
 struct TensorRef {
   /// kNone for an undefined result, and for an operand whose data the op ignores.
   ValueId value = kNone;
@@ -58,13 +62,15 @@ struct Operand {
   bool operator==(const Operand&) const = default;
 };
 
+/// An in-place op reads the value `before`, and leaves the value `after` in the same storage.
 struct Write {
   ValueId before = kNone;
   ValueId after = kNone;
   bool operator==(const Write&) const = default;
 };
 
-/// A random op takes a generator from one numbered state to another.
+/// A random op takes a generator from one numbered state to another. The executor keeps each state,
+/// so that the op draws the same numbers when it runs again.
 struct RngUse {
   int generator = 0;
   int state_before = 0;
@@ -74,7 +80,8 @@ struct RngUse {
   bool operator==(const RngUse&) const = default;
 };
 
-/// Which piece of a tiled op an op belongs to.
+/// For an op that tiling has made: the group of ops that were tiled together, and which of their
+/// tiles this op computes.
 struct Tile {
   int region = kNone;
   int index = 0;
@@ -172,6 +179,7 @@ struct Input {
   bool operator==(const Input&) const = default;
 };
 
+/// A generator that the step draws from, with the states in which the step finds and leaves it.
 struct GeneratorUse {
   at::Generator generator;
   int initial_state = 0;
@@ -179,8 +187,8 @@ struct GeneratorUse {
   bool operator==(const GeneratorUse&) const = default;
 };
 
-/// An input that the step's code found by itself. It is read anew at each run, for as long as its
-/// owner keeps it.
+/// An input that was no argument or parameter: the step's code found it in a closure or a global.
+/// It is held weakly, and read anew at each run for as long as its owner keeps it.
 struct CapturedTensor {
   static CapturedTensor of(const at::Tensor& tensor);
 
@@ -222,7 +230,7 @@ struct Program {
   std::vector<Input> inputs;
   std::vector<CapturedTensor> captured;
   std::vector<ScopeEnd> scope_ends;
-  /// By name.
+  /// By name. They are checked before each run.
   std::map<std::string, CustomOp> custom_ops;
   std::vector<GeneratorUse> generators;
   int generator_states = 0;
@@ -232,7 +240,7 @@ struct Program {
   c10::Device device = c10::kCPU;
 };
 
-/// The text of a guard, for an op's results.
+/// What a guard compares: the numbers among an op's results, and the types of its tensors.
 std::string describe_outcome(std::span<const c10::IValue> results);
 
 }  // namespace refleet::detail

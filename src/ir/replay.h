@@ -11,14 +11,15 @@
 
 namespace refleet::detail {
 
-/// Such a tensor has no memory worth following, and stays in the op as it is.
+/// Whether the tensor is undefined, wraps a Python number or stands for zeros. Such a tensor is no
+/// operand, and stays among the arguments as it is.
 bool is_literal(const at::Tensor& tensor);
 /// The first argument whose contents cannot be followed, such as an object, or null.
 const c10::IValue* find_opaque_argument(std::span<const c10::IValue> arguments);
 c10::Device device_of_call(std::span<const c10::IValue> arguments);
 
 void add_operand(Op& op, const at::Tensor& tensor, int position, int element, ValueId value);
-/// After the last operand: copies the other arguments.
+/// Call after the last add_operand(). Copies the arguments that are no operands.
 void keep_literals(Op& op, std::span<const c10::IValue> arguments);
 
 /// The op's arguments, with `tensor_for` each operand whose data the op reads.

@@ -13,12 +13,12 @@ namespace refleet::detail {
 
 /// How an op that returns a new tensor can write it over a dying operand instead.
 struct Reuse {
-  /// Empty when the result is a gradient, which then is the operand itself.
+  /// The `out` overload to call. Empty for AccumulateGrad, whose operand itself becomes `.grad`.
   std::optional<c10::OperatorHandle> overload;
   std::vector<ValueId> candidates;
 };
 
-/// Nothing if reuse could change a bit of the result. `inputs` are the program's.
+/// Returns nothing if reuse could change a bit of the result. `inputs` are the program's.
 std::optional<Reuse> find_reuse(const Program& program, const Op& op,
                                 std::span<const at::Tensor> inputs);
 

@@ -14,10 +14,11 @@ namespace refleet::detail {
 /// Starts the all-reduce of one bucket of gradients.
 struct Collective {
   int bucket = 0;
-  /// For people.
+  /// Its line in the printed program.
   std::string text;
 };
 
+/// One run of an op. An op that is recomputed has several.
 struct Instruction {
   OpId op = kNone;
   /// The values that nothing needs afterwards. An in-place op may write those without a copy.
@@ -25,9 +26,10 @@ struct Instruction {
   /// The dying operand that takes the result, or kNone, and the overload that writes it there.
   ValueId reused = kNone;
   std::optional<c10::OperatorHandle> overload;
-  /// For a gradient that goes to an optimizer's window, in place of `.grad`: the weight's index.
+  /// For a gradient that goes to the optimizer's accumulator and not to `.grad`: the weight's
+  /// index.
   int weight = kNone;
-  /// They follow the op.
+  /// The collectives that start after the op.
   std::vector<Collective> collectives;
 };
 

@@ -28,6 +28,7 @@ refleet_run(plan_tests plan_tests)
 refleet_test_program(library_tests FOLDERS compile eager_budget recompute train LINK refleet)
 refleet_batch(library_tests internal_tests ROOT ${CMAKE_CURRENT_SOURCE_DIR}
   FOLDERS base backend ir compile/passes)
+target_compile_definitions(library_tests PRIVATE PASS_CASES="${CMAKE_CURRENT_SOURCE_DIR}/compile/passes")
 refleet_run(library_tests library_tests)
 
 # The C++ in the docs becomes tests, one for each block.
