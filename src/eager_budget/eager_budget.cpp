@@ -3,20 +3,20 @@
 #include <c10/core/AutogradState.h>
 #include <c10/util/ScopeExit.h>
 #include <pthread.h>
-#include <torch/csrc/autograd/graph_task.h>
 
+#include <algorithm>
+#include <mutex>
 #include <stdexcept>
 #include <utility>
 
+#include "base/format.h"
+#include "base/refusal.h"
 #include "ir/replay.h"
 
 namespace refleet::detail {
 namespace {
 
-EagerBudget*& entered_budget() {
-  thread_local EagerBudget* budget = nullptr;
-  return budget;
-}
+thread_local EagerBudget* entered_budget = nullptr;
 
 /// A data loader's worker inherits the scope of the thread that forks it.
 int forks_so_far() {
@@ -25,12 +25,32 @@ int forks_so_far() {
   return forks;
 }
 
+std::optional<MemoryLimit> limit_on(const BudgetRule& rule, c10::Device device) {
+  // The plain peak is not known before the step has run, so a share follows the peak so far.
+  if (rule.kind == BudgetRule::Kind::kPercent) {
+    return MemoryLimit::of_share(std::min(rule.percent, 1e4) / 100);
+  }
+  const auto bytes = resolve_budget(rule, 0, [&] { return available_memory(device); });
+  if (bytes == kUnlimitedBytes) {
+    return std::nullopt;
+  }
+  return bytes ? MemoryLimit::of_bytes(*bytes) : MemoryLimit::smallest();
+}
+
+void refuse_graph_in_capture() {
+  if (DispatchMode::is_capturing()) {
+    throw Refusal("it uses a CUDA graph, whose kernels a program would leave out",
+                  "Call the graph's code itself")
+        .at({});
+  }
+}
+
 }  // namespace
 
-/// The allocator may call it from any thread, also while one step gives way to the next.
-class EagerBudget::Reclaiming final : public Reclaimer {
+/// Passes the allocator's calls to the current step. They come from any thread, even between steps.
+class EagerBudget::StepReclaimer final : public Reclaimer {
  public:
-  void serve(std::shared_ptr<EagerStep> step) {
+  void set_step(std::shared_ptr<EagerStep> step) {
     const std::scoped_lock lock(mutex_);
     step_.swap(step);
   }
@@ -39,7 +59,7 @@ class EagerBudget::Reclaiming final : public Reclaimer {
     std::unique_lock lock(mutex_);
     const std::shared_ptr<EagerStep> step = step_;
     lock.unlock();
-    const EagerStep::Lock room = step ? step->make_room(bytes) : EagerStep::Lock();
+    const EagerStep::Lock step_lock = step ? step->evict_for(bytes) : EagerStep::Lock();
     allocate();
   }
 
@@ -48,61 +68,60 @@ class EagerBudget::Reclaiming final : public Reclaimer {
   std::shared_ptr<EagerStep> step_;
 };
 
-EagerBudget::EagerBudget() : reclaiming_(std::make_shared<Reclaiming>()) {}
+EagerBudget::EagerBudget(const Budget& budget)
+    : rule_(rule_of(budget)), reclaimer_(std::make_shared<StepReclaimer>()) {}
 
 // NOLINTNEXTLINE(bugprone-exception-escape): only small lists grow
 EagerBudget::~EagerBudget() {
   if (is_inside()) {
     close_scope();
   }
-  reclaiming_->serve(nullptr);
+  reclaimer_->set_step(nullptr);
   if (step_) {
     step_->end();
   }
 }
 
 bool EagerBudget::is_entered() {
-  return entered_budget() != nullptr;
+  return entered_budget != nullptr;
 }
 
-EagerStep* EagerBudget::followed_step() {
-  const EagerBudget* budget = entered_budget();
-  return budget != nullptr && budget->allowance_ ? budget->step_.get() : nullptr;
+EagerStep* EagerBudget::limited_step() {
+  return is_entered() && entered_budget->limit_ ? entered_budget->step_.get() : nullptr;
 }
 
 void EagerBudget::start_over() {
   if (step_) {
     end_step(/*is_whole=*/false);
   }
-  allowance_ = limit_on(device_);
+  limit_ = limit_on(rule_, device_);
   meter_.reset();
-  meter_ = MemoryMeter::start(device_, allowance_ ? allowance_->limit() : kUnlimitedBytes);
-  meter_->announce_to(reclaiming_);
+  meter_ = MemoryMeter::start(device_, limit_ ? limit_->bytes() : kUnlimitedBytes);
+  meter_->announce_to(reclaimer_);
   begin_step();
 }
 
 void EagerBudget::begin_step() {
   step_ = std::make_shared<EagerStep>(
-      StepSetting{.device = device_,
+      StepContext{.device = device_,
                   .meter = *meter_,
-                  .experience = experience_,
-                  .guesses = guesses_,
-                  .allowance = allowance_.value_or(MemoryLimit::of_bytes(kUnlimitedBytes))},
+                  .plan_cache = plan_cache_,
+                  .estimator = estimator_,
+                  .limit = limit_.value_or(MemoryLimit::of_bytes(kUnlimitedBytes))},
       *front_end_);
-  reclaiming_->serve(step_);
+  reclaimer_->set_step(step_);
 }
 
 void EagerBudget::end_step(bool is_whole) {
-  reclaiming_->serve(nullptr);
+  reclaimer_->set_step(nullptr);
   const std::shared_ptr<const StepLog> log = std::exchange(step_, nullptr)->end();
   // What follows a backward in its scope, such as the update, is not worth a report.
   if (is_whole && (log->has_saved || log->is_over_budget() || !has_logged_in_scope_)) {
     has_logged_in_scope_ = true;
-    const std::scoped_lock lock(latest_mutex_);
     latest_ = log;
   }
   if (is_whole && log->has_saved) {
-    experience_.learn(log);
+    plan_cache_.learn(log);
   }
   if (is_whole && log->is_over_budget()) {
     overrun_ = log;
@@ -110,8 +129,25 @@ void EagerBudget::end_step(bool is_whole) {
 }
 
 void EagerBudget::report_overrun() {
-  if (const std::shared_ptr<const StepLog> log = std::exchange(overrun_, nullptr)) {
-    on_overrun(log, *front_end_);
+  const std::shared_ptr<const StepLog> log = std::exchange(overrun_, nullptr);
+  if (!log) {
+    return;
+  }
+  const std::int64_t budget = log->budget_bytes.value_or(0);
+  if (log->final_limit > budget) {
+    throw BudgetError(latest_error_.emplace(overrun_error(log)));
+  }
+  if (!std::exchange(has_warned_, true)) {
+    front_end_->warn(format(
+        "a step took {} bytes, over its budget of {}: on this device an op's needs are known "
+        "only once it has run at that size. Lower the budget by the difference.",
+        log->peak_bytes, budget));
+  }
+}
+
+void EagerBudget::rethrow_if_own(std::string_view message) const {
+  if (latest_error_ && message.starts_with(latest_error_->what())) {
+    throw BudgetError(*latest_error_);
   }
 }
 
@@ -128,29 +164,29 @@ void EagerBudget::enter(FrontEnd& front_end) {
   c10::AutogradState& autograd = c10::AutogradState::get_tls_state();
   was_multithreaded_ = autograd.get_multithreading_enabled();
   auto undo = c10::make_scope_exit([this] { close_scope(); });
-  entered_budget() = this;
+  entered_budget = this;
   front_end_ = &front_end;
   has_logged_in_scope_ = false;
   forks_at_entry_ = forks_so_far();
-  if (step_ && (step_->awaits_backward() || !allowance_)) {
+  if (step_ && (step_->awaits_backward() || !limit_)) {
     meter_->resume();
     step_->resume(front_end);
   } else {
     start_over();
   }
-  if (allowance_) {
+  if (limit_) {
     // Backward then runs on this thread, on any device.
     autograd.set_multithreading_enabled(false);
-    packing_ = front_end_->pack_saved_tensors([this](const at::Tensor& tensor) {
-      if (step_->is_stale() && torch::autograd::get_current_graph_task_id() < 0) {
+    saved_tensor_hooks_ = front_end_->pack_saved_tensors([this](const at::Tensor& tensor) {
+      if (step_->is_stale() && !is_backward_running()) {
         start_over();
       }
       return step_->save(tensor);
     });
-    // Ops from elsewhere can be unregistered, and their handles used again.
-    std::erase_if(traits_, [](const auto& entry) { return entry.second.is_custom; });
-    tap_.emplace(static_cast<OpObserver&>(*this), DispatchMode::Purpose::kBudget);
-    tap_readiness_ = DispatchMode::keep_ready();
+    // Custom ops can be unregistered, and their handles used again.
+    std::erase_if(op_infos_, [](const auto& entry) { return entry.second.is_custom; });
+    dispatch_mode_.emplace(static_cast<OpObserver&>(*this), DispatchMode::Purpose::kBudget);
+    kernel_registration_ = DispatchMode::keep_registered();
     set_thread_data_access_hook(this);
   }
   undo.release();
@@ -158,13 +194,13 @@ void EagerBudget::enter(FrontEnd& front_end) {
 
 void EagerBudget::close_scope() {
   set_thread_data_access_hook(nullptr);
-  tap_.reset();
-  packing_.reset();
+  dispatch_mode_.reset();
+  saved_tensor_hooks_.reset();
   c10::AutogradState::get_tls_state().set_multithreading_enabled(was_multithreaded_);
   if (meter_) {
     meter_->pause();
   }
-  entered_budget() = nullptr;
+  entered_budget = nullptr;
   front_end_ = nullptr;
   inside_ = std::thread::id();
 }
@@ -175,7 +211,7 @@ void EagerBudget::leave(Leaving leaving) {
   }
   const auto close = c10::make_scope_exit([this] { close_scope(); });
   const bool awaits_backward =
-      allowance_ ? step_->awaits_backward() : leaving == Leaving::kBeforeBackward;
+      limit_ ? step_->awaits_backward() : leaving == Leaving::kBeforeBackward;
   if (leaving == Leaving::kByError) {
     end_step(/*is_whole=*/false);
     overrun_.reset();
@@ -187,19 +223,48 @@ void EagerBudget::leave(Leaving leaving) {
   } else {
     step_->pause();
     if (leaving == Leaving::kDone) {
-      const std::scoped_lock lock(latest_mutex_);
       latest_ = step_->log_so_far();
     }
   }
 }
 
-std::shared_ptr<const StepLog> EagerBudget::latest() const {
-  const std::scoped_lock lock(latest_mutex_);
-  return latest_;
+std::shared_ptr<void> EagerBudget::enter_forward(FrontEnd& front_end) {
+  if (is_inside()) {
+    return nullptr;
+  }
+  enter(front_end);
+  return {nullptr, [this](void* /*nothing*/) {
+            if (is_inside()) {
+              leave(Leaving::kBeforeBackward);
+            }
+          }};
 }
 
-void EagerBudget::move_on_if_due(std::span<const c10::IValue> arguments) {
-  if (torch::autograd::get_current_graph_task_id() >= 0) {
+void EagerBudget::run(FrontEnd& front_end, const std::function<void()>& action) {
+  if (is_inside()) {
+    action();
+    return;
+  }
+  enter(front_end);
+  try {
+    action();
+  } catch (...) {
+    leave(Leaving::kByError);
+    throw;
+  }
+  leave(Leaving::kDone);
+}
+
+Report EagerBudget::report() const {
+  if (const std::shared_ptr<const StepLog> log = latest_) {
+    return report_of_step(log);
+  }
+  throw std::runtime_error("no step has run under the memory budget yet");
+}
+
+/// Begins a new step at the first op on a device, or at the first after a finished backward.
+void EagerBudget::begin_step_if_due(std::span<const c10::IValue> arguments) {
+  if (is_backward_running()) {
     return;
   }
   if (const c10::Device device = device_.is_cpu() ? device_of_call(arguments) : device_;
@@ -215,23 +280,40 @@ void EagerBudget::move_on_if_due(std::span<const c10::IValue> arguments) {
 
 void EagerBudget::observe(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
                           torch::jit::Stack& stack) {
-  const OpInfo& traits = traits_.try_emplace(handle, handle).first->second;
-  if (traits.is_marker && has_fact(handle.schema().name(), OpFact::kRecordsStream)) {
+  const OpInfo& info = op_infos_.try_emplace(handle, handle).first->second;
+  if (info.is_marker && has_fact(handle.schema().name(), OpFact::kRecordsStream)) {
     step_->record_stream(handle, keys, stack);
     return;
   }
-  if (traits.is_marker || (traits.only_views && !traits.lifts_constant) ||
+  if (info.is_marker || (info.only_views && !info.lifts_constant) ||
       forks_so_far() != forks_at_entry_) {
     handle.redispatchBoxed(keys, &stack);
     return;
   }
-  move_on_if_due(std::span(stack).last(handle.schema().arguments().size()));
-  step_->run_op(handle, traits, keys, stack);
+  begin_step_if_due(std::span(stack).last(handle.schema().arguments().size()));
+  step_->run_op(handle, info, keys, stack);
 }
 
 void EagerBudget::before_raw_access(c10::StorageImpl& storage) {
   if (step_) {
     step_->before_raw_access(storage);
+  }
+}
+
+void before_graph_replay() {
+  refuse_graph_in_capture();
+  if (EagerStep* step = EagerBudget::limited_step()) {
+    step->before_unobserved_writes();
+  }
+}
+
+void before_graph_recording() {
+  refuse_graph_in_capture();
+  if (EagerBudget::limited_step() != nullptr) {
+    throw std::runtime_error(
+        "a CUDA graph cannot be recorded inside a memory budget, which would take its ops for done "
+        "and free memory that it uses. Record it before the budget's scope, and replay it inside. "
+        "With torch.compile, use a mode without CUDA graphs.");
   }
 }
 

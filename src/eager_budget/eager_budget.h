@@ -1,89 +1,107 @@
-// A memory budget for running code: its scopes, and the steps within them.
+// A memory budget for code that runs as written, behind memory_budget(), a strategy's budget and
+// compile()'s fallback. It follows Dynamic Tensor Rematerialization (Kirisame et al., ICLR 2021):
+// when memory is short it *evicts* (frees) tensors that autograd has saved, and when backward asks
+// for one it *rematerializes* it by replaying the ops that computed it.
+//
+// EagerBudget intercepts ops, saves and allocations, and hands them to the current EagerStep. There
+// an OpRecorder enters each op into the StorageTracker, and the Evictor chooses what to free.
 #pragma once
 
+#include <refleet/budget.h>
 #include <refleet/detail/front_end.h>
+#include <refleet/errors.h>
+#include <refleet/report.h>
 
 #include <atomic>
+#include <functional>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <thread>
+#include <unordered_map>
 
+#include "base/sizes.h"
 #include "eager_budget/eager_step.h"
 #include "interop/dispatch/dispatch_mode.h"
 #include "interop/tensor/data_access_hook.h"
 
 namespace refleet::detail {
 
-/// A step ends with its scope, or inside it once backward is done. A scope that ends between
-/// forward and backward leaves its step to the next.
+/// A *scope* lasts from enter() to leave(). A step ends with its scope, or inside it once backward
+/// is done. A scope that ends between forward and backward leaves its step to the next scope.
 class EagerBudget : OpObserver, DataAccessHook {
  public:
-  EagerBudget();
-  EagerBudget(const EagerBudget&) = delete;
-  EagerBudget& operator=(const EagerBudget&) = delete;
+  enum class Leaving : std::uint8_t {
+    kDone,
+    kBeforeBackward,  ///< Backward is to follow in another scope, which will report an overrun.
+    kByError,
+  };
+
+  explicit EagerBudget(const Budget& budget);
   ~EagerBudget() override;
 
   /// Whether this thread is inside any budget's scope.
   static bool is_entered();
-  /// The step of that scope, or null if there is none or its code runs untouched.
-  static EagerStep* followed_step();
-  [[nodiscard]] bool is_inside() const { return inside_ == std::this_thread::get_id(); }
+  /// The step of that scope. Null if there is none, or if its budget is unlimited.
+  static EagerStep* limited_step();
 
   /// Throws std::logic_error inside a scope of any budget, or if another thread is inside this one.
   void enter(FrontEnd& front_end);
-  enum class Leaving : std::uint8_t {
-    kDone,
-    /// Backward is to follow in another scope, which will report an overrun.
-    kBeforeBackward,
-    kByError,
-  };
+  /// Throws BudgetError if the step could not keep the budget.
   void leave(Leaving leaving);
+  /// Opens a scope for forward alone, while the result lives. Backward's scope ends the step.
+  [[nodiscard]] std::shared_ptr<void> enter_forward(FrontEnd& front_end);
+  /// Runs the action in a scope, which it opens unless this thread is inside already.
+  void run(FrontEnd& front_end, const std::function<void()>& action);
 
-  /// Null before a step has ended.
-  [[nodiscard]] std::shared_ptr<const StepLog> latest() const;
-
- protected:
-  /// Nothing means no limit: the code then runs untouched, and is only measured.
-  [[nodiscard]] virtual std::optional<MemoryLimit> limit_on(c10::Device device) const = 0;
-  /// For a step that has passed its budget. It may throw.
-  virtual void on_overrun(const std::shared_ptr<const StepLog>& log, const FrontEnd& front_end) = 0;
+  /// Describes the latest step. Throws std::runtime_error before the first.
+  [[nodiscard]] Report report() const;
+  /// An overrun is also thrown from the next op in a scope, where torch's Python turns it into a
+  /// plain RuntimeError. Given that error's message, this throws the BudgetError again.
+  void rethrow_if_own(std::string_view message) const;
 
  private:
-  class Reclaiming;
+  class StepReclaimer;
 
+  [[nodiscard]] bool is_inside() const { return inside_ == std::this_thread::get_id(); }
   void observe(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
                torch::jit::Stack& stack) override;
   void before_raw_access(c10::StorageImpl& storage) override;
-  /// With a new meter.
+  /// Discards the current step, and begins one with a new meter.
   void start_over();
   void begin_step();
   void end_step(bool is_whole);
-  void move_on_if_due(std::span<const c10::IValue> arguments);
+  void begin_step_if_due(std::span<const c10::IValue> arguments);
   void report_overrun();
   void close_scope();
 
+  BudgetRule rule_;
   c10::Device device_ = c10::kCPU;
-  std::optional<MemoryLimit> allowance_;
-  PlanCache experience_;
-  GrowthGuess guesses_;
+  /// Empty if there is no limit: the code then runs untouched, and is only measured.
+  std::optional<MemoryLimit> limit_;
+  PlanCache plan_cache_;
+  AllocationEstimator estimator_;
   std::unique_ptr<MemoryMeter> meter_;
-  std::shared_ptr<Reclaiming> reclaiming_;
+  std::shared_ptr<StepReclaimer> reclaimer_;
   std::shared_ptr<EagerStep> step_;
+  std::atomic<std::shared_ptr<const StepLog>> latest_;
   std::shared_ptr<const StepLog> overrun_;
-  std::unordered_map<c10::OperatorHandle, OpInfo> traits_;
+  std::optional<BudgetError> latest_error_;
+  bool has_warned_ = false;
+  std::unordered_map<c10::OperatorHandle, OpInfo> op_infos_;
 
   std::atomic<std::thread::id> inside_;
   FrontEnd* front_end_ = nullptr;
-  std::optional<DispatchMode> tap_;
-  std::shared_ptr<void> tap_readiness_;
-  std::shared_ptr<void> packing_;
+  std::optional<DispatchMode> dispatch_mode_;
+  std::shared_ptr<void> kernel_registration_;
+  std::shared_ptr<void> saved_tensor_hooks_;
   bool was_multithreaded_ = true;
   bool has_logged_in_scope_ = false;
   int forks_at_entry_ = 0;
-
-  mutable std::mutex latest_mutex_;
-  std::shared_ptr<const StepLog> latest_;
 };
+
+/// A CUDA graph reads and writes memory with no op, so the front end announces its use. Both throw
+/// CaptureError in a capture, and recording throws std::runtime_error inside a budget.
+void before_graph_replay();
+void before_graph_recording();
 
 }  // namespace refleet::detail

@@ -1,4 +1,5 @@
-// Keeps a running step within its allowance, and logs its memory.
+// Keeps a running step within its MemoryLimit by evicting saved tensors, and logs its memory. Those
+// that a cached plan names go first, and then whichever are cheapest to rematerialize.
 #pragma once
 
 #include <chrono>
@@ -6,69 +7,88 @@
 #include <string_view>
 
 #include "backend/memory_meter.h"
+#include "eager_budget/allocation_estimator.h"
 #include "eager_budget/memory_limit.h"
 #include "eager_budget/plan_cache.h"
 #include "eager_budget/storage_tracker.h"
 
 namespace refleet::detail {
 
+/// What a step shares with its budget. The references are valid until the step ends.
+struct StepContext {
+  c10::Device device;
+  MemoryMeter& meter;
+  const PlanCache& plan_cache;
+  AllocationEstimator& estimator;
+  MemoryLimit limit;
+};
+
 class Evictor {
  public:
-  using Clock = std::chrono::steady_clock;
+  Evictor(StepLog& log, StorageTracker& tracker, const StepContext& context)
+      : log_(log),
+        tracker_(tracker),
+        meter_(context.meter),
+        plan_cache_(context.plan_cache),
+        estimator_(context.estimator),
+        limit_(context.limit) {}
 
-  /// It keeps references to all but the allowance.
-  Evictor(StepLog& log, StorageTracker& ledger, MemoryMeter& meter, const PlanCache& experience,
-          const MemoryLimit& allowance);
-
-  /// Drops saved tensors until `bytes` more fit. If they cannot, the allowance gives way.
-  void make_for(std::int64_t bytes, bool is_guess);
-  /// For a meter that does not announce allocations.
-  void note_peak(std::int64_t bytes);
-  /// A peak that says nothing about the plain step's.
-  void note_live(std::int64_t bytes);
+  /// Evicts saved tensors until `bytes` more fit. If they cannot, it raises the limit.
+  void evict_for(std::int64_t bytes, bool is_estimate);
+  /// For a device that does not announce allocations: evicts for the call's estimated needs, but at
+  /// least `result_bytes`, then runs `kernel` and measures it. Returns the call's cost.
+  double run_estimated(const AllocationEstimator::Call& call, std::int64_t result_bytes,
+                       c10::function_ref<void()> kernel);
   void note_event(StorageTracker::Event::Kind kind, std::int32_t id);
-  /// The op's result has taken an operand's memory, where the plain step needs more.
+  /// An op's result has reused an operand's memory, where the plain step allocates `bytes`.
   void note_reuse(std::int64_t bytes);
 
   void begin_op(std::string_view name);
-  /// What the op held beyond what it left.
-  [[nodiscard]] std::int64_t temporary_bytes() const { return op_peak_ - level(); }
-  /// Call with each new call in the log.
-  void follow();
-  /// Backward has come this far.
-  void reach(const TrackedStorage& slot);
-  void begin_remaking();
-  void end_remaking(std::int64_t calls);
-  /// Whether it is likely that something will be dropped.
-  [[nodiscard]] bool expects_pressure() const;
-  [[nodiscard]] std::int64_t limit() const { return allowance_.limit(); }
-  /// Completes the log as of now.
-  void sum_up();
+  /// How much more the latest op held at its peak than at its end.
+  [[nodiscard]] std::int64_t temporary_bytes() const { return op_peak_ - unevicted_bytes(); }
+  /// Call after each new call in the log, to find the earlier step that this one still matches.
+  void match_earlier_steps();
+  /// Backward has asked for this storage, which tells how far it has come.
+  void note_unpack(const TrackedStorage& tracked);
+  void begin_rematerializing() { rematerializing_since_ = Clock::now(); }
+  void end_rematerializing(std::int64_t calls);
+  [[nodiscard]] bool expects_evictions() const;
+  [[nodiscard]] std::int64_t limit() const { return limit_.bytes(); }
+  [[nodiscard]] const PlanCache& plan_cache() const { return plan_cache_; }
+  [[nodiscard]] const AllocationEstimator& estimator() const { return estimator_; }
+  /// Brings the log's totals up to date.
+  void update_totals();
 
  private:
-  /// What would be live with nothing dropped.
-  [[nodiscard]] std::int64_t level() const { return meter_.live() + ledger_.dropped_bytes(); }
-  void note_level(std::int64_t bytes);
+  using Clock = std::chrono::steady_clock;
+
+  /// What would be live had nothing been evicted.
+  [[nodiscard]] std::int64_t unevicted_bytes() const {
+    return meter_.live() + tracker_.evicted_bytes();
+  }
+  void note_live(std::int64_t bytes);
+  void note_unevicted(std::int64_t bytes);
   void note_plain(std::int64_t bytes);
-  [[nodiscard]] bool is_advised(const TrackedStorage& slot) const;
+  [[nodiscard]] bool is_planned(const TrackedStorage& tracked) const;
   TrackedStorage* choose();
   [[nodiscard]] MemorySnapshot snapshot(std::int64_t bytes) const;
 
   StepLog& log_;
-  StorageTracker& ledger_;
+  StorageTracker& tracker_;
   MemoryMeter& meter_;
-  const PlanCache& experience_;
-  MemoryLimit allowance_;
-  const CachedPlan* advice_;
+  const PlanCache& plan_cache_;
+  AllocationEstimator& estimator_;
+  MemoryLimit limit_;
+  const CachedPlan* plan_ = plan_cache_.plan_for({});
   plan::Walker walker_;
-  /// In calls: forward's end, or the place that backward has come to.
+  /// An index of calls: the end of forward so far, or the place that backward has come to.
   std::int64_t position_ = 0;
   std::size_t next_sampled_ = 0;
   std::string op_name_;
   std::int64_t op_peak_ = 0;
   Clock::time_point start_ = Clock::now();
-  std::optional<Clock::time_point> remaking_since_;
-  /// Of the running backward.
+  std::optional<Clock::time_point> rematerializing_since_;
+  /// The running backward, and how many calls it has repeated.
   int graph_task_ = -1;
   std::int64_t repeats_ = 0;
 };

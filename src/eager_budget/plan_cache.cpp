@@ -29,19 +29,20 @@ plan::EvictionPlan plan_evictions(const StepLog& log, std::int64_t budget) {
   plan::Trace trace = log.trace;
   std::unordered_map<std::size_t, double> best;
   for (std::size_t call = 0; call < log.calls.size(); ++call) {
-    double& cost = best.try_emplace(log.calls[call].likeness, trace.calls[call].cost).first->second;
+    double& cost =
+        best.try_emplace(log.calls[call].signature, trace.calls[call].cost).first->second;
     cost = std::min(cost, trace.calls[call].cost);
   }
   for (std::size_t call = 0; call < log.calls.size(); ++call) {
-    trace.calls[call].cost = best[log.calls[call].likeness];
+    trace.calls[call].cost = best[log.calls[call].signature];
   }
   return plan::choose_drops(
       trace, budget, static_cast<std::int64_t>(std::max(kWorkPerSecond * log.seconds, kLeastWork)));
 }
 
-const CachedPlan* PlanCache::advice_for(const std::vector<LoggedCall>& calls) const {
+const CachedPlan* PlanCache::plan_for(const std::vector<LoggedCall>& calls) const {
   const auto found = std::ranges::find_if(
-      plans_, [&](const CachedPlan& advice) { return began_with(*advice.log, calls); });
+      plans_, [&](const CachedPlan& cached) { return began_with(*cached.log, calls); });
   return found == plans_.end() ? nullptr : &*found;
 }
 
@@ -51,11 +52,11 @@ void PlanCache::learn(std::shared_ptr<const StepLog> log) {
   const bool repeats = std::erase(recent_sequences_, sequence) > 0;
   recent_sequences_.insert(recent_sequences_.begin(), sequence);
   recent_sequences_.resize(std::min(recent_sequences_.size(), kMostRecentSequences));
-  if (!repeats || latest_->online_drops == 0 || latest_->is_over_budget()) {
+  if (!repeats || latest_->unplanned_evictions == 0 || latest_->is_over_budget()) {
     return;
   }
   const auto known = std::ranges::find(
-      plans_, sequence, [](const CachedPlan& advice) { return advice.log->sequence(); });
+      plans_, sequence, [](const CachedPlan& cached) { return cached.log->sequence(); });
   if (known != plans_.end()) {
     if (static_cast<double>(latest_->plain_peak_bytes) <
         kOutgrownAt * static_cast<double>(known->log->plain_peak_bytes)) {
@@ -67,7 +68,7 @@ void PlanCache::learn(std::shared_ptr<const StepLog> log) {
   if (plan.peak > latest_->final_limit) {
     plan.fates.clear();
   }
-  plans_.insert(plans_.begin(), {.log = latest_, .fates = std::move(plan.fates)});
+  plans_.insert(plans_.begin(), {.log = latest_, .choices = std::move(plan.fates)});
   plans_.resize(std::min(plans_.size(), kMostPlans));
 }
 

@@ -1,4 +1,5 @@
-// What earlier steps have taught one eager budget.
+// Eviction plans from an eager budget's earlier steps. A first step can only evict greedily. When
+// its ops come again, a search over their trace finds a cheaper set of tensors to evict.
 #pragma once
 
 #include <cstdint>
@@ -6,22 +7,30 @@
 #include <vector>
 
 #include "eager_budget/step_log.h"
+#include "plan/fixed_order.h"
 
 namespace refleet::detail {
 
+/// A plan for any step that repeats the calls of `log`, at whatever sizes.
+struct CachedPlan {
+  std::shared_ptr<const StepLog> log;
+  /// By value. Empty if no plan fits.
+  std::vector<plan::EvictionChoice> choices;
+};
+
 class PlanCache {
  public:
-  /// Plans, if the step repeats a recent one's calls and had to drop tensors with no plan.
+  /// Takes a finished step. Plans for it if it repeats a recent one and had unplanned evictions.
   void learn(std::shared_ptr<const StepLog> log);
 
-  /// Null before the first step.
+  /// The log of the latest step, or null before the first.
   [[nodiscard]] const std::shared_ptr<const StepLog>& latest() const { return latest_; }
   /// The latest plan for a step that has begun with these calls, or null.
-  [[nodiscard]] const CachedPlan* advice_for(const std::vector<LoggedCall>& calls) const;
+  [[nodiscard]] const CachedPlan* plan_for(const std::vector<LoggedCall>& calls) const;
 
  private:
   std::shared_ptr<const StepLog> latest_;
-  /// The latest first.
+  /// Both lists have the latest first.
   std::vector<CachedPlan> plans_;
   std::vector<std::size_t> recent_sequences_;
 };

@@ -4,6 +4,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "backend/backend.h"
 #include "base/format.h"
 #include "ir/editing.h"
 #include "ir/replay.h"
@@ -13,12 +14,8 @@ namespace {
 
 constexpr std::size_t kSmallestPackedBytes = 16 << 10;
 
-c10::OperatorHandle find_op(const char* name) {
-  return c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
-}
-
-void keep(const Op& op, ValueId value, const c10::Storage& storage,
-          std::vector<c10::Storage>& made) {
+void keep_if_made(const Op& op, ValueId value, const c10::Storage& storage,
+                  std::vector<c10::Storage>& made) {
   if (const auto place = std::ranges::find(op.made, value); place != op.made.end()) {
     made[place - op.made.begin()] = storage;
   }
@@ -27,15 +24,16 @@ void keep(const Op& op, ValueId value, const c10::Storage& storage,
 }  // namespace
 
 RecordedOp RecordedOp::unpacking(const TensorRef& bits, const TensorRef& mask) {
-  static const c10::OperatorHandle unpack = find_op("refleet::unpack_mask");
+  static const auto unpack =
+      c10::Dispatcher::singleton().findSchemaOrThrow("refleet::unpack_mask", "");
   const std::int64_t numel = mask.meta.numel();
-  RecordedOp recipe;
-  recipe.op.kind = Call(unpack);
-  recipe.op.call().arguments = {{}, 0, numel};
-  recipe.op.operands = {{.ref = bits}};
-  recipe.op.results = {{.value = mask.value, .meta = contiguous_meta(mask.meta.dtype, {numel})}};
-  recipe.op.made = {mask.value};
-  return recipe;
+  RecordedOp recorded;
+  recorded.op.kind = Call(unpack);
+  recorded.op.call().arguments = {{}, 0, numel};
+  recorded.op.operands = {{.ref = bits}};
+  recorded.op.results = {{.value = mask.value, .meta = contiguous_meta(mask.meta.dtype, {numel})}};
+  recorded.op.made = {mask.value};
+  return recorded;
 }
 
 RecordedOp::Prepared RecordedOp::prepare(const std::function<c10::Storage(ValueId)>& take) const {
@@ -49,7 +47,7 @@ RecordedOp::Prepared RecordedOp::prepare(const std::function<c10::Storage(ValueI
   for (const Write& write : op.writes) {
     c10::Storage& storage = storage_of(write.before);
     storage = storage.use_count() == 1 ? storage : clone_storage(storage);
-    keep(op, write.after, storage, prepared.made);
+    keep_if_made(op, write.after, storage, prepared.made);
   }
   prepared.stack = bind_operands(op, [&](const Operand& operand) {
     return make_operand(operand, storage_of(operand.ref.value));
@@ -65,7 +63,7 @@ void RecordedOp::run(Prepared& prepared) const {
     invoke(op.call(), stack);
   }
   const auto keep_made = [&](ValueId value, const c10::Storage& storage) {
-    keep(op, value, storage, prepared.made);
+    keep_if_made(op, value, storage, prepared.made);
   };
   if (const TensorRef* changed = check_results(op, stack, keep_made)) {
     throw std::runtime_error(format(
@@ -76,11 +74,12 @@ void RecordedOp::run(Prepared& prepared) const {
 }
 
 std::optional<at::Tensor> pack_drawn_mask(const Op& op, const at::Tensor& result) {
-  static const c10::OperatorHandle pack = find_op("refleet::pack_mask");
+  static const auto pack = c10::Dispatcher::singleton().findSchemaOrThrow("refleet::pack_mask", "");
   const std::size_t bytes = result.storage().nbytes();
   const TensorMeta meta = TensorMeta::of(result);
-  if (op.call().handle.schema().name() != "aten::bernoulli_" || !result.is_cpu() ||
-      !result.is_floating_point() || result.element_size() == 1 || bytes < kSmallestPackedBytes ||
+  if (op.call().handle.schema().name() != "aten::bernoulli_" ||
+      !supports(result.device(), Feature::kHandWrittenOps) || !result.is_floating_point() ||
+      result.element_size() == 1 || bytes < kSmallestPackedBytes ||
       !meta.covers(static_cast<std::int64_t>(bytes))) {
     return std::nullopt;
   }

@@ -1,4 +1,4 @@
-// One recorded op, which can run again.
+// An op that a step has run, with all that is needed to run it again and get the same results.
 #pragma once
 
 #include <ATen/core/Generator.h>
@@ -12,7 +12,7 @@
 namespace refleet::detail {
 
 struct RecordedOp {
-  /// Makes a dropout mask again from its bits, which are the value `bits`.
+  /// The op that restores a dropout mask from its packed `bits`.
   static RecordedOp unpacking(const TensorRef& bits, const TensorRef& mask);
 
   struct Prepared {
@@ -21,18 +21,18 @@ struct RecordedOp {
     std::vector<c10::Storage> made;
   };
 
-  /// `take` gives an operand's contents, once for each value. The op will write in place into
-  /// those that nobody else holds.
+  /// Builds the arguments. `take` gives the contents of each operand value, once. An in-place op
+  /// writes into a storage that nobody else holds, and into a copy of any other.
   [[nodiscard]] Prepared prepare(const std::function<c10::Storage(ValueId)>& take) const;
   void run(Prepared& prepared) const;
 
   Op op;
-  /// For a random op: the generator, and a copy from before the op.
+  /// For a random op: its generator, and a copy of that generator from before the op.
   at::Generator generator;
   at::Generator state;
 };
 
-/// The bits of the mask that the op has just drawn, if it is one and packing it is worth while.
+/// If the op has just drawn a mask that is worth packing, returns the mask at one bit per element.
 std::optional<at::Tensor> pack_drawn_mask(const Op& op, const at::Tensor& result);
 
 }  // namespace refleet::detail

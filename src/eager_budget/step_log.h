@@ -1,55 +1,60 @@
 // What one step under the eager budget has done, for the next step's plan and for the report.
 #pragma once
 
+#include <refleet/errors.h>
+#include <refleet/report.h>
+
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "plan/fixed_order.h"
 #include "plan/trace.h"
 
 namespace refleet::detail {
 
+/// Where the user's code made a call.
 struct Origin {
   std::string module;
   std::string line;
 };
 
+/// An op that made or wrote a tensor. It has the same index as its entry in the trace.
 struct LoggedCall {
   std::string name;
-  /// Hashes: of the calls so far and their edges, of their sizes too, and of this call alone.
+  /// Hashes, to match this call with an earlier step's: of the ops so far and the values that they
+  /// made, of the sizes so far, and of this op and its sizes alone.
   std::size_t sequence = 0;
   std::size_t sizes = 0;
-  std::size_t likeness = 0;
-  /// Only for calls with large results.
+  std::size_t signature = 0;
+  /// Set only for calls with large results.
   std::shared_ptr<const Origin> origin{};
   std::int64_t packed_bytes = 0;
   int repeats = 0;
 };
 
 /// Why a tensor is live.
-enum class Holding : std::uint8_t { kByCode, kCannotBeRemade, kSaved, kNeededNow };
+enum class LiveReason : std::uint8_t { kReferenced, kPinned, kSaved, kNeededNow };
 
-struct Holder {
+struct LiveTensor {
   plan::NodeId call = 0;
   std::int64_t bytes = 0;
-  Holding holding = Holding::kByCode;
+  LiveReason reason = LiveReason::kReferenced;
 };
 
-/// What was live at one moment.
+/// The tensors that were live at one moment, and the op that was running.
 struct MemorySnapshot {
   std::int64_t bytes = 0;
   std::string place;
-  std::vector<Holder> holders;
+  std::vector<LiveTensor> tensors;
 };
 
 struct StepLog {
-  /// One for each of the trace's events.
-  struct Moment {
+  /// Time and memory at one of the trace's events. "Plain" means with no budget.
+  struct Sample {
     double seconds = 0;
-    /// Of `seconds`, those spent on remaking.
+    /// The part of `seconds` that rematerialization took.
     double extra_seconds = 0;
     std::int64_t bytes = 0;
     std::int64_t plain_bytes = 0;
@@ -60,8 +65,8 @@ struct StepLog {
 
   plan::Trace trace;
   std::vector<LoggedCall> calls;
-  std::vector<Moment> moments;
-  /// Near the peak, and at the highest point where nothing more could be dropped.
+  std::vector<Sample> samples;
+  /// Taken near the peak, and at the highest point where nothing more could be evicted.
   MemorySnapshot at_peak;
   MemorySnapshot at_floor;
 
@@ -72,18 +77,15 @@ struct StepLog {
   double seconds = 0;
   double extra_seconds = 0;
   bool has_saved = false;
-  /// It ran the calls of the step before it, on the same sizes.
+  /// The step ran the same calls as the one before it, on the same sizes.
   bool is_repeat = false;
-  /// How many saved tensors it dropped, and how many of those no plan had chosen.
-  std::int64_t drops = 0;
-  std::int64_t online_drops = 0;
+  /// How many saved tensors the step evicted, and how many of those no plan had chosen.
+  std::int64_t evictions = 0;
+  std::int64_t unplanned_evictions = 0;
 };
 
-/// Holds for any step that repeats the calls of `log`, at whatever sizes.
-struct CachedPlan {
-  std::shared_ptr<const StepLog> log;
-  /// Empty if no plan fits.
-  std::vector<plan::EvictionChoice> fates;
-};
+Report report_of_step(const std::shared_ptr<const StepLog>& log);
+/// For a step that had to raise its limit above its budget. Names a budget that would work.
+BudgetError overrun_error(const std::shared_ptr<const StepLog>& log);
 
 }  // namespace refleet::detail

@@ -1,4 +1,10 @@
-// Follows a running step's storages: what each holds, who needs it, and how to make it again.
+// The eager budget's table of a running step's storages: what each holds, who still needs it, and
+// which op can compute it again.
+//
+// A *value* is one version of a storage's contents, so each write starts a new one. Its *producer*
+// is the RecordedOp that computed it. A value with no producer (a weight, an input, the result of
+// an op that cannot be repeated) is *pinned*: it is never evicted, and is copied before a write if
+// a recorded op reads it. A recorded op lives for as long as a live value may need it.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -19,56 +25,55 @@ namespace refleet::detail {
 /// An op gets a copy of an operand that may change, such as a running mean, up to this size.
 inline constexpr std::size_t kLargestCopiedBytes = 16 << 10;
 
-/// A storage, or the place of one that was dropped.
+/// The tracker's entry for one storage. It outlives an eviction.
 struct TrackedStorage {
   enum class State : std::uint8_t {
-    /// No op of this step has made it.
-    kFound,
-    /// Someone beside the ledger holds it.
-    kInUse,
-    /// Only saved for backward.
-    kIdle,
-    /// Only an input, which cannot be made again, of ops that may have to be.
-    kKept,
+    kExternal,  ///< No op of this step allocated it.
+    kInUse,     ///< The user's code or a running op refers to it.
+    kIdle,      ///< Held only for backward.
+    kPinned,    ///< Held only as a pinned input of recorded ops.
     kEvicted,
-    kGone,
+    kFreed,
   };
 
-  State state = State::kFound;
+  /// Null once the storage is evicted or freed.
+  [[nodiscard]] c10::Storage lock() const { return {storage.lock()}; }
+
+  State state = State::kExternal;
   WeakStorage storage;
+  /// Set while a saved tensor, or a recorded op that reads a pinned value, needs the storage.
   c10::Storage held{};
   ValueId value = kNone;
   plan::NodeId made_by = kNone;
-  /// Autograd's saved tensors on it, and how many calls had run at the first and the last.
+  /// How many saved tensors view it, and how many calls had run at the first and the last save.
   int saves = 0;
   std::int64_t first_saved_at = 0;
   std::int64_t last_saved_at = 0;
   bool was_restored = false;
-  /// Code outside the dispatcher has its pointer, and may write at any time.
-  bool is_exposed = false;
-  bool is_armed = false;
-  /// Trainable weights get no tripwire while ops are seen: hand-bound kernels read them all the
-  /// time.
+  /// Code outside the dispatcher has its data pointer, and may write at any time.
+  bool has_escaped = false;
+  bool has_hook = false;
+  /// Such storages get no hook while ops are observed, as hand-bound kernels read them constantly.
   bool is_trainable = false;
   /// A trainable leaf, and not just a result with a history.
   bool is_weight = false;
-  /// Of a large found value that may change unseen: a copy would cost too much, so it is checked.
-  std::optional<std::size_t> fingerprint{};
+  /// Detects unobserved writes to an external value that is too large to copy.
+  std::optional<std::size_t> checksum{};
   bool is_verified = false;
-  /// Shows writes while no tap is open.
+  /// The tensor's version counter, which reveals writes made while the tracker is paused.
   c10::VariableVersion counter;
   std::uint32_t paused_version = 0;
-  /// In the list of slots in use, or of idle ones.
-  std::size_t place = 0;
+  /// Its index in the tracker's list of storages in use, or of idle ones.
+  std::size_t list_index = 0;
 };
 
-/// A value is one version of one storage, as in a program. It is `kept` if no recipe makes it.
 class StorageTracker {
  public:
   using Event = plan::Trace::Event;
+  using State = TrackedStorage::State;
   using OnEvent = std::function<void(Event::Kind, std::int32_t id)>;
 
-  /// Only bytes on `device` count.
+  /// Adds its values to `trace`. Only bytes on `device` count.
   StorageTracker(plan::Trace& trace, c10::Device device, OnEvent on_event)
       : trace_(trace), device_(device), on_event_(std::move(on_event)) {}
   StorageTracker(const StorageTracker&) = delete;
@@ -76,108 +81,107 @@ class StorageTracker {
   ~StorageTracker();
 
   [[nodiscard]] TrackedStorage* find(const c10::StorageImpl* storage);
-  TrackedStorage& add_found(const at::Tensor& tensor);
-  /// Its value is kept, until a recipe claims it.
-  TrackedStorage& add_made(const at::Tensor& tensor);
-  /// A kept value that nothing else can write. It must be given to a recipe.
+  TrackedStorage& add_external(const at::Tensor& tensor);
+  /// The result's value is pinned until add_producer() claims it.
+  TrackedStorage& add_result(const at::Tensor& tensor);
+  /// Adds a pinned value that nothing else can write. A recorded op must then read it.
   ValueId add_private(c10::Storage storage);
-  /// A private copy of what the slot holds now.
-  ValueId copy_of(const TrackedStorage& slot);
-  /// Makes the recipe the maker of its results. `call` is its place in the trace.
-  void add_recipe(plan::NodeId call, RecordedOp recipe);
+  ValueId add_private_copy(const TrackedStorage& tracked);
+  /// Makes the op the producer of its results. `call` is its index in the trace.
+  void add_producer(plan::NodeId call, RecordedOp recorded);
 
-  /// Saves the slot's value, if a recipe needs it and nothing can make it again.
-  void before_write(TrackedStorage& slot);
-  /// The old value goes, once `release(returned)` is called.
-  [[nodiscard]] ValueId start_value(TrackedStorage& slot);
+  /// Copies the current value, if it is pinned and a recorded op reads it.
+  void before_write(TrackedStorage& tracked);
+  /// Starts a new value after a write. Returns the old one, which the caller must release().
+  [[nodiscard]] ValueId start_value(TrackedStorage& tracked);
+  /// Forgets the value if nothing needs it, and in turn its producer and that op's inputs.
   void release(ValueId value);
-  /// `is_late` says that the contents may have changed already.
-  void expose(TrackedStorage& slot, bool is_late);
-  void before_raw_access(TrackedStorage& slot);
-  /// Takes every found value on the device that a recipe needs for overwritten, but for weights.
-  void before_unseen_writes();
-  /// While nothing is saved: keeps every live value, which frees all that only recipes hold.
-  void forget_recipes();
-  /// Around an op whose reads and writes are known.
-  void disarm(TrackedStorage& slot);
-  void arm(TrackedStorage& slot);
+  /// Pins every live value, which frees all that only recorded ops hold. Nothing may be saved.
+  void pin_live_values();
 
-  void save(TrackedStorage& slot);
-  void unsave(TrackedStorage& slot);
-  /// For backward. The slot must not be dropped.
-  c10::Storage use(TrackedStorage& slot);
-  /// Notices what others have let go of. With `in_full` false it may put that off.
+  void save(TrackedStorage& tracked);
+  void unsave(TrackedStorage& tracked);
+  /// Hands backward a storage that is not evicted.
+  c10::Storage use(TrackedStorage& tracked);
+  /// Finds the storages that the user's code has let go of. Unless `in_full`, it may put that off.
   void sweep(bool in_full);
-  /// Slots that can be dropped, unless someone has pinned them.
+  /// The candidates for eviction. Skip those that a rematerialization refers to.
   [[nodiscard]] const std::vector<TrackedStorage*>& idle() const { return idle_; }
-  /// False if it has turned out to be exposed.
-  bool drop(TrackedStorage& slot);
-  /// Does nothing unless the value was dropped.
+  /// Returns false, and frees nothing, if the storage turns out to have escaped.
+  bool evict(TrackedStorage& tracked);
+  /// Gives an evicted value its recomputed storage. Does nothing for other values.
   void restore(ValueId value, const c10::Storage& storage);
 
-  /// Around a time in which ops go unseen.
+  // Writes that no op declares: see unobserved_writes.cpp.
+  void mark_escaped(TrackedStorage& tracked, bool may_have_changed);
+  void before_raw_access(TrackedStorage& tracked);
+  /// Treats as overwritten each external value on the device that recorded ops read, but weights.
+  void before_unobserved_writes();
+  /// A storage's DataAccessHook is off only during an op whose reads and writes are known.
+  void disable_hook(TrackedStorage& tracked);
+  void enable_hook(TrackedStorage& tracked);
+  /// Between pause() and resume() ops are not observed, and check_versions() finds their writes.
   void pause();
-  void notice_unseen_writes();
+  void check_versions();
   void resume();
 
-  /// Null if it is absent. Throws std::runtime_error for a kept value that was overwritten unseen.
+  /// Null if the value must be recomputed. Throws std::runtime_error if it is pinned but lost.
   [[nodiscard]] c10::Storage contents(ValueId value);
-  [[nodiscard]] bool is_absent(ValueId value) const;
-  /// Absent, and not yet done with.
-  [[nodiscard]] bool is_missed(ValueId value) const;
-  [[nodiscard]] bool is_kept(ValueId value) const {
+  /// Whether the value has no memory now, but may still be needed.
+  [[nodiscard]] bool is_missing(ValueId value) const;
+  [[nodiscard]] bool is_pinned(ValueId value) const {
     return trace_.values[value].maker == plan::Trace::kKept;
   }
-  [[nodiscard]] const RecordedOp& recipe(plan::NodeId call) const { return *recipes_[call].recipe; }
+  [[nodiscard]] const RecordedOp& producer(plan::NodeId call) const { return *producers_[call].op; }
   [[nodiscard]] std::int64_t saves() const { return saves_; }
-  [[nodiscard]] std::int64_t dropped_bytes() const { return dropped_bytes_; }
+  [[nodiscard]] std::int64_t evicted_bytes() const { return evicted_bytes_; }
   /// How many calls had run when the oldest live tensor was saved.
   [[nodiscard]] std::int64_t oldest_save() const;
-  /// What only recipes need, and a plain step would not hold.
-  [[nodiscard]] std::int64_t own_bytes() const { return own_bytes_; }
-  /// The made slots that have their storage.
+  /// The bytes that only recorded ops need, which a step with no budget would not hold.
+  [[nodiscard]] std::int64_t overhead_bytes() const { return overhead_bytes_; }
+  /// Visits the storages that this step has allocated and that are in memory.
   void for_each_live(const std::function<void(const TrackedStorage&)>& visit) const;
 
  private:
-  struct Version {
-    /// While it is that slot's value.
-    TrackedStorage* slot = nullptr;
+  struct ValueState {
+    /// Null once the storage holds a later value, or is freed.
+    TrackedStorage* tracked = nullptr;
     c10::Storage copy{};
-    /// Live recipes.
+    /// How many live recorded ops read the value.
     int readers = 0;
     bool is_released = false;
   };
 
-  struct Maker {
-    std::unique_ptr<RecordedOp> recipe;
+  struct Producer {
+    std::unique_ptr<RecordedOp> op;
     int wanted_results = 0;
   };
 
   TrackedStorage& add(const at::Tensor& tensor);
-  ValueId add_value(TrackedStorage* slot, std::int64_t bytes);
+  ValueId add_value(TrackedStorage* tracked, std::int64_t bytes);
   [[nodiscard]] std::int64_t counted_bytes(const c10::StorageImpl& storage) const;
   void keep_copy(ValueId value, c10::Storage copy);
-  void notice_access(TrackedStorage& slot);
-  void verify(TrackedStorage& slot);
-  void release_maker(plan::NodeId call, std::vector<ValueId>& pending);
-  void move_to(TrackedStorage& slot, TrackedStorage::State state);
-  void update_hold(TrackedStorage& slot);
-  void settle(TrackedStorage& slot);
+  void check_hook(TrackedStorage& tracked);
+  static void take_checksum_if_needed(TrackedStorage& tracked);
+  void verify_checksum(TrackedStorage& tracked);
+  void release_producer(plan::NodeId call, std::vector<ValueId>& pending);
+  void move_to(TrackedStorage& tracked, State state);
+  void update_hold(TrackedStorage& tracked);
+  void on_unreferenced(TrackedStorage& tracked);
 
   plan::Trace& trace_;
   c10::Device device_;
   OnEvent on_event_;
-  std::deque<TrackedStorage> slots_;
+  std::deque<TrackedStorage> storages_;
   std::unordered_map<const c10::StorageImpl*, TrackedStorage*> by_storage_;
-  std::vector<Version> versions_;
-  /// By call.
-  std::vector<Maker> recipes_;
+  std::vector<ValueState> values_;
+  std::vector<Producer> producers_;  ///< By call.
   std::vector<TrackedStorage*> in_use_;
   std::vector<TrackedStorage*> idle_;
   std::size_t sweep_credit_ = 0;
   std::int64_t saves_ = 0;
-  std::int64_t dropped_bytes_ = 0;
-  std::int64_t own_bytes_ = 0;
+  std::int64_t evicted_bytes_ = 0;
+  std::int64_t overhead_bytes_ = 0;
   bool is_paused_ = false;
 };
 

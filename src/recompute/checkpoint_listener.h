@@ -15,7 +15,7 @@ class CheckpointListener {
 
   virtual void enter_region() = 0;
   virtual void leave_region() = 0;
-  /// The ops between these two are kept, even inside a region.
+  /// The ops between these two are not recomputed, even inside a region.
   virtual void enter_exclusion() = 0;
   virtual void leave_exclusion() = 0;
   /// A module or a NameScope with this whole name has just ended.

@@ -16,22 +16,22 @@ namespace {
 
 using Streams = std::map<std::string, NamedStream>;
 
-struct Registry {
+struct StreamRegistry {
   std::mutex mutex;
   NamedStreams streams = std::make_shared<Streams>();
 };
 
-Registry& registry() {
-  static Registry instance;
+StreamRegistry& stream_registry() {
+  static StreamRegistry instance;
   return instance;
 }
 
 template <typename Edit>
 void edit_streams(const Edit& edit) {
-  const std::scoped_lock lock(registry().mutex);
-  auto copy = std::make_shared<Streams>(*registry().streams);
+  const std::scoped_lock lock(stream_registry().mutex);
+  auto copy = std::make_shared<Streams>(*stream_registry().streams);
   edit(*copy);
-  registry().streams = std::move(copy);
+  stream_registry().streams = std::move(copy);
 }
 
 void swap_with_defaults(NamedStream& stream) {
@@ -49,13 +49,13 @@ void swap_with_defaults(NamedStream& stream) {
 }  // namespace
 
 NamedStreams named_streams() {
-  const std::scoped_lock lock(registry().mutex);
-  return registry().streams;
+  const std::scoped_lock lock(stream_registry().mutex);
+  return stream_registry().streams;
 }
 
 void set_named_streams(NamedStreams streams) {
-  const std::scoped_lock lock(registry().mutex);
-  registry().streams = std::move(streams);
+  const std::scoped_lock lock(stream_registry().mutex);
+  stream_registry().streams = std::move(streams);
 }
 
 std::vector<at::Generator> default_generators() {

@@ -1,4 +1,5 @@
-// The state behind RngStateTracker.
+// The state behind RngStateTracker: named random streams, each of which takes the default
+// generators' place inside its scope.
 #pragma once
 
 #include <ATen/core/Generator.h>
@@ -25,7 +26,7 @@ using NamedStreams = std::shared_ptr<const std::map<std::string, NamedStream>>;
 NamedStreams named_streams();
 void set_named_streams(NamedStreams streams);
 
-/// The CPU's, and the current accelerator's if there is one.
+/// The CPU's generator, and the current accelerator's if there is one.
 std::vector<at::Generator> default_generators();
 
 }  // namespace refleet::detail

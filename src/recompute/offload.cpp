@@ -1,5 +1,4 @@
-#include "recompute/offload.h"
-
+// Where offloaded inputs go. Files have no name, so not even a kill can leave one behind.
 #include <ATen/ops/empty.h>
 #include <fcntl.h>
 #include <linux/magic.h>
@@ -17,6 +16,7 @@
 #include <utility>
 
 #include "base/format.h"
+#include "recompute/moved_inputs.h"
 
 namespace refleet::detail {
 namespace {
@@ -61,7 +61,7 @@ class SpillFile {
   SpillFile& operator=(const SpillFile&) = delete;
   ~SpillFile() { close(descriptor_); }
 
-  /// A file with room. It is closed, and so deleted, with the last thing stored in it.
+  /// A file that is not full. It is closed, and so deleted, with the last thing stored in it.
   static std::shared_ptr<SpillFile> current() {
     static std::mutex mutex;
     static std::weak_ptr<SpillFile> latest;
@@ -94,7 +94,7 @@ class SpillFile {
     }
   }
 
-  /// Where the file system cannot, the space goes with the file.
+  /// Frees the disk space. Where the file system cannot, it is freed with the file.
   void release(std::int64_t offset, std::int64_t bytes) const {
     if (owner_ == getpid()) {
       fallocate(descriptor_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, bytes);
@@ -116,33 +116,25 @@ class SpillFile {
   std::atomic<std::int64_t> end_ = 0;
 };
 
-class Spilled {
- public:
-  explicit Spilled(const at::Tensor& bytes)
-      : file_(SpillFile::current()), size_(bytes.numel()), offset_(file_->reserve(size_)) {
-    file_->move(std::span(bytes.const_data_ptr<std::uint8_t>(), size_), offset_, pwrite, "write");
-  }
-  Spilled(const Spilled&) = delete;
-  Spilled& operator=(const Spilled&) = delete;
-  ~Spilled() { file_->release(offset_, size_); }
-
-  [[nodiscard]] at::Tensor load() const {
-    at::Tensor bytes = at::empty({size_}, at::kByte);
-    file_->move(std::span(bytes.mutable_data_ptr<std::uint8_t>(), size_), offset_, pread, "read");
-    return bytes;
-  }
-
- private:
-  std::shared_ptr<SpillFile> file_;
-  std::int64_t size_;
-  std::int64_t offset_;
-};
+Unpacker spill_to_file(const at::Tensor& bytes) {
+  const std::shared_ptr<SpillFile> file = SpillFile::current();
+  const std::int64_t size = bytes.numel();
+  const std::int64_t offset = file->reserve(size);
+  file->move(std::span(bytes.const_data_ptr<std::uint8_t>(), size), offset, pwrite, "write");
+  const std::shared_ptr<void> space(nullptr,
+                                    [=](void* /*nothing*/) { file->release(offset, size); });
+  return [file, size, offset, space] {
+    at::Tensor loaded = at::empty({size}, at::kByte);
+    file->move(std::span(loaded.mutable_data_ptr<std::uint8_t>(), size), offset, pread, "read");
+    return loaded;
+  };
+}
 
 }  // namespace
 
 Unpacker offload(const at::Tensor& bytes) {
   if (bytes.is_cpu()) {
-    return [spilled = std::make_shared<Spilled>(bytes)] { return spilled->load(); };
+    return spill_to_file(bytes);
   }
   // Neither copy needs a wait, since a replay starts on the stream that its first run did.
   const at::Tensor host = at::empty(bytes.sizes(), at::dtype(at::kByte).pinned_memory(true));

@@ -9,7 +9,6 @@
 #include "interop/dispatch/op_mode.h"
 #include "interop/tensor/arguments.h"
 #include "interop/tensor/generators.h"
-#include "interop/tensor/pinned_memory.h"
 
 namespace refleet::detail {
 namespace {
@@ -20,44 +19,44 @@ const c10::StorageImpl* address_of(const at::Tensor& tensor) {
   return has_memory ? tensor.storage().unsafeGetStorageImpl() : nullptr;
 }
 
-std::string type_of(const ReadWriteSet::Outside& outside) {
-  return TensorMeta{.dtype = outside.dtype, .sizes = outside.sizes}.type_name();
+std::string type_of(const ReadWriteSet::External& external) {
+  return TensorMeta{.dtype = external.dtype, .sizes = external.sizes}.type_name();
 }
 
-bool has_storage_of(const std::vector<ReadWriteSet::Outside>& list,
-                    const ReadWriteSet::Outside& entry) {
+bool has_storage_of(const std::vector<ReadWriteSet::External>& list,
+                    const ReadWriteSet::External& entry) {
   return std::ranges::any_of(
-      list, [&](const ReadWriteSet::Outside& other) { return other.storage == entry.storage; });
+      list, [&](const ReadWriteSet::External& other) { return other.storage == entry.storage; });
 }
 
 }  // namespace
 
-ReadWriteSet::ReadWriteSet(const std::vector<at::Tensor>& inputs, ReplayContext* ambient)
-    : ambient_(ambient) {
+ReadWriteSet::ReadWriteSet(const std::vector<at::Tensor>& inputs, ReplayContext* context)
+    : context_(context) {
   for (const at::Tensor& input : inputs) {
-    if (Outside* outside = meet(input)) {
+    if (External* external = find_or_add(input)) {
       // A trainable leaf is replayed as the very same tensor, like any weight.
-      outside->is_input = !is_trainable_leaf(input);
+      external->is_input = !is_trainable_leaf(input);
       streams_.add_current(input.device());
     }
   }
 }
 
-ReadWriteSet::Outside* ReadWriteSet::meet(const at::Tensor& tensor) {
+ReadWriteSet::External* ReadWriteSet::find_or_add(const at::Tensor& tensor) {
   const c10::StorageImpl* address = address_of(tensor);
   if (address == nullptr || tensor.is_inference()) {
     return nullptr;
   }
-  const auto [place, is_new] = places_.emplace(address, static_cast<int>(outside_.size()));
+  const auto [place, is_new] = indices_.emplace(address, static_cast<int>(externals_.size()));
   if (is_new) {
     const c10::VariableVersion& counter = tensor.unsafeGetTensorImpl()->version_counter();
-    outside_.push_back({.storage = tensor.storage().getWeakStorageImpl(),
-                        .version_counter = counter,
-                        .version = counter.current_version(),
-                        .dtype = tensor.scalar_type(),
-                        .sizes = c10::DimVector(tensor.sizes())});
+    externals_.push_back({.storage = tensor.storage().getWeakStorageImpl(),
+                          .version_counter = counter,
+                          .version = counter.current_version(),
+                          .dtype = tensor.scalar_type(),
+                          .sizes = c10::DimVector(tensor.sizes())});
   }
-  return place->second == kMadeInside ? nullptr : &outside_[place->second];
+  return place->second == kMadeInside ? nullptr : &externals_[place->second];
 }
 
 /// An op may draw from a generator that it is given, or from that of any device that it touches.
@@ -69,9 +68,9 @@ void ReadWriteSet::note_devices(std::span<const c10::IValue> arguments) {
       device = argument.toTensor().device();
     }
     if (argument.isGenerator()) {
-      ambient_->add(argument.toGenerator());
+      context_->add(argument.toGenerator());
     } else if (device.type() == accelerator && device.has_index()) {
-      ambient_->add(default_generator(device));
+      context_->add(default_generator(device));
       streams_.add_current(device);
     }
   }
@@ -81,23 +80,23 @@ void ReadWriteSet::before_op(const ObservedCall& call) {
   if (call.lifts_constant) {
     after_op(call.arguments);
   }
-  if (ambient_ != nullptr) {
+  if (context_ != nullptr) {
     note_devices(call.arguments);
   }
   if (call.ignores_data) {
     return;
   }
   for_each_tensor(call.arguments, [&](const at::Tensor& tensor, int position, int /*element*/) {
-    Outside* outside = meet(tensor);
-    if (outside != nullptr && !outside->is_input && ambient_ != nullptr) {
+    External* external = find_or_add(tensor);
+    if (external != nullptr && !external->is_input && context_ != nullptr) {
       in_op_.emplace_back(tensor, tensor.numel());
     }
     if (std::ranges::count(call.written, position) == 0) {
       return;
     }
-    if (outside != nullptr && !std::exchange(outside->is_written, true) && ambient_ != nullptr) {
+    if (external != nullptr && !std::exchange(external->is_written, true) && context_ != nullptr) {
       const KernelScope kernels;
-      outside->original = clone_storage(tensor.storage());
+      external->original = clone_storage(tensor.storage());
     }
   });
 }
@@ -119,8 +118,8 @@ void ReadWriteSet::after_write(const c10::StorageImpl* storage) {
 }
 
 void ReadWriteSet::note_made(const at::Tensor& tensor) {
-  const auto [place, is_new] = places_.emplace(address_of(tensor), kMadeInside);
-  if (is_new && place->first != nullptr && ambient_ != nullptr) {
+  const auto [place, is_new] = indices_.emplace(address_of(tensor), kMadeInside);
+  if (is_new && place->first != nullptr && context_ != nullptr) {
     made_.push_back(tensor.storage().getWeakStorageImpl());
   }
 }
@@ -132,48 +131,48 @@ void ReadWriteSet::note_saved(const at::Tensor& tensor) {
 }
 
 void ReadWriteSet::finish() {
-  places_ = {};
+  indices_ = {};
   saved_ = {};
   in_op_.clear();
   std::erase_if(made_, [](const WeakStorage& storage) { return storage.expired(); });
   made_.shrink_to_fit();
-  for (Outside& outside : outside_) {
-    if (outside.is_input) {
-      outside.original = {};
+  for (External& external : externals_) {
+    if (external.is_input) {
+      external.original = {};
     }
   }
 }
 
 c10::Storage ReadWriteSet::original_of(const at::Tensor& input) const {
-  const auto place = places_.find(address_of(input));
-  const bool is_kept =
-      place != places_.end() && place->second != kMadeInside && outside_[place->second].is_input;
-  return is_kept ? outside_[place->second].original : c10::Storage();
+  const auto place = indices_.find(address_of(input));
+  const bool is_input =
+      place != indices_.end() && place->second != kMadeInside && externals_[place->second].is_input;
+  return is_input ? externals_[place->second].original : c10::Storage();
 }
 
 std::optional<std::string> ReadWriteSet::overwritten() const {
-  for (const Outside& outside : outside_) {
-    if (!outside.is_written && outside.version_counter.current_version() != outside.version) {
-      return type_of(outside);
+  for (const External& external : externals_) {
+    if (!external.is_written && external.version_counter.current_version() != external.version) {
+      return type_of(external);
     }
   }
   return std::nullopt;
 }
 
 std::optional<std::string> ReadWriteSet::replaced_in(const ReadWriteSet& replay) const {
-  // Its results, which no op has made, would pass for tensors from outside.
+  // Compiled code's results, which no op has made, would pass for external tensors.
   if (has_compiled_code_) {
     return std::nullopt;
   }
-  for (const Outside& now : replay.outside_) {
+  for (const External& now : replay.externals_) {
     // One that is gone was made with no op, unless the first run left it for the replay to rebind.
     const bool is_temporary = now.storage.expired() && std::ranges::count(made_, now.storage) == 0;
-    if (now.is_input || is_temporary || has_storage_of(outside_, now)) {
+    if (now.is_input || is_temporary || has_storage_of(externals_, now)) {
       continue;
     }
-    for (const Outside& was : outside_) {
+    for (const External& was : externals_) {
       if (!was.is_input && was.dtype == now.dtype && was.sizes == now.sizes &&
-          !has_storage_of(replay.outside_, was)) {
+          !has_storage_of(replay.externals_, was)) {
         return type_of(was);
       }
     }
@@ -181,7 +180,7 @@ std::optional<std::string> ReadWriteSet::replaced_in(const ReadWriteSet& replay)
   return std::nullopt;
 }
 
-void RewoundBuffers::settle() {
+void RewoundBuffers::wait_for_streams() {
   if (const std::optional<c10::Stream> stream = streams_.first()) {
     streams_.join(stream->device());
     if (has_pinned_) {
@@ -190,46 +189,48 @@ void RewoundBuffers::settle() {
   }
 }
 
-void RewoundBuffers::announce() {
+void RewoundBuffers::signal_streams() {
   if (const std::optional<c10::Stream> stream = streams_.first()) {
     streams_.lead(stream->device());
   }
 }
 
-RewoundBuffers::RewoundBuffers(const ReadWriteSet& footprint) : streams_(footprint.streams()) {
-  has_pinned_ = std::ranges::any_of(footprint.outside(), [](const ReadWriteSet::Outside& outside) {
-    return outside.original && is_pinned(c10::Storage(outside.storage.lock()));
-  });
-  settle();
+RewoundBuffers::RewoundBuffers(const ReadWriteSet& read_write_set)
+    : streams_(read_write_set.streams()) {
+  has_pinned_ =
+      std::ranges::any_of(read_write_set.externals(), [](const ReadWriteSet::External& external) {
+        return external.original && is_pinned(c10::Storage(external.storage.lock()));
+      });
+  wait_for_streams();
   const KernelScope kernels;
   std::vector<c10::Storage> originals;
-  for (const ReadWriteSet::Outside& outside : footprint.outside()) {
-    c10::Storage storage(outside.storage.lock());
-    if (outside.is_input || !outside.original || !storage) {
+  for (const ReadWriteSet::External& external : read_write_set.externals()) {
+    c10::Storage storage(external.storage.lock());
+    if (external.is_input || !external.original || !storage) {
       continue;
     }
-    originals.push_back(outside.original);
-    present_.push_back({.storage = storage,
+    originals.push_back(external.original);
+    buffers_.push_back({.storage = storage,
                         .contents = clone_storage(storage),
-                        .version_counter = outside.version_counter,
-                        .version = outside.version_counter.current_version()});
+                        .version_counter = external.version_counter,
+                        .version = external.version_counter.current_version()});
   }
   // Only now, so that running out of memory above leaves every buffer as it was.
-  for (std::size_t index = 0; index < present_.size(); ++index) {
-    copy_into(present_[index].storage, originals[index]);
+  for (std::size_t index = 0; index < buffers_.size(); ++index) {
+    copy_into(buffers_[index].storage, originals[index]);
   }
-  announce();
+  signal_streams();
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): waits, and copies between live storages
 RewoundBuffers::~RewoundBuffers() {
-  settle();
+  wait_for_streams();
   const KernelScope kernels;
-  for (Present& present : present_) {
-    copy_into(present.storage, present.contents);
-    present.version_counter.set_version(present.version);
+  for (SavedBuffer& buffer : buffers_) {
+    copy_into(buffer.storage, buffer.contents);
+    buffer.version_counter.set_version(buffer.version);
   }
-  announce();
+  signal_streams();
 }
 
 }  // namespace refleet::detail

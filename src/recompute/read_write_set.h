@@ -1,5 +1,5 @@
-// What a region reads and writes of the tensors that existed before it. With that, a replay can see
-// the buffers as the first run did, leave them as it found them, and notice a changed weight.
+// Records which older tensors a recomputed region reads and writes. With that, a replay can see
+// buffers as the first run did, leave them as it found them, and notice a changed weight.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -21,7 +21,7 @@ namespace refleet::detail {
 class ReadWriteSet final : public OpListener {
  public:
   /// A storage from before the region.
-  struct Outside {
+  struct External {
     WeakStorage storage;
     c10::VariableVersion version_counter;
     std::uint32_t version = 0;
@@ -33,15 +33,16 @@ class ReadWriteSet final : public OpListener {
     c10::Storage original;
   };
 
-  /// With `ambient`, this is a first run: it adds generators there, and keeps what it overwrites.
-  ReadWriteSet(const std::vector<at::Tensor>& inputs, ReplayContext* ambient);
+  /// A first run passes `context`: the set then adds the generators that ops use to it, and copies
+  /// what they overwrite. A replay passes null.
+  ReadWriteSet(const std::vector<at::Tensor>& inputs, ReplayContext* context);
 
   void before_op(const ObservedCall& call) override;
   void after_op(std::span<const c10::IValue> results) override;
   void after_write(const c10::StorageImpl* storage) override;
   void before_hidden_rng_use() override { has_hidden_draws_ = true; }
   void before_compiled_code() override { has_compiled_code_ = true; }
-  /// For a tensor that no watched op has returned. It changes nothing if an op has read it.
+  /// Marks a tensor that no observed op returned as made inside, unless an op has read it already.
   void note_made(const at::Tensor& tensor);
   /// Call with each tensor that autograd saves.
   void note_saved(const at::Tensor& tensor);
@@ -52,7 +53,7 @@ class ReadWriteSet final : public OpListener {
   [[nodiscard]] c10::Storage original_of(const at::Tensor& input) const;
   /// Whether a saved tensor is written after the last is saved, so that a replay cannot stop there.
   [[nodiscard]] bool writes_after_last_save() const { return writes_after_last_save_; }
-  [[nodiscard]] const std::vector<Outside>& outside() const { return outside_; }
+  [[nodiscard]] const std::vector<External>& externals() const { return externals_; }
   [[nodiscard]] const UsedStreams& streams() const { return streams_; }
   [[nodiscard]] bool has_hidden_draws() const { return has_hidden_draws_; }
 
@@ -60,23 +61,23 @@ class ReadWriteSet final : public OpListener {
   [[nodiscard]] std::optional<std::string> overwritten() const;
   /// The sizes of a buffer that the region resized, which cannot be rewound.
   [[nodiscard]] const std::optional<std::string>& resized() const { return resized_; }
-  /// The type of a tensor that the replay read in place of a like one.
+  /// The type of a tensor that the replay did not read, having read another of that type instead.
   [[nodiscard]] std::optional<std::string> replaced_in(const ReadWriteSet& replay) const;
 
  private:
   static constexpr int kMadeInside = -1;
 
-  Outside* meet(const at::Tensor& tensor);
+  External* find_or_add(const at::Tensor& tensor);
   void note_devices(std::span<const c10::IValue> arguments);
 
-  ReplayContext* ambient_;
-  std::vector<Outside> outside_;
-  /// An outside storage's address cannot be used again while we refer to it.
-  ska::flat_hash_map<const c10::StorageImpl*, int> places_;
+  ReplayContext* context_;
+  std::vector<External> externals_;
+  /// Into `externals_`, or kMadeInside. Our weak references keep externals' addresses from reuse.
+  ska::flat_hash_map<const c10::StorageImpl*, int> indices_;
   ska::flat_hash_set<const c10::StorageImpl*> saved_;
-  /// What a first run has made; after it, only what has outlived it.
+  /// The storages that a first run has made; after finish(), only those that have outlived it.
   std::vector<WeakStorage> made_;
-  /// The running op's outside arguments, with their numbers of elements before it.
+  /// The running op's external arguments, with their numbers of elements before it.
   std::vector<std::pair<at::Tensor, std::int64_t>> in_op_;
   std::optional<std::string> resized_;
   UsedStreams streams_;
@@ -85,31 +86,31 @@ class ReadWriteSet final : public OpListener {
   bool has_compiled_code_ = false;
 };
 
-/// For its lifetime, the buffers that a region wrote hold what they did before it. Whatever the
-/// replay then writes is dropped.
+/// While it lives, the buffers that a region wrote hold what they did before the region. Whatever
+/// the replay then writes is undone.
 class RewoundBuffers {
  public:
-  explicit RewoundBuffers(const ReadWriteSet& footprint);
+  explicit RewoundBuffers(const ReadWriteSet& read_write_set);
   RewoundBuffers(const RewoundBuffers&) = delete;
   RewoundBuffers& operator=(const RewoundBuffers&) = delete;
   ~RewoundBuffers();
 
  private:
-  struct Present {
+  struct SavedBuffer {
     c10::Storage storage;
     c10::Storage contents;
     c10::VariableVersion version_counter;
     std::uint32_t version;
   };
 
-  /// Waits for the region's other streams, and for copies to and from a pinned buffer.
-  void settle();
-  /// Makes the other streams wait for what was copied.
-  void announce();
+  /// Waits for the region's other streams, and for copies to and from page-locked buffers.
+  void wait_for_streams();
+  /// Makes the other streams wait for our copies.
+  void signal_streams();
 
   UsedStreams streams_;
   bool has_pinned_ = false;
-  std::vector<Present> present_;
+  std::vector<SavedBuffer> buffers_;
 };
 
 }  // namespace refleet::detail

@@ -1,3 +1,4 @@
+// The public recompute(): runs a region, or under a capture only marks its ops.
 #include <c10/util/ScopeExit.h>
 #include <refleet/recompute.h>
 
@@ -10,12 +11,8 @@
 #include "base/format.h"
 #include "base/refusal.h"
 #include "base/scope_names.h"
-#include "interop/dispatch/op_mode.h"
 #include "recompute/checkpoint_listener.h"
-#include "recompute/flat_bytes.h"
-#include "recompute/offload.h"
-#include "recompute/partition.h"
-#include "recompute/reentrant.h"
+#include "recompute/moved_inputs.h"
 #include "recompute/region.h"
 #include "recompute/region_settings.h"
 
@@ -26,15 +23,8 @@ namespace {
 /// Regions may nest this deep. Each level takes stack in forward and again in backward.
 constexpr int kDeepestNesting = 100;
 
-std::atomic<std::int64_t>& region_count() {
-  static std::atomic<std::int64_t> count = 0;
-  return count;
-}
-
-int& offload_requests() {
-  thread_local int requests = 0;
-  return requests;
-}
+std::atomic<std::int64_t> region_count = 0;
+thread_local int offload_requests = 0;
 
 RegionOptions offloading_all(const std::vector<at::Tensor>& inputs, RegionOptions options) {
   options.offload.resize(inputs.size());
@@ -44,60 +34,9 @@ RegionOptions offloading_all(const std::vector<at::Tensor>& inputs, RegionOption
   return options;
 }
 
-bool is_offloaded(const RegionOptions& options, std::size_t input) {
-  return !options.offload.empty() && options.offload[input];
-}
-
-bool is_partitioned(const RegionOptions& options) {
-  return options.partition && options.partition->size() > 1;
-}
-
-bool moves_inputs(const RegionOptions& options) {
-  return is_partitioned(options) || std::ranges::count(options.offload, true) > 0;
-}
-
-/// Our own ops are none of the business of a region around this one.
-struct Backstage {
-  OpCallback unseen{nullptr, /*isolated=*/true};
-  KernelScope kernels;
-};
-
-/// Weights stay where they are, so they are never among these.
-void check_movable(const std::vector<at::Tensor>& inputs, const RegionOptions& options) {
-  const Backstage backstage;
-  std::vector<at::Tensor> moved;
-  for (std::size_t index = 0; index < inputs.size(); ++index) {
-    if (is_trainable_leaf(inputs[index]) ||
-        !(is_partitioned(options) || is_offloaded(options, index))) {
-      continue;
-    }
-    if (const char* kind = unusual_kind(inputs[index])) {
-      throw std::invalid_argument(format(
-          "a {} tensor cannot be offloaded or partitioned; pass a dense one, or let the function "
-          "capture it",
-          kind));
-    }
-    moved.push_back(inputs[index]);
-  }
-  if (is_partitioned(options)) {
-    require_same_on_all_ranks(*options.partition, moved);
-  }
-}
-
-Unpacker move_input(const at::Tensor& input, bool offloaded, const std::optional<Group>& group) {
-  const Backstage backstage;
-  at::Tensor bytes = to_flat_bytes(input);
-  bytes = group ? own_slice(*group, bytes) : bytes;
-  const Unpacker kept = offloaded ? offload(bytes) : [bytes] { return bytes; };
-  return [kept, group, meta = TensorMeta::of(input)] {
-    const KernelScope kernels;
-    return from_flat_bytes(group ? group->all_gather(kept()) : kept(), meta);
-  };
-}
-
 std::vector<at::Tensor> run_marked(CheckpointListener& listener, RegionFunction& function,
                                    const RegionOptions& options) {
-  if (moves_inputs(options) || offload_requests() > 0) {
+  if (moves_inputs(options) || offload_requests > 0) {
     throw Refusal("a recomputed region asks for offload or partition, which a program does not do",
                   "Turn them off and give a memory budget")
         .at({});
@@ -130,7 +69,7 @@ std::vector<at::Tensor> run_region(const std::shared_ptr<RegionFunction>& functi
   if (!c10::GradMode::is_enabled()) {
     return function->run();
   }
-  ++region_count();
+  ++region_count;
   if (CheckpointListener* listener = CheckpointListener::current()) {
     return run_marked(*listener, *function, options);
   }
@@ -140,31 +79,22 @@ std::vector<at::Tensor> run_region(const std::shared_ptr<RegionFunction>& functi
     throw std::invalid_argument(
         format("recomputed regions may nest at most {} deep", kDeepestNesting));
   }
-  // An outer region drops an inner one's inputs anyway, and its replay must save what it did.
-  const bool offloads_all = offload_requests() > 0 && depth == 1 && !is_replaying();
+  // An outer region discards an inner one's inputs anyway, and its replay must save the same.
+  const bool offloads_all = offload_requests > 0 && depth == 1 && !is_recomputing();
   const RegionOptions moves = offloads_all ? offloading_all(inputs, options) : options;
-  InputKeeper keeper;
-  if (moves_inputs(moves)) {
-    check_movable(inputs, moves);
-    keeper = [&](std::size_t index, const at::Tensor& input) {
-      const auto group = is_partitioned(moves) ? moves.partition : std::nullopt;
-      const bool offloaded = is_offloaded(moves, index);
-      return input.numel() > 0 && (group || offloaded) ? move_input(input, offloaded, group)
-                                                       : nullptr;
-    };
-  }
+  const InputKeeper keeper = input_mover(inputs, moves);
   const auto region = std::make_shared<Region>(function, inputs, options.preserve_rng_state);
   return options.use_reentrant ? run_reentrant(region, inputs, keeper)
                                : region->run(inputs, keeper);
 }
 
 std::shared_ptr<void> offload_regions() {
-  ++offload_requests();
-  return {&offload_requests(), [](int* requests) { --*requests; }};
+  ++offload_requests;
+  return {&offload_requests, [](int* requests) { --*requests; }};
 }
 
 std::int64_t regions_run() {
-  return region_count();
+  return region_count;
 }
 
 std::vector<bool> select_offloaded(const std::vector<int>& argument_of_input, int argument_count,
@@ -224,10 +154,6 @@ NameScope::~NameScope() {
     listener->end_scope(std::move(names.back()));
   }
   names.pop_back();
-}
-
-bool is_recomputing() {
-  return detail::is_replaying();
 }
 
 }  // namespace refleet

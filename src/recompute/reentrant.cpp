@@ -1,5 +1,4 @@
-#include "recompute/reentrant.h"
-
+// Reentrant recomputation: one autograd node that replays a whole region and runs its backward.
 #include <ATen/SequenceNumber.h>
 #include <ATen/record_function.h>
 #include <c10/util/flat_hash_map.h>
@@ -13,6 +12,7 @@
 
 #include "base/format.h"
 #include "interop/autograd/nodes.h"
+#include "recompute/region.h"
 
 namespace refleet::detail {
 namespace {
@@ -24,15 +24,15 @@ using autograd::variable_list;
 
 constexpr int kNoGradient = -1;
 
-/// Tells the nodes that this thread has made since it was constructed.
-class Interior {
+/// The autograd nodes that this thread has made since this object was constructed.
+class RegionNodes {
  public:
   [[nodiscard]] bool contains(const Node* node) const {
     return node != nullptr && node->thread_id() == thread_ && node->sequence_nr() >= first_ &&
            !is_accumulator(node) && !is_weight_cast(*node);
   }
 
-  /// The edges that leave it, in the order in which backward would send gradients along them.
+  /// The edges that leave these nodes, in the order in which backward would use them.
   [[nodiscard]] std::vector<Edge*> exits(const autograd::edge_list& roots) const {
     std::vector<Node*> nodes;
     ska::flat_hash_set<Node*> seen;
@@ -77,7 +77,7 @@ class Interior {
 };
 
 /// Catches the gradients that leave a replay's graph, before any hook outside sees them.
-class Sink final : public Node {
+class GradientCatcher final : public Node {
  public:
   void divert(Edge& edge) {
     // The engine sums and casts each gradient to what its target expects.
@@ -111,16 +111,16 @@ class RecomputeBackward final : public Node {
     TORCH_CHECK(region_, autograd::ERR_BACKWARD_TWICE);
     TORCH_CHECK(!c10::GradMode::is_enabled(), "the reentrant recomputed region '", region_->name(),
                 "' cannot take part in double backward (create_graph); use use_reentrant=False");
-    const Interior interior;
-    const autograd::edge_list outputs = replay(interior);
-    const std::vector<Edge*> exits = interior.exits(outputs);
+    const RegionNodes region_nodes;
+    const autograd::edge_list outputs = replay(region_nodes);
+    const std::vector<Edge*> exits = region_nodes.exits(outputs);
     if (exits.size() != num_outputs()) {
       throw region_->mismatch(format("it used tensors that need gradients {} times, and now {}",
                                      num_outputs(), exits.size()));
     }
-    const auto sink = make_node<Sink>();
+    const auto catcher = make_node<GradientCatcher>();
     for (std::size_t index = 0; index < exits.size(); ++index) {
-      sink->divert(*exits[index]);
+      catcher->divert(*exits[index]);
       if (!task_should_compute_output(index)) {
         *exits[index] = Edge();
       }
@@ -138,12 +138,12 @@ class RecomputeBackward final : public Node {
                                                      /*create_graph=*/false,
                                                      /*accumulate_grad=*/true);
     }
-    sink->caught.resize(exits.size());
-    return std::move(sink->caught);
+    catcher->caught.resize(exits.size());
+    return std::move(catcher->caught);
   }
 
   /// Returns the new graph's edge for each of this node's inputs, and lets the results go.
-  autograd::edge_list replay(const Interior& interior) {
+  autograd::edge_list replay(const RegionNodes& region_nodes) {
     const variable_list results = region_->replay_whole();
     if (results.size() != input_of_output_.size()) {
       throw region_->mismatch(format("it returned {} tensors and now returns {}",
@@ -154,7 +154,7 @@ class RecomputeBackward final : public Node {
       if (input_of_output_[index] == kNoGradient) {
         continue;
       }
-      if (!interior.contains(results[index].grad_fn().get())) {
+      if (!region_nodes.contains(results[index].grad_fn().get())) {
         throw region_->mismatch(format("result {} no longer needs a gradient", index));
       }
       edges[input_of_output_[index]] = autograd::impl::gradient_edge(results[index]);
@@ -178,14 +178,14 @@ bool shares_memory(const at::Tensor& tensor, const variable_list& others) {
 std::vector<at::Tensor> run_reentrant(const std::shared_ptr<Region>& region,
                                       const std::vector<at::Tensor>& inputs,
                                       const InputKeeper& keeper) {
-  const Interior interior;
+  const RegionNodes region_nodes;
   variable_list outputs = region->run(inputs, keeper);
   variable_list computed;
   autograd::edge_list edges;
   std::vector<int> input_of_output(outputs.size(), kNoGradient);
   for (std::size_t index = 0; index < outputs.size(); ++index) {
     const at::Tensor& output = outputs[index];
-    if (!interior.contains(output.grad_fn().get())) {
+    if (!region_nodes.contains(output.grad_fn().get())) {
       continue;
     }
     // One node cannot stand for aliases that autograd must keep in step. Such a region keeps its
@@ -207,7 +207,7 @@ std::vector<at::Tensor> run_reentrant(const std::shared_ptr<Region>& region,
   }
 
   const auto node = make_node<RecomputeBackward>(region, input_of_output);
-  for (const Edge* exit : interior.exits(edges)) {
+  for (const Edge* exit : region_nodes.exits(edges)) {
     node->add_next_edge(*exit);
   }
   for (at::Tensor& output : computed) {

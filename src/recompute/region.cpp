@@ -2,6 +2,7 @@
 
 #include <c10/core/StreamGuard.h>
 #include <c10/util/ScopeExit.h>
+#include <refleet/recompute.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/saved_variable.h>
@@ -18,13 +19,10 @@ namespace {
 
 namespace autograd = torch::autograd;
 
-int& replay_depth() {
-  thread_local int depth = 0;
-  return depth;
-}
+thread_local int replay_depth = 0;
 
-/// Through autograd, so that the hooks of a region around this one drop it in turn. It gets a
-/// version of its own, since the footprint knows better which writes matter.
+/// Saves through autograd, so that an enclosing region's hooks discard the input in turn. It gets a
+/// version counter of its own, since the ReadWriteSet knows better which writes matter.
 Unpacker save_with_autograd(const at::Tensor& input) {
   auto saved =
       std::make_shared<autograd::SavedVariable>(input.variable_data(), /*is_output=*/false);
@@ -33,16 +31,8 @@ Unpacker save_with_autograd(const at::Tensor& input) {
 
 }  // namespace
 
-bool is_replaying() {
-  return replay_depth() > 0;
-}
-
-/// Stands for one saved tensor, and holds it between a replay and its use.
-class Region::Slot {
- public:
-  Slot(std::shared_ptr<Region> owner, const at::Tensor& saved)
-      : region(std::move(owner)), version(saved) {}
-
+/// What autograd stores in place of a saved tensor. It holds the tensor from a replay to its use.
+struct Region::Placeholder {
   std::shared_ptr<Region> region;
   SavedVersion version;
   at::Tensor tensor;
@@ -61,7 +51,7 @@ std::string Region::Signature::text() const {
 
 Region::Region(std::shared_ptr<RegionFunction> function, const std::vector<at::Tensor>& inputs,
                bool preserve_rng_state)
-    : function_(std::move(function)), ambient_(preserve_rng_state), footprint_(inputs, &ambient_) {}
+    : function_(std::move(function)), context_(preserve_rng_state), accesses_(inputs, &context_) {}
 
 std::vector<at::Tensor> Region::run(const std::vector<at::Tensor>& inputs,
                                     const InputKeeper& keeper) {
@@ -69,18 +59,20 @@ std::vector<at::Tensor> Region::run(const std::vector<at::Tensor>& inputs,
   is_running_ = true;
   const auto finish = c10::make_scope_exit([&] {
     is_running_ = false;
-    footprint_.finish();
+    accesses_.finish();
   });
-  const std::shared_ptr<void> packing =
+  const std::shared_ptr<void> hooks =
       function_->pack_saved_tensors([&](const at::Tensor& tensor) -> Unpacker {
-        footprint_.note_saved(tensor);
+        accesses_.note_saved(tensor);
         keep_overwritten_inputs(inputs);
-        auto slot = std::make_shared<Slot>(shared_from_this(), tensor);
+        auto placeholder = std::make_shared<Placeholder>(shared_from_this(), SavedVersion(tensor));
         signatures_.emplace_back(tensor);
-        slots_.push_back(slot);
-        return [slot = std::move(slot)] { return slot->region->unpack(*slot); };
+        placeholders_.push_back(placeholder);
+        return [placeholder = std::move(placeholder)] {
+          return placeholder->region->unpack(*placeholder);
+        };
       });
-  const OpCallback watch(&footprint_, /*isolated=*/false);
+  const OpCallback callback(&accesses_, /*isolated=*/false);
   std::vector<at::Tensor> outputs = function_->run();
   keep_overwritten_inputs(inputs);
   return outputs;
@@ -104,10 +96,10 @@ void Region::keep_inputs(const std::vector<at::Tensor>& inputs, const InputKeepe
   }
 }
 
-/// A replay then starts from a copy of what the input held before.
+/// If the region writes an input, a replay starts from a copy of what the input held before.
 void Region::keep_overwritten_inputs(const std::vector<at::Tensor>& inputs) {
   for (std::size_t index = 0; index < inputs.size(); ++index) {
-    if (c10::Storage original = footprint_.original_of(inputs[index])) {
+    if (c10::Storage original = accesses_.original_of(inputs[index])) {
       writes_an_input_ = true;
       inputs_[index].original = std::move(original);
       inputs_[index].load = nullptr;
@@ -150,44 +142,43 @@ std::runtime_error Region::mismatch(const std::string& difference) const {
 }
 
 std::vector<at::Tensor> Region::replay(const Packer& on_saved) {
-  if (const auto type = footprint_.overwritten()) {
+  if (const auto type = accesses_.overwritten()) {
     throw std::runtime_error(format(
         "a tensor ({}) that the recomputed region '{}' reads has been modified by an inplace "
         "operation since forward, so the region cannot be replayed. Change it after backward, or "
         "pass the region a clone.",
         *type, name()));
   }
-  if (const auto& sizes = footprint_.resized()) {
+  if (const auto& sizes = accesses_.resized()) {
     throw std::runtime_error(format(
         "the recomputed region '{}' has resized a buffer (it had {}), so it cannot be replayed. "
         "Observers do that on their first call; run the model once without gradients first.",
         name(), *sizes));
   }
-  if (footprint_.has_hidden_draws()) {
+  if (accesses_.has_hidden_draws()) {
     throw std::runtime_error(format(
         "the recomputed region '{}' runs one of cuDNN's recurrent layers with dropout, whose "
-        "random "
-        "state cannot be rewound, so a replay would draw other masks. Leave the layer out of the "
-        "region, or run it under torch.backends.cudnn.flags(enabled=False).",
+        "random state cannot be rewound, so a replay would draw other masks. Leave the layer out "
+        "of the region, or run it under torch.backends.cudnn.flags(enabled=False).",
         name()));
   }
   // Backward may ask on any of the region's streams, and the code expects the one that it had.
-  const c10::OptionalStreamGuard on_stream(footprint_.streams().first());
-  const OpCallback unseen(nullptr, /*isolated=*/true);
+  const c10::OptionalStreamGuard on_stream(accesses_.streams().first());
+  const OpCallback hidden_from_outer_regions(nullptr, /*isolated=*/true);
   const std::vector<at::Tensor> inputs = load_inputs();
-  const RewoundBuffers buffers(footprint_);
-  const auto restore = c10::make_scope_exit([present = ambient_.swap_in()] {
+  const RewoundBuffers buffers(accesses_);
+  const auto restore = c10::make_scope_exit([present = context_.swap_in()] {
     present.install();
-    --replay_depth();
+    --replay_depth;
   });
-  ++replay_depth();
+  ++replay_depth;
   const c10::AutoGradMode gradients(true);
 
-  ReadWriteSet footprint(inputs, nullptr);
+  ReadWriteSet replayed(inputs, nullptr);
   // An error from the hooks would have to cross the user's code, so it waits until that has ended.
   std::string difference;
   std::size_t count = 0;
-  const std::shared_ptr<void> packing =
+  const std::shared_ptr<void> hooks =
       function_->pack_saved_tensors([&](const at::Tensor& tensor) -> Unpacker {
         if (count == signatures_.size()) {
           difference = format("it saves more than the {} tensors that it did", count);
@@ -196,15 +187,15 @@ std::vector<at::Tensor> Region::replay(const Packer& on_saved) {
                               signatures_[count].text(), signature.text());
         }
         ++count;
-        footprint.note_made(tensor);
+        replayed.note_made(tensor);
         return difference.empty() ? on_saved(tensor) : nullptr;
       });
-  const OpCallback watch(&footprint, /*isolated=*/true);
+  const OpCallback callback(&replayed, /*isolated=*/true);
   std::vector<at::Tensor> outputs = function_->replay(inputs);
   if (difference.empty() && count < signatures_.size()) {
     difference = format("it saved {} tensors and now saves {}", signatures_.size(), count);
   }
-  if (const auto type = footprint_.replaced_in(footprint); type && difference.empty()) {
+  if (const auto type = accesses_.replaced_in(replayed); type && difference.empty()) {
     difference = format("it reads another tensor in place of one of type {}", *type);
   }
   if (!difference.empty()) {
@@ -215,68 +206,67 @@ std::vector<at::Tensor> Region::replay(const Packer& on_saved) {
 
 std::vector<at::Tensor> Region::replay_whole() {
   const std::scoped_lock lock(mutex_);
-  return replay([](const at::Tensor& tensor) -> Unpacker {
-    return [kept = tensor.tensor_data(), version = SavedVersion(tensor)] {
-      version.check();
-      return kept;
-    };
-  });
+  return replay(keep_saved_tensor);
 }
 
-void Region::fill_slots() {
-  auto failed = c10::make_scope_exit([&] { empty_slots(); });
+void Region::fill_placeholders() {
+  auto failed = c10::make_scope_exit([&] { clear_placeholders(); });
   // With several streams, the rest of the code may hold waits that keep its memory safe.
   const bool may_stop =
-      is_running_ || !(footprint_.writes_after_last_save() || footprint_.streams().has_several());
+      is_running_ || !(accesses_.writes_after_last_save() || accesses_.streams().has_several());
   std::size_t next = 0;
   replay([&](const at::Tensor& tensor) -> Unpacker {
-    at::Tensor kept = tensor.tensor_data();
-    if (const std::shared_ptr<Slot> slot = slots_[next++].lock()) {
-      slot->tensor = kept;
+    at::Tensor data = tensor.tensor_data();
+    if (const std::shared_ptr<Placeholder> placeholder = placeholders_[next++].lock()) {
+      placeholder->tensor = data;
     }
-    if (next == slots_.size() && may_stop) {
+    if (next == placeholders_.size() && may_stop) {
       return nullptr;
     }
     // For a gradient that the region takes within itself.
-    return [kept = std::move(kept)] { return kept; };
+    return [data = std::move(data)] { return data; };
   });
   failed.release();
 }
 
-void Region::empty_slots() {
+void Region::clear_placeholders() {
   const std::scoped_lock lock(mutex_);
-  for (const std::weak_ptr<Slot>& weak : slots_) {
-    if (const std::shared_ptr<Slot> slot = weak.lock()) {
-      slot->tensor.reset();
+  for (const std::weak_ptr<Placeholder>& weak : placeholders_) {
+    if (const std::shared_ptr<Placeholder> placeholder = weak.lock()) {
+      placeholder->tensor.reset();
     }
   }
 }
 
-at::Tensor Region::unpack(Slot& slot) {
-  slot.version.check();
+at::Tensor Region::unpack(Placeholder& placeholder) {
+  placeholder.version.check();
   const std::scoped_lock lock(mutex_);
-  const bool in_backward = autograd::get_current_graph_task_id() >= 0;
-  if (!slot.tensor.defined()) {
-    fill_slots();
+  const bool in_backward = is_backward_running();
+  if (!placeholder.tensor.defined()) {
+    fill_placeholders();
     if (in_backward) {
       autograd::Engine::get_default_engine().queue_callback([weak = weak_from_this()] {
         if (const std::shared_ptr<Region> region = weak.lock()) {
-          region->empty_slots();
+          region->clear_placeholders();
         }
       });
     }
   }
-  at::Tensor tensor = slot.tensor;
+  at::Tensor tensor = placeholder.tensor;
   if (is_running_) {
-    footprint_.note_made(tensor);
+    accesses_.note_made(tensor);
   }
-  // Ordinarily the slot goes as soon as its node has run, and until then it may be read again.
+  // Ordinarily the placeholder is freed once its node has run, and until then may be read again.
   if (!in_backward) {
-    empty_slots();
+    clear_placeholders();
   } else if (autograd::get_current_graph_task_keep_graph()) {
-    slot.tensor.reset();
+    placeholder.tensor.reset();
   }
   return tensor;
 }
 
 }  // namespace refleet::detail
+
+bool refleet::is_recomputing() {
+  return detail::replay_depth > 0;
+}

@@ -1,4 +1,5 @@
-// One run of a region of code that keeps no saved tensors, and replays to get them back.
+// A *region* is one call of recompute(), what torch.utils.checkpoint calls a checkpoint. Its first
+// run stores its inputs but no saved tensors; when backward needs one, the region is *replayed*.
 #pragma once
 
 #include <refleet/detail/region_function.h>
@@ -18,21 +19,18 @@
 
 namespace refleet::detail {
 
-/// Stores the input at an index somewhere else. An empty result leaves it to autograd.
+/// Stores the input with this index in its own way. An empty result leaves it to autograd.
 using InputKeeper = std::function<Unpacker(std::size_t index, const at::Tensor& input)>;
 
-/// Whether this thread is replaying a region.
-bool is_replaying();
-
-/// Owned by the saved tensors that it stands for, so it goes when backward is done with them.
+/// Owned by its placeholders, so it is freed when backward is done with them.
 class Region : public std::enable_shared_from_this<Region> {
  public:
   Region(std::shared_ptr<RegionFunction> function, const std::vector<at::Tensor>& inputs,
          bool preserve_rng_state);
 
-  /// Call once, with the same inputs.
+  /// The first run. Call it once, with the constructor's inputs.
   std::vector<at::Tensor> run(const std::vector<at::Tensor>& inputs, const InputKeeper& keeper);
-  /// Runs it again to its end, with a new graph that keeps its saved tensors.
+  /// Replays the region to its end, with a new graph that keeps its saved tensors.
   std::vector<at::Tensor> replay_whole();
 
   [[nodiscard]] bool writes_an_input() const { return writes_an_input_; }
@@ -40,7 +38,7 @@ class Region : public std::enable_shared_from_this<Region> {
   [[nodiscard]] std::string name() const { return function_->name(); }
 
  private:
-  class Slot;
+  struct Placeholder;
 
   struct Signature {
     explicit Signature(const at::Tensor& tensor);
@@ -59,7 +57,7 @@ class Region : public std::enable_shared_from_this<Region> {
     /// The index of the first input that is the same tensor.
     std::size_t first = 0;
     TensorMeta meta;
-    /// What it held, if the region writes it.
+    /// The input's old contents, if the region writes it.
     c10::Storage original;
   };
 
@@ -67,20 +65,27 @@ class Region : public std::enable_shared_from_this<Region> {
   void keep_overwritten_inputs(const std::vector<at::Tensor>& inputs);
   [[nodiscard]] std::vector<at::Tensor> load_inputs() const;
   std::vector<at::Tensor> replay(const Packer& on_saved);
-  at::Tensor unpack(Slot& slot);
-  void fill_slots();
-  void empty_slots();
+  at::Tensor unpack(Placeholder& placeholder);
+  void fill_placeholders();
+  void clear_placeholders();
 
   std::shared_ptr<RegionFunction> function_;
-  ReplayContext ambient_;
-  ReadWriteSet footprint_;
+  ReplayContext context_;
+  ReadWriteSet accesses_;
   std::vector<Input> inputs_;
   bool writes_an_input_ = false;
   bool is_running_ = false;
   /// Both in the order of saving.
   std::vector<Signature> signatures_;
-  std::vector<std::weak_ptr<Slot>> slots_;
+  std::vector<std::weak_ptr<Placeholder>> placeholders_;
   std::recursive_mutex mutex_;
 };
+
+/// The first run for use_reentrant=True. Autograd is on, so that it takes the plain path and its
+/// results have the plain flags. One node then replaces its graph, and gets every edge that left
+/// that graph, so weights and captured tensors receive their gradients as inputs do.
+std::vector<at::Tensor> run_reentrant(const std::shared_ptr<Region>& region,
+                                      const std::vector<at::Tensor>& inputs,
+                                      const InputKeeper& keeper);
 
 }  // namespace refleet::detail

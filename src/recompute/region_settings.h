@@ -1,4 +1,4 @@
-// What a strategy sets for, and asks about, the regions that the user's code runs.
+// What a strategy sets for, and asks about, the calls of recompute() (regions) in the user's code.
 #pragma once
 
 #include <cstdint>
@@ -6,8 +6,8 @@
 
 namespace refleet::detail {
 
-/// While the result lives, this thread's outermost eager regions offload every input that can
-/// move, and a capture refuses regions. Drop it on the same thread.
+/// While the result lives, this thread's outermost eager regions offload every input that can move,
+/// and a capture refuses regions. Destroy it on the same thread.
 [[nodiscard]] std::shared_ptr<void> offload_regions();
 
 /// How many regions the process has run, or marked under a capture, with gradients on.

@@ -1,11 +1,11 @@
-// What a region's code depends on beside tensors: autocast, and the state of generators.
+// The autocast and generator state that a region's replay must find as its first run did.
 #pragma once
 
 #include <ATen/core/Generator.h>
 
 #include <vector>
 
-#include "interop/autocast/autocast_state.h"
+#include "interop/autocast/autocast_scope.h"
 #include "recompute/named_streams.h"
 
 namespace refleet::detail {

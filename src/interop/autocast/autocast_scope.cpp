@@ -1,49 +1,14 @@
 #include "interop/autocast/autocast_scope.h"
 
+#include <ATen/DeviceAccelerator.h>
 #include <ATen/autocast_mode.h>
 
 #include <stdexcept>
 #include <utility>
 
 #include "base/format.h"
-#include "interop/autocast/cast_interception.h"
-#include "interop/autocast/cast_lists.h"
 
 namespace refleet::detail {
-namespace {
-
-class AutocastScope {
- public:
-  AutocastScope(c10::DeviceType device, c10::ScalarType dtype,
-                std::shared_ptr<const CastLists> lists)
-      : device_(device),
-        was_enabled_(at::autocast::is_autocast_enabled(device)),
-        outer_dtype_(at::autocast::get_autocast_dtype(device)) {
-    at::autocast::set_autocast_enabled(device, true);
-    at::autocast::set_autocast_dtype(device, dtype);
-    at::autocast::increment_nesting();
-    ActiveCastLists{.lists = std::move(lists)}.install();
-  }
-  AutocastScope(const AutocastScope&) = delete;
-  AutocastScope& operator=(const AutocastScope&) = delete;
-
-  ~AutocastScope() {
-    outer_lists_.install();
-    if (at::autocast::decrement_nesting() == 0) {
-      at::autocast::clear_cache();
-    }
-    at::autocast::set_autocast_enabled(device_, was_enabled_);
-    at::autocast::set_autocast_dtype(device_, outer_dtype_);
-  }
-
- private:
-  c10::DeviceType device_;
-  bool was_enabled_;
-  c10::ScalarType outer_dtype_;
-  ActiveCastLists outer_lists_ = ActiveCastLists::current();
-};
-
-}  // namespace
 
 std::shared_ptr<const CastLists> make_cast_lists(const std::vector<std::string>& in_half,
                                                  const std::vector<std::string>& in_float) {
@@ -66,7 +31,51 @@ std::shared_ptr<void> enter_autocast(c10::DeviceType device, c10::ScalarType dty
     throw std::invalid_argument(
         format("autocast needs float16 or bfloat16, not {}", c10::toString(dtype)));
   }
-  return std::make_shared<AutocastScope>(device, dtype, std::move(lists));
+  auto restore = [device, was_enabled = at::autocast::is_autocast_enabled(device),
+                  outer_dtype = at::autocast::get_autocast_dtype(device),
+                  outer_lists = ActiveCastLists::current()](void* /*nothing*/) {
+    outer_lists.install();
+    if (at::autocast::decrement_nesting() == 0) {
+      at::autocast::clear_cache();
+    }
+    at::autocast::set_autocast_enabled(device, was_enabled);
+    at::autocast::set_autocast_dtype(device, outer_dtype);
+  };
+  at::autocast::set_autocast_enabled(device, true);
+  at::autocast::set_autocast_dtype(device, dtype);
+  at::autocast::increment_nesting();
+  ActiveCastLists{.lists = std::move(lists)}.install();
+  return {nullptr, std::move(restore)};
+}
+
+std::optional<c10::ScalarType> autocast_dtype(c10::DeviceType device) {
+  if (at::autocast::is_autocast_available(device) && at::autocast::is_autocast_enabled(device)) {
+    return at::autocast::get_autocast_dtype(device);
+  }
+  return std::nullopt;
+}
+
+AutocastState AutocastState::current() {
+  static const c10::DeviceType accelerator = at::getAccelerator().value_or(c10::kCPU);
+  AutocastState state{.caches_casts = at::autocast::is_autocast_cache_enabled(),
+                      .lists = ActiveCastLists::current()};
+  for (const c10::DeviceType device : {c10::kCPU, accelerator}) {
+    if (at::autocast::is_autocast_available(device)) {
+      state.settings.push_back({.device = device,
+                                .enabled = at::autocast::is_autocast_enabled(device),
+                                .dtype = at::autocast::get_autocast_dtype(device)});
+    }
+  }
+  return state;
+}
+
+void AutocastState::install() const {
+  for (const Setting& setting : settings) {
+    at::autocast::set_autocast_enabled(setting.device, setting.enabled);
+    at::autocast::set_autocast_dtype(setting.device, setting.dtype);
+  }
+  at::autocast::set_autocast_cache_enabled(caches_casts);
+  lists.install();
 }
 
 }  // namespace refleet::detail

@@ -1,5 +1,4 @@
-#include "interop/autocast/cast_interception.h"
-
+// The dispatcher fallback that casts the arguments of the ops in a thread's CastLists.
 #include <ATen/autocast_mode.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/stack.h>
@@ -10,14 +9,14 @@
 #include <utility>
 #include <vector>
 
-#include "interop/autocast/cast_lists.h"
-#include "interop/dispatch/composite_ops.h"
+#include "interop/autocast/autocast_scope.h"
+#include "interop/dispatch/op_info.h"
 #include "interop/tensor/arguments.h"
 
 namespace refleet::detail {
 namespace {
 
-struct Installed {
+struct InstalledCastLists {
   std::shared_ptr<const CastLists> lists;
   /// Ops under another graph task are those of a backward, which mirror their forward's dtypes.
   int task = -1;
@@ -27,25 +26,20 @@ struct Installed {
   }
 };
 
-Installed& installed() {
-  thread_local Installed state;
+InstalledCastLists& installed_cast_lists() {
+  thread_local InstalledCastLists state;
   return state;
 }
 
-bool is_under_autocast(const at::Tensor& tensor) {
-  if (!tensor.defined()) {
-    return false;
-  }
-  const c10::DeviceType device = tensor.device().type();
-  return at::autocast::is_autocast_available(device) && at::autocast::is_autocast_enabled(device) &&
-         at::autocast::is_eligible(tensor, device);
-}
-
+/// The device of the first argument that autocast would cast.
 std::optional<c10::DeviceType> autocast_device(std::span<const c10::IValue> arguments) {
   std::optional<c10::DeviceType> device;
   for_each_tensor(arguments, [&](const at::Tensor& tensor, int /*position*/, int /*element*/) {
-    if (!device && is_under_autocast(tensor)) {
-      device = tensor.device().type();
+    if (!device && tensor.defined()) {
+      const c10::DeviceType type = tensor.device().type();
+      if (autocast_dtype(type) && at::autocast::is_eligible(tensor, type)) {
+        device = type;
+      }
     }
   });
   return device;
@@ -90,7 +84,7 @@ void call_listed(const c10::OperatorHandle& op, torch::jit::Stack& stack, Precis
   const std::optional<int> asked_dtype = schema.argumentIndexWithName("dtype");
   const c10::ScalarType dtype =
       precision == Precision::kHalf ? at::autocast::get_autocast_dtype(device) : at::kFloat;
-  if (installed().in_backward() || (asked_dtype && !arguments[*asked_dtype].isNone())) {
+  if (installed_cast_lists().in_backward() || (asked_dtype && !arguments[*asked_dtype].isNone())) {
     op.callBoxed(stack);
   } else if (schema.argumentIndexWithName("running_mean")) {
     call_with_statistics(op, stack, dtype, device);
@@ -100,8 +94,9 @@ void call_listed(const c10::OperatorHandle& op, torch::jit::Stack& stack, Precis
   }
 }
 
-void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  const CastLists* lists = installed().lists.get();
+void cast_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                 torch::jit::Stack* stack) {
+  const CastLists* lists = installed_cast_lists().lists.get();
   if (const auto precision = lists == nullptr ? std::nullopt : lists->precision_of(op)) {
     if (const auto device =
             autocast_device(std::span(*stack).last(op.schema().arguments().size()))) {
@@ -127,12 +122,12 @@ void claim_cast_key() {
           "another library (such as torchdistx) has taken. Empty the lists, or do not load it.");
     }
     return dispatcher.registerFallback(
-        kCastKey, c10::KernelFunction::makeFromBoxedFunction<&intercept>(), "refleet");
+        kCastKey, c10::KernelFunction::makeFromBoxedFunction<&cast_kernel>(), "refleet");
   }();
 }
 
 ActiveCastLists ActiveCastLists::current() {
-  const Installed& state = installed();
+  const InstalledCastLists& state = installed_cast_lists();
   ActiveCastLists active{.lists = state.lists};
   if (state.lists && state.in_backward()) {
     active.waiting_for_task = state.task;
@@ -141,7 +136,7 @@ ActiveCastLists ActiveCastLists::current() {
 }
 
 void ActiveCastLists::install() const {
-  Installed& state = installed();
+  InstalledCastLists& state = installed_cast_lists();
   // Without lists before or after, the key is not ours to touch.
   if (lists || state.lists) {
     c10::impl::tls_set_dispatch_key_included(kCastKey, lists != nullptr);

@@ -1,7 +1,5 @@
 #include "interop/autocast/cast_lists.h"
 
-#include <ATen/core/dispatch/Dispatcher.h>
-
 #include <algorithm>
 #include <map>
 #include <stdexcept>

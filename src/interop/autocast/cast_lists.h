@@ -1,17 +1,23 @@
-// The ops that a user wants in half precision, and those wanted in float32.
+// The user's own autocast lists: ops wanted in half precision, and ops wanted in float32.
+// Autocast's lists are fixed when torch is compiled, so ours apply at a dispatch key above it.
 #pragma once
 
+#include <ATen/core/dispatch/Dispatcher.h>
+
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
-namespace c10 {
-class OperatorHandle;
-}
-
 namespace refleet::detail {
+
+/// This key ranks above autocast and autograd, and torch itself leaves it unused.
+inline constexpr c10::DispatchKey kCastKey = c10::DispatchKey::DeferredInit;
+
+/// Call before lists are first installed. Throws std::runtime_error if the key is taken.
+void claim_cast_key();
 
 enum class Precision : std::uint8_t { kHalf, kFloat };
 
@@ -29,6 +35,17 @@ class CastLists {
  private:
   std::unordered_map<std::string, Precision> ops_;
   std::string description_;
+};
+
+/// A thread's current lists. They apply only while autocast is on.
+struct ActiveCastLists {
+  static ActiveCastLists current();
+  void install() const;
+
+  std::shared_ptr<const CastLists> lists;
+  /// Set inside a backward that began in the lists' scope, where they do not apply: the id of the
+  /// graph task in which they do.
+  std::optional<int> waiting_for_task;
 };
 
 }  // namespace refleet::detail

@@ -1,11 +1,11 @@
+// Hides the Python objects that backward keeps in a thread's state. Another thread that was given a
+// copy of that state would need the GIL to free it, and dies if Python is exiting by then.
 #pragma once
 
 #include <ATen/ThreadLocalPythonObjects.h>
 
 namespace refleet::detail {
 
-/// Hides the Python objects that backward keeps in a thread's state. Another thread that was given
-/// a copy of that state would need the GIL to drop it, and dies if Python is exiting by then.
 class NoPythonObjects {
  public:
   NoPythonObjects() { Objects::set_state({}); }

@@ -1,6 +1,8 @@
 #include "interop/autograd/saved_tensors.h"
 
+#include <refleet/detail/front_end.h>
 #include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/saved_variable_hooks.h>
 
 #include <mutex>
@@ -17,9 +19,9 @@ std::shared_ptr<Packer>& current_packer() {
   return packer;
 }
 
-class Hooks final : public SavedVariableHooks {
+class PackerHooks final : public SavedVariableHooks {
  public:
-  explicit Hooks(std::shared_ptr<Packer> packer) : packer_(std::move(packer)) {}
+  explicit PackerHooks(std::shared_ptr<Packer> packer) : packer_(std::move(packer)) {}
 
   void call_pack_hook(const at::Tensor& tensor) override { unpacker_ = (*packer_)(tensor); }
   at::Tensor call_unpack_hook() override { return unpacker_(); }
@@ -32,14 +34,9 @@ class Hooks final : public SavedVariableHooks {
 class HookedEngine final : public Engine {
  public:
   std::unique_ptr<SavedVariableHooks> get_default_saved_variable_hooks() override {
-    return current_packer() ? std::make_unique<Hooks>(current_packer()) : nullptr;
+    return current_packer() ? std::make_unique<PackerHooks>(current_packer()) : nullptr;
   }
 };
-
-Engine& hooked_engine() {
-  static HookedEngine engine;
-  return engine;
-}
 
 }  // namespace
 
@@ -48,16 +45,31 @@ std::shared_ptr<void> pack_saved_tensors(Packer packer) {
   static std::once_flag installed;
   std::call_once(installed, [] {
     if (&Engine::get_default_engine() == &Engine::get_base_engine()) {
-      torch::autograd::set_default_engine_stub(&hooked_engine);
+      torch::autograd::set_default_engine_stub([]() -> Engine& {
+        static HookedEngine engine;
+        return engine;
+      });
     } else {
       TORCH_WARN(
           "another autograd engine, such as Python's, is in place, so refleet's C++ interface "
-          "cannot drop saved tensors: recompute() and captures will save no memory. Call "
+          "cannot free saved tensors: recompute() and captures will save no memory. Call "
           "them from Python instead.");
     }
   });
   auto outer = std::exchange(current_packer(), std::make_shared<Packer>(std::move(packer)));
   return {nullptr, [outer = std::move(outer)](void* /*nothing*/) { current_packer() = outer; }};
+}
+
+std::shared_ptr<void> FrontEnd::pack_saved_tensors(Packer packer) {
+  return detail::pack_saved_tensors(std::move(packer));
+}
+
+void FrontEnd::warn(const std::string& message) const {
+  TORCH_WARN(message);
+}
+
+bool is_backward_running() {
+  return torch::autograd::get_current_graph_task_id() >= 0;
 }
 
 }  // namespace refleet::detail

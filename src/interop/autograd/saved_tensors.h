@@ -1,4 +1,5 @@
-// Saved-tensor hooks for C++, where torch offers none.
+// Saved-tensor hooks for C++. They let us store the tensors that autograd saves for backward in our
+// own way; torch offers them only in Python.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -14,7 +15,7 @@ using Unpacker = std::function<at::Tensor()>;
 /// Takes a tensor that autograd saves for backward.
 using Packer = std::function<Unpacker(const at::Tensor&)>;
 
-/// Hooks turn off autograd's check for in-place changes to a saved tensor. This makes it.
+/// Repeats autograd's check for in-place changes to a saved tensor, which hooks turn off.
 class SavedVersion {
  public:
   explicit SavedVersion(const at::Tensor& tensor)
@@ -29,7 +30,7 @@ class SavedVersion {
                 counter_.current_version(), "; expected version ", version_);
   }
 
-  /// For the tensor that stands for the saved one, and may be saved in turn.
+  /// Gives the unpacked tensor the saved one's version counter, since it may be saved in turn.
   void share_with(const at::Tensor& tensor) const {
     tensor.unsafeGetTensorImpl()->set_version_counter(counter_);
   }
@@ -39,8 +40,18 @@ class SavedVersion {
   std::uint32_t version_;
 };
 
+/// The Packer that keeps the tensor in memory, as autograd does with no hooks.
+inline Unpacker keep_saved_tensor(const at::Tensor& tensor) {
+  return [data = tensor.tensor_data(), version = SavedVersion(tensor)] {
+    version.check();
+    return data;
+  };
+}
+
 /// Hands the tensors that this thread saves to `packer` for as long as the result lives. The first
 /// call installs an autograd engine of ours, so under Python the binding's own version is used.
 [[nodiscard]] std::shared_ptr<void> pack_saved_tensors(Packer packer);
+
+bool is_backward_running();
 
 }  // namespace refleet::detail

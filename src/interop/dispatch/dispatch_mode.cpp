@@ -5,38 +5,33 @@
 #include <optional>
 #include <unordered_map>
 
-#include "interop/dispatch/composite_ops.h"
+#include "interop/dispatch/op_info.h"
 
 namespace refleet::detail {
 namespace {
 
-constexpr c10::DispatchKey kTapKey = c10::DispatchKey::Fake;
-/// Where torch has its own use for the tap's key, a thread that includes that key takes other paths
-/// through ATen. It then includes this one, far above, whose kernel adds the tap's to each call.
-constexpr c10::DispatchKey kFeedKey = c10::DispatchKey::TESTING_ONLY_GenericMode;
+constexpr c10::DispatchKey kModeKey = c10::DispatchKey::Fake;
+/// Newer torch has its own fallback on kModeKey, and a thread that includes that key takes other
+/// paths through ATen. A thread then includes this key instead, far above it, whose kernel adds
+/// kModeKey to each call and registers our kernel for that op.
+constexpr c10::DispatchKey kEntryKey = c10::DispatchKey::TESTING_ONLY_GenericMode;
 
-OpObserver*& thread_observer() {
-  thread_local OpObserver* observer = nullptr;
-  return observer;
-}
-
-std::atomic<OpObserver*>& capture_observer() {
-  static std::atomic<OpObserver*> observer = nullptr;
-  return observer;
-}
+thread_local OpObserver* thread_observer = nullptr;
+std::atomic<OpObserver*> capture_observer = nullptr;
 
 OpObserver* current_observer() {
-  return thread_observer() != nullptr ? thread_observer() : capture_observer().load();
+  return thread_observer != nullptr ? thread_observer : capture_observer.load();
 }
 
-c10::DispatchKeySet below(c10::DispatchKey key, c10::DispatchKeySet keys) {
+c10::DispatchKeySet keys_below(c10::DispatchKey key, c10::DispatchKeySet keys) {
   return keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, key);
 }
 
-void tap_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  keys = below(kTapKey, keys);
+void mode_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                 torch::jit::Stack* stack) {
+  keys = keys_below(kModeKey, keys);
   OpObserver* observer = current_observer();
-  // Inference mode lets such ops through whole. Their parts are what every other mode shows.
+  // Only inference mode lets a composite op get this far. Show its parts, as other modes do.
   if (observer == nullptr || is_only_composite(op, keys)) {
     op.redispatchBoxed(keys, stack);
     return;
@@ -45,37 +40,37 @@ void tap_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::
   observer->observe(op, keys, *stack);
 }
 
-/// Registrations are for the whole process.
-class Kernels {
+/// The process-wide registrations, counted by their users: modes, and results of keep_registered().
+class ModeRegistrations {
  public:
   /// Never destroyed, since a budget may outlive other statics.
-  static Kernels& instance() {
-    static auto& kernels = *std::make_unique<Kernels>().release();
+  static ModeRegistrations& instance() {
+    static auto& kernels = *std::make_unique<ModeRegistrations>().release();
     return kernels;
   }
 
-  /// Returns the key that a tapped thread includes.
-  c10::DispatchKey add_user(bool is_tap) {
+  /// Returns the key that a thread with a mode must include.
+  c10::DispatchKey add_user(bool is_mode) {
     const std::scoped_lock lock(mutex_);
     if (!fallback_) {
       c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
-      is_fed_ = dispatcher.hasBackendFallbackForDispatchKey(kTapKey);
+      uses_entry_key_ = dispatcher.hasBackendFallbackForDispatchKey(kModeKey);
       fallback_ = dispatcher.registerFallback(
-          is_fed_ ? kFeedKey : kTapKey,
-          is_fed_ ? c10::KernelFunction::makeFromBoxedFunction<&feed_kernel>()
-                  : c10::KernelFunction::makeFromBoxedFunction<&tap_kernel>(),
+          uses_entry_key_ ? kEntryKey : kModeKey,
+          uses_entry_key_ ? c10::KernelFunction::makeFromBoxedFunction<&entry_kernel>()
+                          : c10::KernelFunction::makeFromBoxedFunction<&mode_kernel>(),
           "refleet");
     }
     ++users_;
-    taps_ += is_tap ? 1 : 0;
-    return is_fed_ ? kFeedKey : kTapKey;
+    modes_ += is_mode ? 1 : 0;
+    return uses_entry_key_ ? kEntryKey : kModeKey;
   }
 
-  void remove_user(bool is_tap) {
+  void remove_user(bool is_mode) {
     const std::scoped_lock lock(mutex_);
-    taps_ -= is_tap ? 1 : 0;
-    // They hide the key's own fallback from its owner.
-    if (taps_ == 0) {
+    modes_ -= is_mode ? 1 : 0;
+    // Kernels for single ops hide torch's own fallback on that key, so they go with the last mode.
+    if (modes_ == 0) {
       by_op_.clear();
     }
     if (--users_ == 0) {
@@ -83,30 +78,30 @@ class Kernels {
     }
   }
 
-  [[nodiscard]] bool is_fed() const { return is_fed_; }
+  [[nodiscard]] bool uses_entry_key() const { return uses_entry_key_; }
 
  private:
-  static void feed_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                          torch::jit::Stack* stack) {
-    keys = below(kFeedKey, keys);
-    if (c10::impl::tls_is_dispatch_key_excluded(kTapKey)) {
+  static void entry_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                           torch::jit::Stack* stack) {
+    keys = keys_below(kEntryKey, keys);
+    if (c10::impl::tls_is_dispatch_key_excluded(kModeKey)) {
       op.redispatchBoxed(keys, stack);
       return;
     }
-    // Fake tensors, as while torch.compile traces, are none of ours.
-    const bool is_tapped = current_observer() != nullptr && !keys.has(kTapKey);
-    instance().cover(op, is_tapped);
-    op.redispatchBoxed(is_tapped ? keys.add(kTapKey) : keys, stack);
+    // Leave fake tensors alone, such as those that torch.compile traces with.
+    const bool is_observed = current_observer() != nullptr && !keys.has(kModeKey);
+    instance().update_op_kernel(op, is_observed);
+    op.redispatchBoxed(is_observed ? keys.add(kModeKey) : keys, stack);
   }
 
-  void cover(const c10::OperatorHandle& op, bool is_tapped) {
+  void update_op_kernel(const c10::OperatorHandle& op, bool is_observed) {
     const std::scoped_lock lock(mutex_);
-    if (!is_tapped && taps_ == 1 && thread_observer() != nullptr) {
+    if (!is_observed && modes_ == 1 && thread_observer != nullptr) {
       by_op_.clear();
-    } else if (is_tapped && !by_op_.contains(op)) {
+    } else if (is_observed && !by_op_.contains(op)) {
       by_op_.emplace(op, c10::Dispatcher::singleton().registerImpl(
-                             op.operator_name(), kTapKey,
-                             c10::KernelFunction::makeFromBoxedFunction<&tap_kernel>(),
+                             op.operator_name(), kModeKey,
+                             c10::KernelFunction::makeFromBoxedFunction<&mode_kernel>(),
                              std::nullopt, nullptr, "refleet"));
     }
   }
@@ -114,45 +109,46 @@ class Kernels {
   std::mutex mutex_;
   std::optional<c10::RegistrationHandleRAII> fallback_;
   std::unordered_map<c10::OperatorHandle, c10::RegistrationHandleRAII> by_op_;
-  std::atomic<bool> is_fed_ = false;
+  std::atomic<bool> uses_entry_key_ = false;
   int users_ = 0;
-  int taps_ = 0;
+  int modes_ = 0;
 };
 
 }  // namespace
 
 DispatchMode::DispatchMode(OpObserver& observer, Purpose purpose)
-    : purpose_(purpose), included_(Kernels::instance().add_user(/*is_tap=*/true)) {
-  thread_observer() = &observer;
+    : purpose_(purpose), included_(ModeRegistrations::instance().add_user(/*is_mode=*/true)) {
+  thread_observer = &observer;
   if (purpose == Purpose::kCapture) {
-    capture_observer() = &observer;
+    capture_observer = &observer;
   }
 }
 
 // NOLINTNEXTLINE(bugprone-exception-escape): it only deregisters
 DispatchMode::~DispatchMode() {
   if (purpose_ == Purpose::kCapture) {
-    capture_observer() = nullptr;
+    capture_observer = nullptr;
   }
-  thread_observer() = nullptr;
-  Kernels::instance().remove_user(/*is_tap=*/true);
+  thread_observer = nullptr;
+  ModeRegistrations::instance().remove_user(/*is_mode=*/true);
 }
 
-std::shared_ptr<void> DispatchMode::keep_ready() {
-  Kernels::instance().add_user(/*is_tap=*/false);
-  return {nullptr, [](void* /*nothing*/) { Kernels::instance().remove_user(/*is_tap=*/false); }};
+std::shared_ptr<void> DispatchMode::keep_registered() {
+  ModeRegistrations::instance().add_user(/*is_mode=*/false);
+  return {nullptr,
+          [](void* /*nothing*/) { ModeRegistrations::instance().remove_user(/*is_mode=*/false); }};
 }
 
 bool DispatchMode::is_capturing() {
-  return c10::impl::tls_is_dispatch_key_included(Kernels::instance().is_fed() ? kFeedKey
-                                                                              : kTapKey) &&
-         current_observer() != nullptr && current_observer() == capture_observer();
+  return c10::impl::tls_is_dispatch_key_included(
+             ModeRegistrations::instance().uses_entry_key() ? kEntryKey : kModeKey) &&
+         current_observer() != nullptr && current_observer() == capture_observer;
 }
 
 std::size_t DispatchMode::stacks_per_call() {
-  return Kernels::instance().is_fed() ? 2 : 1;
+  return ModeRegistrations::instance().uses_entry_key() ? 2 : 1;
 }
 
-PausedDispatchMode::PausedDispatchMode() : excluded_(c10::DispatchKeySet({kTapKey, kFeedKey})) {}
+PausedDispatchMode::PausedDispatchMode() : excluded_(c10::DispatchKeySet({kModeKey, kEntryKey})) {}
 
 }  // namespace refleet::detail

@@ -1,4 +1,5 @@
-// Shows every op that this thread runs to an observer, below autograd and autocast.
+// The C++ counterpart of Python's TorchDispatchMode: a dispatcher fallback that hands each op of
+// this thread to an observer, below autograd and autocast.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -8,6 +9,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+
+#include "interop/dispatch/op_callback.h"
+#include "interop/dispatch/op_mode.h"
 
 namespace refleet::detail {
 
@@ -19,7 +23,7 @@ class OpObserver {
                        torch::jit::Stack& stack) = 0;
 };
 
-/// A thread may have one at a time.
+/// Intercepts ops while it lives. A thread may have one at a time.
 class DispatchMode {
  public:
   /// Only one capture may run at a time. It also sees threads that inherit its ThreadLocalState.
@@ -30,9 +34,9 @@ class DispatchMode {
   DispatchMode& operator=(const DispatchMode&) = delete;
   ~DispatchMode();
 
-  /// While the result lives, taps may open again with no registering, which takes milliseconds.
-  [[nodiscard]] static std::shared_ptr<void> keep_ready();
-  /// Whether this thread runs under a capture's tap, paused or not.
+  /// Keeps the fallback registered while the result lives. Registering takes milliseconds.
+  [[nodiscard]] static std::shared_ptr<void> keep_registered();
+  /// Whether this thread runs under a capture's mode, paused or not.
   static bool is_capturing();
   /// How many stacks hold an observed op's arguments.
   static std::size_t stacks_per_call();
@@ -42,13 +46,22 @@ class DispatchMode {
   c10::impl::IncludeDispatchKeyGuard included_;
 };
 
-/// Hides the ops that run in its scope from the tap.
+/// Hides the ops that run in its scope from the DispatchMode.
 class PausedDispatchMode {
  public:
   PausedDispatchMode();
 
  private:
   c10::impl::ExcludeDispatchKeyGuard excluded_;
+};
+
+/// A scope for our own tensor work. Its ops go straight to their kernels, past autograd, autocast,
+/// DispatchMode, OpCallback and Python's dispatch modes.
+class UnobservedScope {
+  KernelScope kernels_;
+  PausedDispatchMode paused_;
+  c10::impl::ExcludeDispatchKeyGuard no_modes_{c10::python_ks};
+  OpCallback no_listeners_{nullptr, /*isolated=*/true};
 };
 
 }  // namespace refleet::detail

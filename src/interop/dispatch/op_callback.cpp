@@ -15,22 +15,19 @@
 namespace refleet::detail {
 namespace {
 
-OpCallback*& innermost() {
-  thread_local OpCallback* watch = nullptr;
-  return watch;
-}
+thread_local OpCallback* innermost_callback = nullptr;
 
 struct KnownOp {
   c10::OperatorHandle handle;
-  OpInfo traits;
+  OpInfo info;
   bool may_write;
 };
 
-/// Null for a record that is no op, such as a custom autograd function's.
+/// Returns null for a record that is no op, such as a custom autograd function's.
 const KnownOp* identify(const at::RecordFunction& record) {
   // Each overload's name lives in its schema, so the address tells them apart.
   thread_local std::unordered_map<const char*, KnownOp> aten_ops;
-  thread_local std::optional<KnownOp> foreign_op;
+  thread_local std::optional<KnownOp> custom_op;
   if (const auto known = aten_ops.find(record.name()); known != aten_ops.end()) {
     return &known->second;
   }
@@ -40,21 +37,21 @@ const KnownOp* identify(const at::RecordFunction& record) {
     return nullptr;
   }
   const c10::FunctionSchema& schema = handle->schema();
-  const OpInfo traits(*handle);
+  const OpInfo info(*handle);
   const bool may_write =
-      !traits.only_views && (schema.is_mutable() || schema.argumentIndexWithName("running_mean"));
-  const KnownOp op{.handle = *handle, .traits = traits, .may_write = may_write};
-  // Ops from elsewhere can be unregistered, and their addresses used again.
-  return op.traits.is_custom ? &foreign_op.emplace(op)
-                             : &aten_ops.emplace(record.name(), op).first->second;
+      !info.only_views && (schema.is_mutable() || schema.argumentIndexWithName("running_mean"));
+  const KnownOp op{.handle = *handle, .info = info, .may_write = may_write};
+  // Custom ops can be unregistered, and their addresses used again.
+  return op.info.is_custom ? &custom_op.emplace(op)
+                           : &aten_ops.emplace(record.name(), op).first->second;
 }
 
 /// cuDNN's recurrent layers have dropout only between layers.
-bool draws_unseen(const KnownOp& op, c10::ArrayRef<const c10::IValue> arguments) {
+bool uses_hidden_rng(const KnownOp& op, c10::ArrayRef<const c10::IValue> arguments) {
   const auto argument = [&](std::string_view name) -> const c10::IValue& {
     return arguments[op.handle.schema().argumentIndexWithName(name).value_or(0)];
   };
-  return op.traits.hides_state && op.handle.schema().name() == "aten::_cudnn_rnn" &&
+  return op.info.hides_state && op.handle.schema().name() == "aten::_cudnn_rnn" &&
          argument("train").toBool() && argument("dropout").toDouble() > 0 &&
          argument("num_layers").toInt() > 1;
 }
@@ -63,7 +60,7 @@ bool is_compiled_code(std::string_view record) {
   return record == "CompiledFunction" || record.starts_with("Torch-Compiled Region");
 }
 
-struct Running final : at::ObserverContext {
+struct RunningOp final : at::ObserverContext {
   bool is_compiled_code = false;
   bool is_outermost = false;
   std::vector<const c10::StorageImpl*> written;
@@ -73,36 +70,36 @@ struct Running final : at::ObserverContext {
 
 struct RecordFunctionHooks {
   template <typename Action>
-  static void for_each_watcher(const Action& action) {
-    for (OpCallback* watch = innermost(); watch != nullptr;
-         watch = watch->isolated_ ? nullptr : watch->outer_) {
-      if (watch->watcher_ != nullptr) {
-        action(*watch->watcher_);
+  static void for_each_listener(const Action& action) {
+    for (OpCallback* current = innermost_callback; current != nullptr;
+         current = current->isolated_ ? nullptr : current->outer_) {
+      if (current->listener_ != nullptr) {
+        action(*current->listener_);
       }
     }
   }
 
   static std::unique_ptr<at::ObserverContext> start(const at::RecordFunction& record) {
-    OpCallback* watch = innermost();
-    const KnownOp* op = watch == nullptr ? nullptr : identify(record);
-    if (watch != nullptr && op == nullptr && is_compiled_code(record.name())) {
-      for_each_watcher([](OpListener& watcher) { watcher.before_compiled_code(); });
-      ++watch->compiled_depth_;
-      auto running = std::make_unique<Running>();
+    OpCallback* current = innermost_callback;
+    const KnownOp* op = current == nullptr ? nullptr : identify(record);
+    if (current != nullptr && op == nullptr && is_compiled_code(record.name())) {
+      for_each_listener([](OpListener& listener) { listener.before_compiled_code(); });
+      ++current->compiled_depth_;
+      auto running = std::make_unique<RunningOp>();
       running->is_compiled_code = true;
       return running;
     }
-    if (op != nullptr && draws_unseen(*op, record.inputs())) {
-      for_each_watcher([](OpListener& watcher) { watcher.before_hidden_rng_use(); });
+    if (op != nullptr && uses_hidden_rng(*op, record.inputs())) {
+      for_each_listener([](OpListener& listener) { listener.before_hidden_rng_use(); });
     }
-    if (op == nullptr || (watch->in_op_ && !op->may_write)) {
+    if (op == nullptr || (current->in_op_ && !op->may_write)) {
       return nullptr;
     }
     const c10::ArrayRef<const c10::IValue> inputs = record.inputs();
     ObservedCall call{.arguments = {inputs.data(), inputs.size()},
-                      .ignores_data = op->traits.ignores_data,
-                      .lifts_constant = op->traits.lifts_constant};
-    auto running = std::make_unique<Running>();
+                      .ignores_data = op->info.ignores_data,
+                      .lifts_constant = op->info.lifts_constant};
+    auto running = std::make_unique<RunningOp>();
     if (op->may_write) {
       for_each_tensor(call.arguments, [&](const at::Tensor& tensor, int position, int /*element*/) {
         if (tensor.has_storage() && writes_argument(op->handle, call.arguments, position)) {
@@ -111,39 +108,39 @@ struct RecordFunctionHooks {
         }
       });
     }
-    running->is_outermost = !std::exchange(watch->in_op_, true);
+    running->is_outermost = !std::exchange(current->in_op_, true);
     if (running->is_outermost) {
-      if (watch->compiled_depth_ > 0 && !call.written.empty() &&
+      if (current->compiled_depth_ > 0 && !call.written.empty() &&
           op->handle.schema().arguments().back().is_out()) {
-        for_each_watcher([&](OpListener& watcher) { watcher.after_op(call.arguments.last(1)); });
+        for_each_listener([&](OpListener& listener) { listener.after_op(call.arguments.last(1)); });
       }
-      for_each_watcher([&](OpListener& watcher) { watcher.before_op(call); });
+      for_each_listener([&](OpListener& listener) { listener.before_op(call); });
     }
     return running;
   }
 
   static void end(const at::RecordFunction& record, at::ObserverContext* context) {
-    const auto* running = static_cast<const Running*>(context);
+    const auto* running = static_cast<const RunningOp*>(context);
     if (running == nullptr) {
       return;
     }
     if (running->is_compiled_code) {
-      --innermost()->compiled_depth_;
+      --innermost_callback->compiled_depth_;
     }
     for (const c10::StorageImpl* storage : running->written) {
-      for_each_watcher([&](OpListener& watcher) { watcher.after_write(storage); });
+      for_each_listener([&](OpListener& listener) { listener.after_write(storage); });
     }
     if (running->is_outermost) {
-      for_each_watcher([&](OpListener& watcher) { watcher.after_op(record.outputs()); });
-      innermost()->in_op_ = false;
+      for_each_listener([&](OpListener& listener) { listener.after_op(record.outputs()); });
+      innermost_callback->in_op_ = false;
     }
   }
 };
 
-OpCallback::OpCallback(OpListener* watcher, bool isolated)
-    : watcher_(watcher),
+OpCallback::OpCallback(OpListener* listener, bool isolated)
+    : listener_(listener),
       isolated_(isolated),
-      outer_(std::exchange(innermost(), this)),
+      outer_(std::exchange(innermost_callback, this)),
       was_recording_(at::isRecordFunctionEnabled()) {
   at::enableRecordFunction(true);
   if (outer_ == nullptr) {
@@ -161,7 +158,7 @@ OpCallback::~OpCallback() {
     at::removeCallback(callback_);
   }
   at::enableRecordFunction(was_recording_);
-  innermost() = outer_;
+  innermost_callback = outer_;
 }
 
 }  // namespace refleet::detail

@@ -1,5 +1,5 @@
-// Shows the ops that this thread's code calls, but not those that they call in turn. Unlike a tap
-// it cannot change them, costs nothing to open, and any number of threads may have one.
+// Reports the ops that this thread's code calls, but not those that they call in turn. It uses
+// RecordFunction: unlike a DispatchMode it cannot change an op, but it costs nothing to open.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -25,9 +25,9 @@ class OpListener {
   virtual ~OpListener() = default;
   virtual void before_op(const ObservedCall& call) = 0;
   virtual void after_op(std::span<const c10::IValue> results) = 0;
-  /// Unlike the others, also for the ops within an op.
+  /// Unlike the two above, this is also called for the ops within an op.
   virtual void after_write(const c10::StorageImpl* storage) = 0;
-  /// For an op, at any depth, that draws from a state which no generator shows.
+  /// Called for an op, at any depth, that draws from a random state outside any generator.
   virtual void before_hidden_rng_use() = 0;
   /// Code from torch.compile allocates with no op. What its ops are given as `out` is shown to
   /// after_op() first, as if an op had made it.
@@ -36,8 +36,8 @@ class OpListener {
 
 class OpCallback {
  public:
-  /// The watches around this one see its ops too, unless it is `isolated`. `watcher` may be null.
-  OpCallback(OpListener* watcher, bool isolated);
+  /// Enclosing callbacks see its ops too, unless it is `isolated`. `listener` may be null.
+  OpCallback(OpListener* listener, bool isolated);
   OpCallback(const OpCallback&) = delete;
   OpCallback& operator=(const OpCallback&) = delete;
   ~OpCallback();
@@ -45,7 +45,7 @@ class OpCallback {
  private:
   friend struct RecordFunctionHooks;
 
-  OpListener* watcher_;
+  OpListener* listener_;
   bool isolated_;
   OpCallback* outer_;
   bool in_op_ = false;

@@ -3,7 +3,6 @@
 #include <ATen/core/Tensor.h>
 
 #include <algorithm>
-#include <initializer_list>
 #include <map>
 #include <string>
 #include <vector>
@@ -38,22 +37,10 @@ const std::map<OpFact, std::vector<std::string_view>>& op_facts() {
   return facts;
 }
 
-bool is_one_of(std::string_view name, std::initializer_list<std::string_view> names) {
-  return std::ranges::find(names, name) != names.end();
-}
-
 bool declares_write(const c10::Argument& argument) {
   const c10::AliasInfo* alias = argument.alias_info();
   return alias != nullptr && (alias->isWrite() || std::ranges::any_of(alias->containedTypes(),
                                                                       &c10::AliasInfo::isWrite));
-}
-
-bool has_mask_index(const c10::IValue& indices) {
-  return std::ranges::any_of(indices.toListRef(), [](const c10::IValue& index) {
-    return index.isTensor() && index.toTensor().defined() &&
-           (index.toTensor().scalar_type() == at::kBool ||
-            index.toTensor().scalar_type() == at::kByte);
-  });
 }
 
 bool is_softmax_along_last_axis(const c10::OperatorHandle& op,
@@ -123,17 +110,21 @@ bool writes_argument(const c10::OperatorHandle& op, std::span<const c10::IValue>
     return false;
   }
   const bool is_backward = schema.name().ends_with("backward");
-  if (is_one_of(argument.name(), {"running_mean", "running_var"})) {
+  if (argument.name() == "running_mean" || argument.name() == "running_var") {
     const std::optional<int> training = schema.argumentIndexWithName("training");
     return !is_backward && (!training || arguments[*training].toBool());
   }
-  return is_backward && is_one_of(argument.name(), {"workspace", "reserve"});
+  return is_backward && (argument.name() == "workspace" || argument.name() == "reserve");
 }
 
 bool shapes_depend_on_values(const c10::OperatorHandle& op,
                              std::span<const c10::IValue> arguments) {
   if (op.schema().name() == "aten::index") {
-    return has_mask_index(arguments[1]);
+    return std::ranges::any_of(arguments[1].toListRef(), [](const c10::IValue& index) {
+      return index.isTensor() && index.toTensor().defined() &&
+             (index.toTensor().scalar_type() == at::kBool ||
+              index.toTensor().scalar_type() == at::kByte);
+    });
   }
   return op.hasTag(at::Tag::dynamic_output_shape);
 }
@@ -167,6 +158,14 @@ std::optional<c10::OperatorHandle> overwriting_overload(const c10::OperatorHandl
     }
   }
   return std::nullopt;
+}
+
+bool is_only_composite(const c10::OperatorHandle& op, c10::DispatchKeySet keys) {
+  const c10::DispatchKeySet backends(c10::DispatchKeySet::FULL_AFTER,
+                                     c10::DispatchKey::BackendSelect);
+  return op.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd) &&
+         !op.hasKernelForDispatchKey((keys & backends).highestPriorityTypeId()) &&
+         !op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd);
 }
 
 }  // namespace refleet::detail

@@ -13,16 +13,16 @@ namespace refleet::detail {
 
 /// What is true of some of ATen's ops, although neither their schemas nor their tags say so.
 enum class OpFact : std::uint8_t {
-  /// These four are described in OpInfo.
+  /// These four are described at the matching fields of OpInfo.
   kHidesRngState,
   kLiftsConstant,
   kOnlyAllocates,
   kIgnoresData,
   kRecordsStream,
   kResizes,
-  /// It returns a view, and its schema hides that from autograd.
+  /// The op returns a view, and its schema hides that from autograd.
   kUndeclaredView,
-  /// The integers that it returns are its operands' lengths, not their values.
+  /// The integers that the op returns are its operands' lengths, not their values.
   kFusedAttention,
   /// Its kernel on a GPU asserts that floating-point operands lie in a range.
   kAssertsOnValues,
@@ -41,19 +41,19 @@ struct OpInfo {
 
   /// Defined outside ATen. Its tags may be incomplete and its kernel may have any effect.
   bool is_custom = false;
-  /// Only tells a profiler where we are.
+  /// Computes nothing: it informs a profiler or the allocator.
   bool is_marker = false;
   bool is_collective = false;
   /// Announces a tensor that was just built from host data.
   bool lifts_constant = false;
   /// Returns memory that nothing has written.
   bool only_allocates = false;
-  /// Takes nothing but geometry from its tensor arguments.
+  /// Reads only the metadata of its tensor arguments.
   bool ignores_data = false;
-  /// Makes a view, or changes its argument's geometry.
+  /// Makes a view, or changes its argument's shape or strides.
   bool only_views = false;
   bool may_use_rng = false;
-  /// It keeps a random state that no generator shows.
+  /// Keeps a random state outside any generator.
   bool hides_state = false;
   /// The position of the Generator argument, or -1.
   int generator_argument = -1;
@@ -66,7 +66,7 @@ bool writes_argument(const c10::OperatorHandle& op, std::span<const c10::IValue>
 /// Whether tensors' values can decide the shapes of the call's results.
 bool shapes_depend_on_values(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments);
 
-/// Attention is tagged as random even when it draws nothing.
+/// Whether an attention call has a dropout rate of 0. Such ops are tagged as random all the same.
 bool has_dropout_off(const c10::OperatorHandle& op, std::span<const c10::IValue> arguments);
 
 /// The overload that writes the same bits into a tensor appended to the arguments, even if that
@@ -77,5 +77,8 @@ std::optional<c10::OperatorHandle> overwriting_overload(const c10::OperatorHandl
                                                         c10::IntArrayRef result_sizes,
                                                         c10::Device device,
                                                         bool has_in_place_softmax);
+
+/// Whether the call only calls other ops, each of which autograd sees by itself.
+bool is_only_composite(const c10::OperatorHandle& op, c10::DispatchKeySet keys);
 
 }  // namespace refleet::detail

@@ -8,20 +8,9 @@
 #include <torch/csrc/autograd/anomaly_mode.h>
 
 #include "base/format.h"
-#include "interop/autocast/cast_interception.h"
-#include "interop/autocast/cast_lists.h"
+#include "interop/autocast/autocast_scope.h"
 
 namespace refleet::detail {
-namespace {
-
-std::optional<c10::ScalarType> autocast_dtype(c10::DeviceType device) {
-  if (at::autocast::is_autocast_available(device) && at::autocast::is_autocast_enabled(device)) {
-    return at::autocast::get_autocast_dtype(device);
-  }
-  return std::nullopt;
-}
-
-}  // namespace
 
 OpMode OpMode::current(c10::DeviceType device, c10::DispatchKeySet keys) {
   return {.grad_enabled = c10::GradMode::is_enabled(),

@@ -1,4 +1,4 @@
-// The thread's state that a kernel below autograd can still see.
+// The thread and process settings that affect kernels, so that an op can be replayed as it ran.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>

@@ -1,3 +1,4 @@
+// Finds the tensors among a boxed op's arguments or results.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -7,9 +8,7 @@
 
 namespace refleet::detail {
 
-/// Calls `visit(tensor, position, element)` for each tensor among the items or in a list among
-/// them.
-/// Outside a list, `element` is -1.
+/// Calls `visit(tensor, position, element)` for each. Outside a list, `element` is -1.
 template <typename Visit>
 void for_each_tensor(std::span<const c10::IValue> items, const Visit& visit) {
   for (int position = 0; position < std::ssize(items); ++position) {

@@ -1,6 +1,7 @@
 #include "interop/tensor/data_access_hook.h"
 
 #include <c10/core/impl/COW.h>
+#include <torch/version.h>
 
 #include <mutex>
 #include <vector>
@@ -8,18 +9,15 @@
 namespace refleet::detail {
 namespace {
 
-DataAccessHook*& thread_listener() {
-  thread_local DataAccessHook* listener = nullptr;
-  return listener;
-}
+thread_local DataAccessHook* thread_access_hook = nullptr;
 
-struct Listeners {
+struct GlobalAccessHooks {
   std::mutex mutex;
   std::vector<std::weak_ptr<DataAccessHook>> all;
 };
 
-Listeners& process_listeners() {
-  static Listeners listeners;
+GlobalAccessHooks& global_access_hooks() {
+  static GlobalAccessHooks listeners;
   return listeners;
 }
 
@@ -30,16 +28,16 @@ bool is_lazy_clone(const c10::StorageImpl& storage) {
 }  // namespace
 
 void set_thread_data_access_hook(DataAccessHook* listener) {
-  thread_listener() = listener;
+  thread_access_hook = listener;
 }
 
 void set_global_data_access_hook(const std::shared_ptr<DataAccessHook>& listener, bool listens) {
-  const std::scoped_lock lock(process_listeners().mutex);
-  std::erase_if(process_listeners().all, [&](const auto& other) {
+  const std::scoped_lock lock(global_access_hooks().mutex);
+  std::erase_if(global_access_hooks().all, [&](const auto& other) {
     return other.expired() || (!other.owner_before(listener) && !listener.owner_before(other));
   });
   if (listens) {
-    process_listeners().all.push_back(listener);
+    global_access_hooks().all.push_back(listener);
   }
 }
 
@@ -56,11 +54,11 @@ bool enable_data_access_hook(c10::StorageImpl& storage) {
   if (!storage.has_materializer()) {
     storage.set_materializer([](c10::StorageImpl* accessed) {
       accessed->clear_materializer();
-      if (DataAccessHook* listener = thread_listener()) {
+      if (DataAccessHook* listener = thread_access_hook) {
         listener->before_raw_access(*accessed);
       }
-      std::unique_lock listing(process_listeners().mutex);
-      const std::vector<std::weak_ptr<DataAccessHook>> others = process_listeners().all;
+      std::unique_lock listing(global_access_hooks().mutex);
+      const std::vector<std::weak_ptr<DataAccessHook>> others = global_access_hooks().all;
       listing.unlock();
       for (const std::weak_ptr<DataAccessHook>& other : others) {
         if (const std::shared_ptr<DataAccessHook> listener = other.lock()) {
@@ -76,12 +74,10 @@ bool has_data_access_hook(const c10::StorageImpl& storage) {
   return storage.has_materializer() && !is_lazy_clone(storage);
 }
 
-bool disable_data_access_hook(c10::StorageImpl& storage) {
-  const bool was_armed = has_data_access_hook(storage);
-  if (was_armed) {
+void disable_data_access_hook(c10::StorageImpl& storage) {
+  if (has_data_access_hook(storage)) {
     storage.clear_materializer();
   }
-  return was_armed;
 }
 
 #else
@@ -101,12 +97,36 @@ bool has_data_access_hook(const c10::StorageImpl& storage) {
   return is_lazy_clone(storage);
 }
 
-bool disable_data_access_hook(c10::StorageImpl& storage) {
-  const bool was_armed = is_lazy_clone(storage);
+void disable_data_access_hook(c10::StorageImpl& storage) {
   storage.mutable_data_ptr();
-  return was_armed;
 }
 
+#endif
+
+void forbid_data_access(c10::StorageImpl& storage, const std::string& message) {
+  // Despite its name, this keeps the data.
+  storage.release_data_and_set_meta_custom_data_ptr_error_msg_(message);
+}
+
+#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 14
+// These versions cannot undo that call, so we clear its private flag. An explicit instantiation may
+// name a private member.
+bool& data_access_flag(c10::StorageImpl& storage);
+
+template <bool c10::StorageImpl::* Flag>
+struct DataAccessFlag {
+  friend bool& data_access_flag(c10::StorageImpl& storage) { return storage.*Flag; }
+};
+template struct DataAccessFlag<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
+
+void allow_data_access(c10::StorageImpl& storage) {
+  data_access_flag(storage) = false;
+  storage.get_extra_meta().custom_data_ptr_error_msg_.reset();
+}
+#else
+void allow_data_access(c10::StorageImpl& storage) {
+  storage.clear_data_ptr_access_error_msg_();
+}
 #endif
 
 }  // namespace refleet::detail

@@ -9,7 +9,8 @@ namespace refleet::detail {
 
 c10::Storage make_fake_storage(c10::Device device, std::int64_t bytes);
 
-/// These two work on sealed storages. Filling gives a hollow one zeros, and returns whether it was.
+/// These two also work under forbid_data_access(). The first fills a fake storage with zeros, and
+/// returns whether it was fake.
 bool materialize_fake_storage(c10::StorageImpl& storage);
 void turn_into_fake_storage(c10::StorageImpl& storage);
 

@@ -1,3 +1,4 @@
+// Reads and sets the state of random number generators, under their locks.
 #pragma once
 
 #include <ATen/core/Generator.h>

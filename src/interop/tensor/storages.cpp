@@ -1,13 +1,14 @@
 #include "interop/tensor/storages.h"
 
+#include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/TensorOptions.h>
 #include <c10/util/StringUtil.h>
 #include <c10/util/accumulate.h>
 #include <torch/csrc/autograd/variable.h>
-#include <torch/version.h>
 
+#include <map>
 #include <utility>
 
 #include "base/format.h"
@@ -15,27 +16,12 @@
 namespace refleet::detail {
 namespace {
 
-std::string short_name(c10::ScalarType dtype) {
-  const std::size_t bits = 8 * c10::elementSize(dtype);
-  switch (dtype) {
-    case c10::kBool:
-      return "bool";
-    case c10::kByte:
-      return "u8";
-    case c10::kBFloat16:
-      return "bf16";
-    case c10::kHalf:
-    case c10::kFloat:
-    case c10::kDouble:
-      return format("f{}", bits);
-    case c10::kChar:
-    case c10::kShort:
-    case c10::kInt:
-    case c10::kLong:
-      return format("i{}", bits);
-    default:
-      return c10::toString(dtype);
-  }
+std::string short_dtype_name(c10::ScalarType dtype) {
+  static const std::map<c10::ScalarType, std::string> names{
+      {c10::kBool, "bool"}, {c10::kByte, "u8"},   {c10::kChar, "i8"},       {c10::kShort, "i16"},
+      {c10::kInt, "i32"},   {c10::kLong, "i64"},  {c10::kBFloat16, "bf16"}, {c10::kHalf, "f16"},
+      {c10::kFloat, "f32"}, {c10::kDouble, "f64"}};
+  return names.contains(dtype) ? names.at(dtype) : c10::toString(dtype);
 }
 
 c10::Storage borrow_storage(c10::DataPtr data, std::int64_t bytes) {
@@ -68,7 +54,7 @@ bool TensorMeta::covers(std::int64_t bytes) const {
 }
 
 std::string TensorMeta::type_name() const {
-  return format("{}[{}]", short_name(dtype), c10::Join(", ", sizes));
+  return format("{}[{}]", short_dtype_name(dtype), c10::Join(", ", sizes));
 }
 
 at::Tensor make_tensor(c10::Storage storage, const TensorMeta& meta) {
@@ -119,6 +105,11 @@ at::Tensor as_bytes(const c10::Storage& storage) {
                      {.sizes = {static_cast<std::int64_t>(storage.nbytes())}, .strides = {1}});
 }
 
+bool is_pinned(const c10::Storage& storage) {
+  return storage && storage.device().is_cpu() && storage.nbytes() > 0 &&
+         at::globalContext().isPinnedPtr(storage.data());
+}
+
 void copy_into(const c10::Storage& target, const c10::Storage& source) {
   const at::Tensor bytes = as_bytes(source);
   make_tensor(target, TensorMeta::of(bytes)).copy_(bytes);
@@ -150,31 +141,5 @@ const char* unusual_kind(const at::Tensor& tensor) {
   }
   return tensor.has_storage() ? nullptr : "wrapped";
 }
-
-void forbid_data_access(c10::StorageImpl& storage, const std::string& message) {
-  // Despite its name, this keeps the data.
-  storage.release_data_and_set_meta_custom_data_ptr_error_msg_(message);
-}
-
-#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 14
-// These versions have no call that undoes seal(). An explicit instantiation may name a private
-// member.
-bool& sealed_flag(c10::StorageImpl& storage);
-
-template <bool c10::StorageImpl::* Flag>
-struct SealedFlag {
-  friend bool& sealed_flag(c10::StorageImpl& storage) { return storage.*Flag; }
-};
-template struct SealedFlag<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
-
-void allow_data_access(c10::StorageImpl& storage) {
-  sealed_flag(storage) = false;
-  storage.get_extra_meta().custom_data_ptr_error_msg_.reset();
-}
-#else
-void allow_data_access(c10::StorageImpl& storage) {
-  storage.clear_data_ptr_access_error_msg_();
-}
-#endif
 
 }  // namespace refleet::detail

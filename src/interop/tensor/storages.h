@@ -1,5 +1,4 @@
-// Tensors taken apart into a storage and a geometry, and put together again, without the
-// dispatcher.
+// Takes tensors apart into a storage and metadata, and builds them again, without the dispatcher.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -9,12 +8,15 @@
 #include <cstdint>
 #include <string>
 
+#include "interop/tensor/data_access_hook.h"
+
 namespace refleet::detail {
 
-/// Both also keep their target's address from being used again, so it can serve as a key.
+/// A weak pointer also keeps its target's address from being reused, so the address can be a key.
 using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
 using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
 
+/// How a tensor views its storage.
 struct TensorMeta {
   static TensorMeta of(const at::Tensor& tensor);
 
@@ -37,7 +39,7 @@ struct TensorMeta {
 
 at::Tensor make_tensor(c10::Storage storage, const TensorMeta& meta);
 
-/// Has no memory behind it: only for ops that ignore their argument's data.
+/// A tensor with no memory, only for ops that ignore their argument's data.
 at::Tensor make_dataless_tensor(c10::Device device, const TensorMeta& meta);
 
 /// The tensor's memory under a storage of its own that starts at the first element. Slices of one
@@ -46,13 +48,15 @@ at::Tensor rebase(const at::Tensor& tensor);
 
 c10::Storage allocate_storage(c10::Device device, std::int64_t bytes);
 c10::Storage clone_storage(const c10::Storage& storage);
-/// Unlike is_alias_of(), it works on sealed storages.
+/// Unlike is_alias_of(), this works under forbid_data_access().
 inline bool same_storage(const c10::Storage& left, const c10::Storage& right) {
   return left.unsafeGetStorageImpl() == right.unsafeGetStorageImpl();
 }
 at::Tensor as_bytes(const c10::Storage& storage);
 
-/// Over the start of `target`.
+/// Whether the storage is page-locked host memory. Copies to or from it may return before they run.
+bool is_pinned(const c10::Storage& storage);
+/// Copies all of `source` to the start of `target`.
 void copy_into(const c10::Storage& target, const c10::Storage& source);
 
 /// Whether the tensor is a leaf that needs a gradient. Unlike is_leaf(), it never rebuilds a view.
@@ -60,9 +64,5 @@ bool is_trainable_leaf(const at::Tensor& tensor);
 
 /// Why a tensor is not plain strided memory ("sparse", ...), or null if it is.
 const char* unusual_kind(const at::Tensor& tensor);
-
-/// Until it is unsealed, asking for the storage's data pointer throws an error with `message`.
-void forbid_data_access(c10::StorageImpl& storage, const std::string& message);
-void allow_data_access(c10::StorageImpl& storage);
 
 }  // namespace refleet::detail

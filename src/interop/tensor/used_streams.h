@@ -10,7 +10,7 @@
 
 namespace refleet::detail {
 
-/// The host never waits. With one stream, or on the CPU, nothing does.
+/// The streams seen so far. Only they wait, never the host; with one stream, nothing does.
 class UsedStreams {
  public:
   void add_current(c10::Device device) {

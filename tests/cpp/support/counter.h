@@ -1,3 +1,4 @@
+// A CPU allocator that measures an action's peak memory independently of the library's meter.
 #pragma once
 
 #include <c10/core/CPUAllocator.h>
@@ -10,7 +11,6 @@
 
 namespace refleet::tests {
 
-/// Counts with no help from the library.
 class Counter final : public c10::Allocator {
  public:
   template <typename Action>

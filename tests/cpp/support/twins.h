@@ -54,6 +54,7 @@ inline void expect_same(const std::vector<at::Tensor>& actual,
 
 using Loss = std::function<at::Tensor(torch::nn::Sequential&, const at::Tensor&)>;
 
+/// Two equal models: `model` runs through the compiled `step`, and `plain` directly.
 struct Twins {
   explicit Twins(Loss loss_fn, const CompileOptions& options = {})
       : loss(std::move(loss_fn)),
