@@ -6,7 +6,7 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cuda/accelerator_backend.h"
-#include "backend/cuda/cuda_driver.h"
+#include "backend/cuda/cuda_compiler.h"
 
 namespace refleet::detail {
 namespace {

@@ -1,4 +1,6 @@
-// The one interface behind which everything sits that differs between types of device.
+// Everything that differs between types of device sits behind one interface, Backend: timing,
+// memory accounting and fused kernels. Passes ask `supports(device, feature)`, never for the
+// device's type.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -22,7 +24,7 @@ struct KernelError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-/// The op `refleet::fused(Tensor[] inputs, Capsule kernel) -> Tensor[]` runs one.
+/// The runnable form of a FusedExpr. A program calls it through the op `refleet::fused`.
 class FusedKernel : public torch::CustomClassHolder {
  public:
   FusedKernel(FusedExpr expr, c10::Device device) : expr_(std::move(expr)), device_(device) {}
@@ -30,9 +32,9 @@ class FusedKernel : public torch::CustomClassHolder {
   [[nodiscard]] const FusedExpr& expr() const { return expr_; }
   [[nodiscard]] c10::Device device() const { return device_; }
 
-  /// Does now what a first run would have to. Throws KernelError.
+  /// Compiles and checks the kernel now, and not at its first run. Throws KernelError.
   virtual void prepare() {}
-  /// The first result may be an input that is read in the same order.
+  /// The first result may share memory with an input that is read in the same order.
   virtual void run(std::span<const at::Tensor> inputs, std::span<const at::Tensor> results) = 0;
 
  private:
@@ -40,31 +42,29 @@ class FusedKernel : public torch::CustomClassHolder {
   c10::Device device_;
 };
 
-/// Null if the argument is something else.
+/// The kernel that an op's argument holds, or null if it holds something else.
 FusedKernel* fused_kernel_in(const c10::IValue& argument);
 
 /// Queues a compiled kernel on the current stream. The tensors are those that it touches.
 using Launcher = std::function<void(const Launch&, std::span<const at::Tensor> inputs,
                                     std::span<const at::Tensor> results)>;
-/// Throws KernelError.
+/// Compiles a kernel's CUDA C++ source for a device. Throws KernelError.
 using Compiler = Launcher (*)(const std::string& source, c10::Device device);
 
 /// What a pass may ask of a kind of device.
 enum class Feature : std::uint8_t {
-  /// It runs fused expressions: at least the scalar ops up to kMultiplyAdd, but kColumn and
-  /// kInside.
+  /// Runs fused expressions: at least the ops up to kMultiplyAdd, except kColumn and kInside.
   kFusion,
-  /// It compiles fused expressions, which may then hold every ScalarOp but kMask, ranges,
-  /// reductions
-  /// and several results.
+  /// Compiles fused expressions, which may then have ranges, reductions, several results and every
+  /// ScalarOp except kMask.
   kGeneratedKernels,
-  /// It has our hand-written ops: packed masks, batch statistics and the softmax of attention.
+  /// Has our hand-written ops: packed masks, batch statistics and the softmax of attention.
   kHandWrittenOps,
-  /// Its softmax kernels may write their result over an operand, if rows lie along the last axis.
+  /// Softmax kernels may write their result over an operand, if rows lie along the last axis.
   kInPlaceSoftmax,
   /// A convolution's gradient for its input reads only the shape of that input.
   kShapeOnlyConvolutionInput,
-  /// Its kernels are queued, so reading a result on the host waits for all work before it.
+  /// Kernels are queued, so reading a result on the host waits for all work before it.
   kAsynchronous,
 };
 
@@ -89,7 +89,7 @@ class Backend {
   /// `limit` together.
   virtual void trim_cache(c10::Device /*device*/, std::int64_t /*bytes*/,
                           std::int64_t /*limit*/) const {}
-  /// Call before a step. Replaces a caching allocator's free segments with these, which grow in
+  /// Call before a step. Replaces a caching allocator's free segments with `segments`, in ascending
   /// size, unless it has cached about as much and `always` is false. Blocks that are cut from one
   /// segment join again when freed, so little more is ever reserved.
   virtual void reserve(c10::Device /*device*/, std::span<const std::int64_t> /*segments*/,

@@ -10,40 +10,13 @@
 namespace refleet::detail {
 
 std::string_view name_of(ScalarOp op) {
-  static constexpr auto kNames = std::to_array<std::string_view>({"load",
-                                                                  "mask",
-                                                                  "constant",
-                                                                  "column",
-                                                                  "inside",
-                                                                  "copy",
-                                                                  "neg",
-                                                                  "relu",
-                                                                  "add",
-                                                                  "sub",
-                                                                  "mul",
-                                                                  "div",
-                                                                  "gate",
-                                                                  "fma",
-                                                                  "eq",
-                                                                  "select",
-                                                                  "bit",
-                                                                  "exp",
-                                                                  "log",
-                                                                  "sqrt",
-                                                                  "rsqrt",
-                                                                  "sin",
-                                                                  "cos",
-                                                                  "tanh",
-                                                                  "erf",
-                                                                  "sigmoid",
-                                                                  "silu",
-                                                                  "gelu",
-                                                                  "gelu_tanh",
-                                                                  "silu_backward",
-                                                                  "gelu_backward",
-                                                                  "gelu_tanh_backward",
-                                                                  "sum",
-                                                                  "max"});
+  // clang-format off
+  static constexpr auto kNames = std::to_array<std::string_view>({
+      "load", "mask", "constant", "column", "inside", "copy", "neg", "relu", "add", "sub", "mul",
+      "div", "gate", "fma", "eq", "select", "bit", "exp", "log", "sqrt", "rsqrt", "sin", "cos",
+      "tanh", "erf", "sigmoid", "silu", "gelu", "gelu_tanh", "silu_backward", "gelu_backward",
+      "gelu_tanh_backward", "sum", "max"});
+  // clang-format on
   static_assert(kNames.size() == static_cast<std::size_t>(ScalarOp::kMax) + 1);
   return kNames.at(static_cast<std::size_t>(op));
 }

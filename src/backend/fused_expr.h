@@ -1,4 +1,9 @@
-// What a fused kernel computes: scalar ops on the elements of an iteration space.
+// What a fused kernel computes, on any device. The kernel visits each position of an iteration
+// space, and there evaluates a list of nodes, each a scalar op on earlier ones. For silu(x) * y:
+//
+//   0: load x    1: silu(0)    2: load y    3: mul(1, 2), which is the result
+//
+// A row is a run of positions along the last axis. Reductions work only along rows.
 #pragma once
 
 #include <c10/core/ScalarType.h>
@@ -14,10 +19,10 @@
 
 namespace refleet::detail {
 
-/// Each computes in float32. A flag is 0 or 1.
+/// Every op computes in float32, and a boolean is 0 or 1. Code relies on the order of this list.
 enum class ScalarOp : std::uint8_t {
   kLoad,
-  /// An element of a mask that kernels/mask_packing.h has packed, in the order of the results.
+  /// An element of a packed mask (ops/mask_packing.h), read in the order of the results.
   kMask,
   kConstant,
   /// The position along the last axis.
@@ -32,15 +37,15 @@ enum class ScalarOp : std::uint8_t {
   kSubtract,
   kMultiply,
   kDivide,
-  /// The first, or 0 where the second is <= 0.
+  /// a, or 0 where b <= 0. Here and below, a, b and c are the operands.
   kGate,
-  /// The first times the second, plus the third.
+  /// a * b + c, rounded once.
   kMultiplyAdd,
 
   kEqual,
-  /// The second where the first is not 0, and else the third.
+  /// b where a is not 0, and else c.
   kSelect,
-  /// Of the first, the bit that the second numbers.
+  /// Bit number b of a.
   kBit,
   kExp,
   kLog,
@@ -59,12 +64,12 @@ enum class ScalarOp : std::uint8_t {
   kGeluBackward,
   kGeluTanhBackward,
 
-  /// Along the last axis.
+  /// Reductions of a row.
   kSum,
   kMax,
 };
 
-/// Also the name of its function in a generated kernel.
+/// The op's name in printed programs. Generated kernels call the function `op_<name>`.
 std::string_view name_of(ScalarOp op);
 
 inline bool is_reduction(ScalarOp op) {
@@ -76,14 +81,14 @@ struct FusedExpr {
   struct Node {
     ScalarOp op = ScalarOp::kCopy;
     c10::ScalarType dtype = c10::kFloat;
-    /// Earlier nodes.
+    /// The indices of earlier nodes.
     c10::SmallVector<int, 3> operands;
-    /// Which load, constant or range it is.
+    /// The index into `loads`, `constants` or `ranges`, for an op that has no operands.
     int index = 0;
     bool operator==(const Node&) const = default;
   };
 
-  /// Positions `first` to `end` along an axis.
+  /// Positions `first` up to `end` along an axis, such as one operand's share of a `cat`.
   struct Range {
     int axis = 0;
     std::int64_t first = 0;
@@ -94,11 +99,12 @@ struct FusedExpr {
   /// How the kernel reads its input of the same index.
   struct Load {
     c10::ScalarType dtype = c10::kFloat;
-    /// By axis, in elements.
+    /// For each axis, in elements.
     c10::DimVector strides;
-    /// At most one for each axis. The input starts where they do, and is not read outside them.
+    /// Indices of ranges, at most one for each axis. The input begins where they begin, and is not
+    /// read outside them.
     c10::SmallVector<int, 2> ranges;
-    /// For a packed mask, which has no strides: its element for the first of the results'.
+    /// For a packed mask, which has no strides: the mask's element for the first position.
     std::int64_t mask_first = 0;
     [[nodiscard]] bool is_mask() const { return strides.empty(); }
     bool operator==(const Load&) const = default;
@@ -108,13 +114,13 @@ struct FusedExpr {
   struct Result {
     int node = 0;
     TensorMeta meta;
-    /// It has one element for each row, which is each stretch along the last axis.
+    /// The result has one element for each row, and not for each position.
     bool is_per_row = false;
   };
 
   [[nodiscard]] std::int64_t numel() const;
   [[nodiscard]] bool reduces() const;
-  /// It reduces, or has a result for each row.
+  /// Whether the expression reduces, or has a result with one element for each row.
   [[nodiscard]] bool is_by_row() const;
   /// Whether element k of the input is read for element k of the results, and for no other.
   [[nodiscard]] bool reads_in_order(const Load& load) const;
@@ -122,7 +128,7 @@ struct FusedExpr {
   [[nodiscard]] TensorMeta meta_of(const Load& load) const;
   /// For people: its ops in order, as in "<silu mul>".
   [[nodiscard]] std::string summary() const;
-  /// Equal exactly for equal expressions.
+  /// A string that two expressions share only if they are equal.
   [[nodiscard]] std::string key() const;
 
   c10::DimVector sizes;

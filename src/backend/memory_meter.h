@@ -1,4 +1,4 @@
-// Tensor bytes, counted at the allocator.
+// Measures how many bytes tensors take on a device, by counting at the device's allocator.
 #pragma once
 
 #include <c10/core/Device.h>
@@ -11,7 +11,7 @@
 
 namespace refleet::detail {
 
-/// Has a say in where the blocks that a meter's own thread allocates on the host go.
+/// May supply the memory for the CPU blocks that a meter's own thread allocates.
 class BlockPool {
  public:
   struct Lease {
@@ -22,7 +22,7 @@ class BlockPool {
 
   virtual ~BlockPool() = default;
   virtual Lease lease(std::int64_t bytes) = 0;
-  /// From any thread, also after the meter is gone.
+  /// May be called from any thread, also after the meter is gone.
   virtual void release(const Lease& lease) = 0;
 };
 
@@ -30,7 +30,7 @@ class BlockPool {
 class Reclaimer {
  public:
   virtual ~Reclaimer() = default;
-  /// From any thread. It must call `allocate` once.
+  /// May be called from any thread, and must call `allocate` once.
   virtual void before_allocation(std::int64_t bytes, c10::function_ref<void()> allocate) = 0;
 };
 
@@ -47,15 +47,15 @@ class MemoryMeter {
   virtual ~MemoryMeter() = default;
   [[nodiscard]] virtual std::int64_t live() const = 0;
   [[nodiscard]] virtual std::int64_t peak() const = 0;
-  /// The peak since this was last called, with room for what depends on threads' timing.
+  /// The peak since this was last called, plus a margin for what depends on threads' timing.
   virtual std::int64_t take_recent_peak() = 0;
-  /// Call after each op. A device's meter takes all that is allocated between two looks to be live
-  /// at once.
+  /// Call after each op. A device's meter assumes that everything allocated between two calls was
+  /// live at once.
   virtual void look() {}
 
-  /// These three do nothing on a device. Call the first before any allocation.
+  /// These three work only on the CPU. Call announce_to() before any allocation.
   virtual void announce_to(const std::shared_ptr<Reclaimer>& /*reclaimer*/) {}
-  /// While paused it counts only what is freed. It may resume on another thread.
+  /// A paused meter counts only what is freed. It may resume on another thread.
   virtual void pause() {}
   virtual void resume() {}
 };
@@ -63,7 +63,7 @@ class MemoryMeter {
 /// What the device, or this process's share of the machine, has free.
 std::int64_t available_memory(c10::Device device);
 
-/// Tells the share of a device that its allocator may use, which only Python can ask torch for.
+/// Sets where to ask what share of a device its allocator may use. Only Python can ask torch that.
 void set_memory_fraction_source(double (*source)(c10::Device));
 
 }  // namespace refleet::detail

@@ -20,68 +20,58 @@
 namespace refleet::detail {
 namespace {
 
-/// Shrinking keeps the remainders by this, which decide how wide a kernel's vectors are.
-constexpr std::int64_t kWidest = 8;
+/// Shrinking keeps sizes and strides modulo this, since that decides a kernel's vector width.
+constexpr std::int64_t kMaxVectorWidth = 8;
 constexpr std::int64_t kSampleColumns = 512;
 constexpr std::int64_t kSampleRows = 3;
 
-at::Tensor apply(ScalarOp op, const at::Tensor& a, const at::Tensor& b, const at::Tensor& c) {
+at::Tensor apply_with_aten(ScalarOp op, const at::Tensor& a, const at::Tensor& b,
+                           const at::Tensor& c) {
+  using enum ScalarOp;
+  static const std::map<ScalarOp, at::Tensor (at::Tensor::*)() const> methods{
+      {kNegate, &at::Tensor::neg},     {kExp, &at::Tensor::exp},     {kLog, &at::Tensor::log},
+      {kSqrt, &at::Tensor::sqrt},      {kRsqrt, &at::Tensor::rsqrt}, {kSin, &at::Tensor::sin},
+      {kCos, &at::Tensor::cos},        {kTanh, &at::Tensor::tanh},   {kErf, &at::Tensor::erf},
+      {kSigmoid, &at::Tensor::sigmoid}};
+  if (const auto method = methods.find(op); method != methods.end()) {
+    return (a.*method->second)();
+  }
   switch (op) {
-    case ScalarOp::kNegate:
-      return a.neg();
-    case ScalarOp::kRelu:
+    case kRelu:
       return at::where(a.lt(0), 0, a);
-    case ScalarOp::kAdd:
+    case kAdd:
       return a.add(b);
-    case ScalarOp::kSubtract:
+    case kSubtract:
       return a.sub(b);
-    case ScalarOp::kMultiply:
+    case kMultiply:
       return a.mul(b);
-    case ScalarOp::kDivide:
+    case kDivide:
       return a.div(b);
-    case ScalarOp::kGate:
+    case kGate:
       return at::where(b.le(0), 0, a);
-    case ScalarOp::kMultiplyAdd:
+    case kMultiplyAdd:
       return a.to(at::kDouble).mul(b.to(at::kDouble)).add(c.to(at::kDouble)).to(at::kFloat);
-    case ScalarOp::kEqual:
+    case kEqual:
       return a.eq(b);
-    case ScalarOp::kSelect:
+    case kSelect:
       return at::where(a.ne(0), b, c);
-    case ScalarOp::kBit:
-      return a.to(at::kInt).__rshift__(b.to(at::kInt).bitwise_and(kWidest - 1)).bitwise_and(1);
-    case ScalarOp::kExp:
-      return a.exp();
-    case ScalarOp::kLog:
-      return a.log();
-    case ScalarOp::kSqrt:
-      return a.sqrt();
-    case ScalarOp::kRsqrt:
-      return a.rsqrt();
-    case ScalarOp::kSin:
-      return a.sin();
-    case ScalarOp::kCos:
-      return a.cos();
-    case ScalarOp::kTanh:
-      return a.tanh();
-    case ScalarOp::kErf:
-      return a.erf();
-    case ScalarOp::kSigmoid:
-      return a.sigmoid();
-    case ScalarOp::kSilu:
+    case kBit:
+      return a.to(at::kInt).__rshift__(b.to(at::kInt).bitwise_and(7)).bitwise_and(1);
+    case kSilu:
       return at::silu(a);
-    case ScalarOp::kGelu:
+    case kGelu:
       return at::gelu(a);
-    case ScalarOp::kGeluTanh:
+    case kGeluTanh:
       return at::gelu(a, "tanh");
-    case ScalarOp::kSiluBackward:
+    case kSiluBackward:
       return at::silu_backward(a, b);
-    case ScalarOp::kGeluBackward:
+    case kGeluBackward:
       return at::gelu_backward(a, b);
-    case ScalarOp::kGeluTanhBackward:
+    case kGeluTanhBackward:
       return at::gelu_backward(a, b, "tanh");
-    case ScalarOp::kSum:
+    case kSum:
       return a.sum(-1, /*keepdim=*/true);
-    case ScalarOp::kMax:
+    case kMax:
       return a.amax(-1, /*keepdim=*/true);
     default:
       return a;
@@ -100,7 +90,7 @@ at::Tensor placed(const FusedExpr& expr, std::span<const int> ranges, const at::
   return whole;
 }
 
-/// Shortens each stretch between the ends of the axis's ranges.
+/// Shortens each section of the axis that lies between two ends of ranges.
 void shrink_axis(FusedExpr& expr, int axis) {
   std::map<std::int64_t, std::int64_t> ends{{0, 0}, {expr.sizes[axis], 0}};
   for (const FusedExpr::Range& range : expr.ranges) {
@@ -111,8 +101,9 @@ void shrink_axis(FusedExpr& expr, int axis) {
   const bool is_last = axis + 1 == std::ssize(expr.sizes);
   for (auto end = std::next(ends.begin()); end != ends.end(); ++end) {
     const std::int64_t length = end->first - std::prev(end)->first;
-    end->second = std::prev(end)->second +
-                  std::min(length, is_last ? kSampleColumns + (length % kWidest) : kSampleRows);
+    end->second =
+        std::prev(end)->second +
+        std::min(length, is_last ? kSampleColumns + (length % kMaxVectorWidth) : kSampleRows);
   }
   for (FusedExpr::Range& range : expr.ranges) {
     if (range.axis == axis) {
@@ -142,7 +133,7 @@ std::vector<at::Tensor> evaluate_with_aten(const FusedExpr& expr,
     } else if (op == ScalarOp::kInside) {
       value = placed(expr, {&index, 1}, at::full({}, 1, floats));
     } else {
-      value = apply(op, operand(0), operand(1), operand(2));
+      value = apply_with_aten(op, operand(0), operand(1), operand(2));
     }
     values.push_back(value.to(dtype).to(at::kFloat).expand(expr.sizes));
   }
@@ -165,7 +156,8 @@ FusedExpr shrunk(const FusedExpr& expr) {
     for (std::size_t axis = load.strides.size(); axis-- > 0;) {
       std::int64_t& stride = load.strides[axis];
       if (stride > 1) {
-        stride = ((extent + kWidest - 1) / kWidest * kWidest) + (stride % kWidest);
+        stride = ((extent + kMaxVectorWidth - 1) / kMaxVectorWidth * kMaxVectorWidth) +
+                 (stride % kMaxVectorWidth);
       }
       extent += stride * (small.sizes[axis] - 1);
     }
@@ -177,7 +169,8 @@ FusedExpr shrunk(const FusedExpr& expr) {
   return small;
 }
 
-at::Tensor sample_tensor(c10::Device device, const TensorMeta& meta, int seed, bool is_hard) {
+at::Tensor sample_tensor(c10::Device device, const TensorMeta& meta, int seed,
+                         bool with_edge_cases) {
   using Limits = std::numeric_limits<float>;
   static constexpr std::array kSpecial{
       0.F, -0.F, 1.F, Limits::infinity(), -Limits::infinity(), Limits::quiet_NaN(), 1e-40F, 3e38F};
@@ -188,7 +181,7 @@ at::Tensor sample_tensor(c10::Device device, const TensorMeta& meta, int seed, b
   for (float& number : std::span(numbers.mutable_data_ptr<float>(), numel)) {
     if (!c10::isFloatingType(meta.dtype)) {
       number = static_cast<float>(random() % (meta.dtype == at::kBool ? 2 : 32));
-    } else if (!is_hard) {
+    } else if (!with_edge_cases) {
       number = 1 + (unit(random) / 2);
     } else if (random() % 32 == 0) {
       number = kSpecial.at(random() % kSpecial.size());

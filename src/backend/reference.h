@@ -1,9 +1,9 @@
-// A fused expression computed with one ATen op for each node, and the means to compare with that.
+// Checks fused kernels. The reference evaluates an expression with one ATen op for each node, and
+// both then run on small sample tensors.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
-#include <cstdint>
 #include <span>
 #include <vector>
 
@@ -11,18 +11,19 @@
 
 namespace refleet::detail {
 
-/// Each result is flat. The expression reads no packed mask.
+/// Returns each result flattened. The expression must read no packed mask.
 std::vector<at::Tensor> evaluate_with_aten(const FusedExpr& expr,
                                            std::span<const at::Tensor> inputs, c10::Device device);
 
-/// The same ops on at most some thousand elements. It has the same source as `expr`.
+/// The expression on at most a few thousand elements. It generates the same source as `expr`.
 FusedExpr shrunk(const FusedExpr& expr);
 
-/// Fills a new storage with numbers that depend only on `seed`. `is_hard` mixes in both signs, a
-/// wide range of sizes, zeros, infinities and NaN; else they lie near 1.
-at::Tensor sample_tensor(c10::Device device, const TensorMeta& meta, int seed, bool is_hard);
+/// A new tensor whose numbers depend only on `seed`. They lie near 1, or `with_edge_cases` have
+/// both signs and many magnitudes, and include zeros, infinities and NaN.
+at::Tensor sample_tensor(c10::Device device, const TensorMeta& meta, int seed,
+                         bool with_edge_cases);
 
-/// But for a NaN's sign and payload.
+/// Whether all elements have the same bits, apart from a NaN's sign and payload.
 bool same_bits(const at::Tensor& left, const at::Tensor& right);
 
 }  // namespace refleet::detail

@@ -21,9 +21,9 @@ struct Allocation {
   std::shared_ptr<Memory> memory;
   std::int64_t requested = 0;
   Segments::Block block;
-  /// From record_stream.
+  /// The other streams that record_stream() has named.
   std::set<c10::StreamId> other_streams;
-  /// Where those streams were when it was freed.
+  /// Where those streams were when the block was freed.
   std::vector<Mark> last_uses;
 };
 
@@ -96,7 +96,7 @@ class Allocator final : public c10::DeviceAllocator {
 
   std::pair<std::size_t, std::size_t> getMemoryInfo(c10::DeviceIndex /*device*/) override {
     const auto lock = lock_device();
-    return {std::max<std::int64_t>(room(), 0), capacity};
+    return {std::max<std::int64_t>(free_bytes(), 0), capacity};
   }
 
   std::int64_t capacity = std::int64_t{80} << 30;
@@ -108,15 +108,15 @@ class Allocator final : public c10::DeviceAllocator {
     }
   }
 
-  [[nodiscard]] std::int64_t room() const { return capacity - segments_.reserved_bytes(); }
+  [[nodiscard]] std::int64_t free_bytes() const { return capacity - segments_.reserved_bytes(); }
 
   Segments::Block find_block(std::int64_t bytes) {
     reclaim();
-    std::optional<Segments::Block> block = segments_.take(bytes, current_stream(), room());
+    std::optional<Segments::Block> block = segments_.take(bytes, current_stream(), free_bytes());
     if (!block) {
       ++stats_.num_alloc_retries;
       emptyCache({});
-      block = segments_.take(bytes, current_stream(), room());
+      block = segments_.take(bytes, current_stream(), free_bytes());
     }
     stats_.num_ooms += block ? 0 : 1;
     TORCH_CHECK_WITH(OutOfMemoryError, block, "sim out of memory. Tried to allocate ", bytes,

@@ -1,3 +1,4 @@
+// The simulated device's allocator, which counts and caches as CUDA's does.
 #pragma once
 
 #include <c10/core/CachingDeviceAllocator.h>
@@ -10,10 +11,10 @@ namespace refleet::simulated {
 /// New and freed blocks are poisoned in the order of the stream that they were allocated on.
 c10::DeviceAllocator& device_allocator();
 
-/// The most that may be reserved. Returns what it was.
+/// Sets the most bytes that may be reserved, and returns the previous limit.
 std::int64_t exchange_capacity(std::int64_t bytes);
 
-/// Keeps the contents that fit.
+/// Resizes a storage, and keeps the contents that fit.
 void resize_storage(const c10::Storage& storage, std::size_t bytes);
 
 }  // namespace refleet::simulated

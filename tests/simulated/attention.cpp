@@ -20,19 +20,19 @@ using at::Tensor;
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
-/// On the host, in float32. Tensors are batch x heads x positions x features.
+/// Attention on the host, in float32. Tensors are batch x heads x positions x features.
 struct Attention {
   Tensor query;
   Tensor key;
   Tensor value;
   Tensor bias;
-  /// Dropout's, which backward reads from forward's result.
+  /// Dropout's seed, which backward reads from forward's result.
   Tensor seed;
   double dropout;
   bool is_causal;
   double scale;
 
-  /// Of forward's two products. A causal kernel skips half of each.
+  /// The FLOPs of forward's two products. A causal kernel skips half of each.
   [[nodiscard]] std::int64_t flops() const {
     return (is_causal ? 2 : 4) * query.numel() * key.size(2);
   }

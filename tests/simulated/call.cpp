@@ -60,14 +60,15 @@ Call::Call(const c10::OperatorHandle& handle, torch::jit::Stack values)
   }
 }
 
-torch::jit::Stack Call::arguments_for(c10::Device device, const std::vector<at::Tensor>& stand_ins,
+torch::jit::Stack Call::arguments_for(c10::Device device,
+                                      const std::vector<at::Tensor>& substitutes,
                                       std::uint64_t seed) const {
   torch::jit::Stack stack;
   for (const c10::IValue& argument : arguments) {
     stack.push_back(argument.isDevice() ? device : map_tensors(argument, [&](const auto& tensor) {
       const auto operand = std::ranges::find_if(
           operands, [&](const Operand& other) { return other.tensor.is_same(tensor); });
-      return operand == operands.end() ? snapshot(tensor) : stand_ins[operand - operands.begin()];
+      return operand == operands.end() ? snapshot(tensor) : substitutes[operand - operands.begin()];
     }));
   }
   if (generator_position) {

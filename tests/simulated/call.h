@@ -1,3 +1,4 @@
+// The simulated device runs most ops with the CPU's kernel. A Call moves their arguments across.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -20,9 +21,9 @@ struct Call {
   /// Throws if a CPU tensor is among the arguments where CUDA allows none.
   Call(const c10::OperatorHandle& handle, torch::jit::Stack values);
 
-  /// The arguments for another device, with `stand_ins` in the places of the operands.
+  /// The arguments for another device, with `substitutes` in the places of the operands.
   [[nodiscard]] torch::jit::Stack arguments_for(c10::Device device,
-                                                const std::vector<at::Tensor>& stand_ins,
+                                                const std::vector<at::Tensor>& substitutes,
                                                 std::uint64_t seed = 0) const;
 
   c10::OperatorHandle op;

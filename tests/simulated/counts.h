@@ -1,3 +1,4 @@
+// What the simulated device has done so far, for tests and benchmarks to read.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +8,7 @@ namespace refleet::simulated {
 /// Running totals. simulated_device.py mirrors the layout.
 struct Counts {
   std::int64_t launches = 0;
-  /// Of matrix products, convolutions and attention.
+  /// The FLOPs of matrix products, convolutions and attention.
   std::int64_t flops = 0;
   /// Bytes that all other kernels read and write.
   std::int64_t traffic = 0;
@@ -19,7 +20,7 @@ struct Counts {
   std::int64_t faults = 0;
 };
 
-/// Under lock_device().
+/// Hold lock_device() while using these.
 inline Counts counts;
 
 }  // namespace refleet::simulated

@@ -1,3 +1,4 @@
+// Counts arithmetic, for the simulated clock.
 #pragma once
 
 #include <cstdint>
@@ -6,7 +7,7 @@
 
 namespace refleet::simulated {
 
-/// Of a matrix product or a convolution. Other ops are bound by memory, and count none.
+/// The FLOPs of a matrix product or a convolution. Other ops are bound by memory, and count none.
 std::int64_t flops_of(const Call& call, const torch::jit::Stack& results);
 
 }  // namespace refleet::simulated

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "backend/backend.h"
-#include "backend/cuda/nvrtc.h"
+#include "backend/cuda/cuda_compiler.h"
 #include "simulated/launch.h"
 #include "simulated/row_threads.h"
 
@@ -48,10 +48,10 @@ constexpr std::string_view kBefore = R"cpp(
   static unsigned min(unsigned x, unsigned y) {
     return x < y ? x : y;
   }
-  static thread_local void (*meet_other_threads)();
+  static thread_local void (*sync_row_threads)();
   static void __syncthreads() {
     const unsigned own = threadIdx.x;
-    meet_other_threads();
+    sync_row_threads();
     threadIdx.x = own;
   }
   static float __shfl_xor_sync(unsigned, float x, unsigned step) {
@@ -70,7 +70,7 @@ constexpr std::string_view kAfter = R"cpp(
                       unsigned size_x, unsigned size_y, void (*meet)()) {
     blockDim = {size_x, size_y};
     blockIdx.x = block;
-    meet_other_threads = meet;
+    sync_row_threads = meet;
     for (unsigned x = first; x < end; ++x) {
       threadIdx = {x, y};
       fused(*a);
@@ -88,7 +88,7 @@ void run_blocks(Run run, const detail::Launch& launch) {
     for (unsigned y = 0; y < size_y; ++y) {
       if (is_by_row && size_x > 1 && (block == 0 || block + 1 == blocks)) {
         run_in_turns(size_x, [&](unsigned x) {
-          run(words.data(), block, y, x, x + 1, size_x, size_y, &meet_other_threads);
+          run(words.data(), block, y, x, x + 1, size_x, size_y, &sync_row_threads);
         });
       } else {
         const unsigned threads = is_by_row ? 1 : size_x;
@@ -120,7 +120,7 @@ Run build(const std::string& source) {
   return reinterpret_cast<Run>(dlsym(dlopen(library.c_str(), RTLD_NOW), "run"));
 }
 
-/// Returns the source to compile, or null to fail. Tests use it to see sources, and to spoil them.
+/// Returns the source to compile, or null to fail. Tests use it to inspect or corrupt sources.
 const char* (*source_hook)(const char*) = nullptr;
 
 detail::Launcher compile(const std::string& source, c10::Device /*device*/) {

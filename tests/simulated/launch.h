@@ -27,7 +27,7 @@ struct Cost {
 /// launch() for a kernel that knows its own cost. `work` must hold the memory that it uses.
 void submit(const Cost& cost, bool is_computed, std::function<void()> work);
 
-/// Of distinct elements: a broadcast dimension counts once. Undefined tensors count nothing.
+/// The bytes of distinct elements: a broadcast dimension counts once, and an undefined tensor not.
 std::int64_t bytes_of(std::span<const at::Tensor> tensors);
 bool are_computed(std::span<const at::Tensor> tensors);
 

@@ -79,12 +79,12 @@ at::Tensor values_of(const Call::Operand& operand) {
 }
 
 std::shared_ptr<const Layout> try_out(const Call& call, c10::Device device,
-                                      at::Tensor (*stand_in_for)(const Call::Operand&)) {
+                                      at::Tensor (*substitute_for)(const Call::Operand&)) {
   auto layout = std::make_shared<Layout>();
   run_unobserved([&] {
-    std::vector<at::Tensor> stand_ins(call.operands.size());
-    std::ranges::transform(call.operands, stand_ins.begin(), stand_in_for);
-    torch::jit::Stack stack = call.arguments_for(device, stand_ins);
+    std::vector<at::Tensor> substitutes(call.operands.size());
+    std::ranges::transform(call.operands, substitutes.begin(), substitute_for);
+    torch::jit::Stack stack = call.arguments_for(device, substitutes);
     call.op.callBoxed(stack);
     for (std::size_t position = 0; position < stack.size(); ++position) {
       const bool is_new = call.op.schema().returns()[position].alias_info() == nullptr;
@@ -92,13 +92,13 @@ std::shared_ptr<const Layout> try_out(const Call& call, c10::Device device,
         TORCH_CHECK_NOT_IMPLEMENTED(result.layout() == at::kStrided && !result.is_quantized(),
                                     "the simulated device has only dense tensors");
         const auto origin = std::ranges::find_if(
-            stand_ins, [&](const at::Tensor& stand_in) { return stand_in.is_same(result); });
-        layout->origins.push_back(is_new ? -1 : static_cast<int>(origin - stand_ins.begin()));
+            substitutes, [&](const at::Tensor& substitute) { return substitute.is_same(result); });
+        layout->origins.push_back(is_new ? -1 : static_cast<int>(origin - substitutes.begin()));
         return detail::make_dataless_tensor(c10::kCPU, from_start(result));
       }));
     }
-    for (const at::Tensor& stand_in : stand_ins) {
-      layout->operands.push_back(from_start(stand_in));
+    for (const at::Tensor& substitute : substitutes) {
+      layout->operands.push_back(from_start(substitute));
     }
   });
   return layout;
@@ -125,7 +125,7 @@ std::shared_ptr<const Layout> find_layout(const Call& call) {
   try {
     return try_out(call, c10::kCPU, zeros_for);
   } catch (const c10::Error&) {
-    // Zeros are no divisors or distributions. If the call itself is wrong, it throws again.
+    // Zeros are invalid as divisors or probabilities. If the call itself is wrong, it throws again.
     advance_to(end_of(current_stream()));
     return try_out(call, c10::kCPU, values_of);
   }

@@ -1,4 +1,5 @@
-// The results of a call that has yet to run.
+// Predicts the shapes and strides of a call's results, which are needed before its queued work
+// runs.
 #pragma once
 
 #include <memory>
@@ -10,17 +11,17 @@
 namespace refleet::simulated {
 
 struct Layout {
-  /// Its tensors have no data.
+  /// The tensors in here have no data.
   torch::jit::Stack results;
   /// For each tensor in `results`: the operand that it is, or -1 if it is new.
   std::vector<int> origins;
-  /// Of each operand afterwards, since a kernel resizes `out`.
+  /// Each operand's metadata after the call, since a kernel resizes `out`.
   std::vector<detail::TensorMeta> operands;
 };
 
-/// The CPU kernel's, from one run on zeros for each signature; Meta kernels often choose other
-/// strides. Where that depends on values, it waits for the stream as CUDA does. What is only
-/// counted has the Meta kernel's.
+/// The layout that the CPU's kernel gives on zeros, once for each signature, since Meta kernels
+/// often choose other strides. If the layout depends on values, this waits for the stream as CUDA
+/// does. In counting mode, calls on large blocks get the Meta kernel's layout.
 std::shared_ptr<const Layout> layout_of(const Call& call);
 
 }  // namespace refleet::simulated

@@ -12,11 +12,11 @@ void set_counting(bool is_on);
 bool is_counting();
 bool is_only_counted(std::size_t block_bytes);
 
-/// Queued work shares it, so a use after the block is freed reads poison and does not crash.
+/// One block. Queued work shares it, so a use after free reads poison and does not crash.
 class Memory {
  public:
   static std::shared_ptr<Memory> make(std::size_t bytes);
-  /// Null if the address is in no block.
+  /// The block that holds the address, or null.
   static std::shared_ptr<Memory> around(const void* address);
 
   explicit Memory(std::size_t bytes);

@@ -1,3 +1,4 @@
+// Pinned host memory for the simulated device.
 #pragma once
 
 #include <c10/core/Allocator.h>

@@ -29,10 +29,10 @@ at::Tensor& addmm_out(const at::Tensor& self, const at::Tensor& left, const at::
          are_computed(tensors),
          [beta, alpha, out = on_host(out, /*is_written=*/true), self = on_host(self),
           left = on_host(left), right = on_host(right)] {
-           const at::ScalarType wide = at::promoteTypes(out.scalar_type(), at::kFloat);
-           out.copy_(self.defined()
-                         ? self.to(wide).addmm(left.to(wide), right.to(wide), beta, alpha)
-                         : left.to(wide).mm(right.to(wide)));
+           const at::ScalarType sum_dtype = at::promoteTypes(out.scalar_type(), at::kFloat);
+           out.copy_(self.defined() ? self.to(sum_dtype).addmm(left.to(sum_dtype),
+                                                               right.to(sum_dtype), beta, alpha)
+                                    : left.to(sum_dtype).mm(right.to(sum_dtype)));
          });
   return out;
 }

@@ -51,7 +51,7 @@ void run_in_turns(unsigned count, const std::function<void(unsigned)>& body) {
   turns = nullptr;
 }
 
-void meet_other_threads() {
+void sync_row_threads() {
   swapcontext(&turns->threads[turns->current], &turns->caller);
 }
 

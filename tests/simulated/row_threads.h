@@ -1,3 +1,4 @@
+// Imitates the GPU threads that share a row of a generated kernel, with their barriers.
 #pragma once
 
 #include <functional>
@@ -8,7 +9,7 @@ namespace refleet::simulated {
 /// row.
 void run_in_turns(unsigned count, const std::function<void(unsigned)>& body);
 
-/// Within such a body: returns once each of the others has come to its own call, or has ended.
-void meet_other_threads();
+/// A barrier for such bodies: returns once each of the others has called it too, or has ended.
+void sync_row_threads();
 
 }  // namespace refleet::simulated

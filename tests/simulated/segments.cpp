@@ -17,14 +17,14 @@ std::int64_t segment_for(std::int64_t bytes) {
 }  // namespace
 
 std::optional<Segments::Block> Segments::take(std::int64_t bytes, std::int64_t stream,
-                                              std::int64_t room) {
+                                              std::int64_t free_bytes) {
   bytes = round_up(bytes, kSmallestBlock);
   const bool is_small = bytes <= kMiB;
   Block block;
   if (const auto fit = by_size_.lower_bound({stream, is_small, bytes, 0});
       fit != by_size_.end() && std::get<0>(*fit) == stream && std::get<1>(*fit) == is_small) {
     block = unlist(std::get<3>(*fit));
-  } else if (const std::int64_t size = segment_for(bytes); size <= room) {
+  } else if (const std::int64_t size = segment_for(bytes); size <= free_bytes) {
     block = {.start = next_start_,
              .bytes = size,
              .stream = stream,

@@ -21,8 +21,8 @@ class Segments {
     std::int64_t segment_bytes = 0;
   };
 
-  /// The best fit among free blocks, or else a new segment if that is at most `room` bytes.
-  std::optional<Block> take(std::int64_t bytes, std::int64_t stream, std::int64_t room);
+  /// The best fit among free blocks, or else a new segment if that is at most `free_bytes` bytes.
+  std::optional<Block> take(std::int64_t bytes, std::int64_t stream, std::int64_t free_bytes);
   void give_back(Block block);
   void release_free_segments();
 
@@ -33,7 +33,7 @@ class Segments {
   Block unlist(std::int64_t start);
 
   std::map<std::int64_t, Block> free_;
-  /// Stream, whether small, bytes and start.
+  /// The free blocks by stream, whether small, bytes and start.
   std::set<std::tuple<std::int64_t, bool, std::int64_t, std::int64_t>> by_size_;
   std::int64_t next_start_ = 0;
   std::int64_t reserved_bytes_ = 0;

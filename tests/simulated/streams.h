@@ -22,7 +22,7 @@ struct Mark {
 /// Guards all of the device's state.
 std::unique_lock<std::recursive_mutex> lock_device();
 
-/// This thread's.
+/// The calling thread's current stream.
 c10::StreamId& current_stream();
 c10::StreamId new_stream();
 
@@ -37,11 +37,11 @@ void block(c10::StreamId stream, const Mark& mark);
 
 /// Runs the work up to the mark and what that waits for, and no other. Rethrows its errors.
 void advance_to(const Mark& mark);
-/// The same, counted as a wait of the host's.
+/// Like advance_to(), but counted as a wait of the host.
 void wait_for(const Mark& mark);
 void wait_for_all_streams();
 
-/// Calls `action` clear of this thread's modes, taps, autocast and autograd.
+/// Calls `action` without this thread's dispatch modes, op callbacks, autocast and autograd.
 void run_unobserved(const std::function<void()>& action);
 
 }  // namespace refleet::simulated

@@ -49,7 +49,7 @@ at::Tensor zero_tensor(at::IntArrayRef sizes, std::optional<at::ScalarType> dtyp
   return zeros;
 }
 
-/// Once the storage is large enough, the CPU's kernels only change the geometry.
+/// Once the storage is large enough, the CPU's kernels only change the shape and strides.
 void make_room(const c10::Storage& storage, std::size_t bytes) {
   if (bytes > storage.nbytes()) {
     resize_storage(storage, bytes);

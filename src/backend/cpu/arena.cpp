@@ -12,21 +12,14 @@ namespace {
 /// Untouched addresses cost nothing, and spare a slightly larger step a new arena.
 constexpr std::int64_t kSpareFactor = 2;
 
-struct Shared {
-  std::mutex mutex;
-  std::weak_ptr<Arena> arena;
-};
-
-Shared& process() {
-  static Shared instance;
-  return instance;
-}
+std::mutex shared_arena_mutex;
+std::weak_ptr<Arena> shared_arena;
 
 }  // namespace
 
 std::shared_ptr<Arena> Arena::shared(std::int64_t bytes) {
-  const std::scoped_lock lock(process().mutex);
-  std::shared_ptr<Arena> arena = process().arena.lock();
+  const std::scoped_lock lock(shared_arena_mutex);
+  std::shared_ptr<Arena> arena = shared_arena.lock();
   if (arena && arena->bytes_ >= bytes) {
     return arena;
   }
@@ -43,13 +36,13 @@ std::shared_ptr<Arena> Arena::shared(std::int64_t bytes) {
   madvise(base, bytes, MADV_HUGEPAGE);
 #endif
   arena = std::make_shared<Arena>(static_cast<std::byte*>(base), bytes);
-  process().arena = arena;
+  shared_arena = arena;
   return arena;
 }
 
 void Arena::shrink_shared() {
-  const std::scoped_lock lock(process().mutex);
-  if (const std::shared_ptr<Arena> arena = process().arena.lock()) {
+  const std::scoped_lock lock(shared_arena_mutex);
+  if (const std::shared_ptr<Arena> arena = shared_arena.lock()) {
     arena->shrink();
   }
 }
@@ -61,8 +54,8 @@ Arena::~Arena() {
 void* Arena::take(std::int64_t offset, std::int64_t bytes) {
   const std::scoped_lock lock(mutex_);
   const auto above = taken_.lower_bound(offset);
-  const bool has_room = offset + bytes <= (above == taken_.end() ? bytes_ : above->first);
-  if (!has_room ||
+  const bool fits = offset + bytes <= (above == taken_.end() ? bytes_ : above->first);
+  if (!fits ||
       (above != taken_.begin() && std::prev(above)->first + std::prev(above)->second > offset)) {
     return nullptr;
   }
@@ -89,7 +82,7 @@ bool Arena::would_grow(std::int64_t height) const {
 void Arena::shrink() {
   const std::scoped_lock lock(mutex_);
   const std::int64_t page = getpagesize();
-  const auto drop = [&](std::int64_t first, std::int64_t end) {
+  const auto release_pages = [&](std::int64_t first, std::int64_t end) {
     first = (first + page - 1) / page * page;
     if (end = end / page * page; first < end) {
       madvise(base_ + first, end - first, MADV_DONTNEED);
@@ -97,9 +90,9 @@ void Arena::shrink() {
   };
   std::int64_t free_from = 0;
   for (const auto& [offset, bytes] : taken_) {
-    drop(std::exchange(free_from, offset + bytes), offset);
+    release_pages(std::exchange(free_from, offset + bytes), offset);
   }
-  drop(free_from, bytes_);
+  release_pages(free_from, bytes_);
   touched_ = 0;
 }
 

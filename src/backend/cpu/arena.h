@@ -1,4 +1,5 @@
-// One mapping that keeps its pages between steps, for the blocks of every step in the process.
+// The CPU arena: one memory mapping that holds the blocks of every step in the process. It keeps
+// its pages between steps, so that a step does not have to fault them in again.
 #pragma once
 
 #include <cstddef>
@@ -9,7 +10,7 @@
 
 namespace refleet::detail {
 
-/// Its users choose the offsets. It is unmapped when the last of them, and of its blocks, is gone.
+/// Callers choose the offsets. The arena is unmapped when its last user and last block are gone.
 class Arena {
  public:
   /// The process's arena. If that is smaller than `bytes`, a new one takes its place. Null if no
@@ -23,10 +24,10 @@ class Arena {
   Arena& operator=(const Arena&) = delete;
   ~Arena();
 
-  /// Null if the range is not free.
+  /// Claims a range and returns its address, or null if the range is not free.
   void* take(std::int64_t offset, std::int64_t bytes);
   void give_back(void* block);
-  /// By offset: its size.
+  /// The size of each claimed block, by its offset.
   [[nodiscard]] std::map<std::int64_t, std::int64_t> taken() const;
   /// Whether pages below `height` have yet to be faulted in.
   [[nodiscard]] bool would_grow(std::int64_t height) const;

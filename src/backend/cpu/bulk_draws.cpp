@@ -23,7 +23,7 @@ constexpr int kMantissaBits = 53;
   return middle ^ (joined >> 1U) ^ ((0U - (joined & 1U)) & 0x9908'b0dfU);
 }
 
-REFLEET_CLONED void renew(std::uint32_t* words) {
+REFLEET_MULTIVERSION void renew(std::uint32_t* words) {
   for (int index = 0; index < kWords - kMiddle; ++index) {
     words[index] = twisted(words[index], words[index + 1], words[index + kMiddle]);
   }
@@ -33,7 +33,7 @@ REFLEET_CLONED void renew(std::uint32_t* words) {
   words[kWords - 1] = twisted(words[kWords - 1], words[0], words[kMiddle - 1]);
 }
 
-REFLEET_CLONED void temper(const std::uint32_t* words, std::span<std::uint32_t> numbers) {
+REFLEET_MULTIVERSION void temper(const std::uint32_t* words, std::span<std::uint32_t> numbers) {
 #pragma omp simd
   for (std::size_t index = 0; index < numbers.size(); ++index) {
     std::uint32_t number = words[index] ^ (words[index] >> 11U);
@@ -44,8 +44,8 @@ REFLEET_CLONED void temper(const std::uint32_t* words, std::span<std::uint32_t> 
 }
 
 /// Two numbers, the high one first, make the mantissa of a uniform double.
-REFLEET_CLONED void compare(const std::uint32_t* numbers, std::int64_t threshold,
-                            std::span<std::uint32_t> outcomes) {
+REFLEET_MULTIVERSION void compare(const std::uint32_t* numbers, std::int64_t threshold,
+                                  std::span<std::uint32_t> outcomes) {
   constexpr std::uint32_t kHighBits = (1U << (kMantissaBits - 32U)) - 1;
   const auto high = static_cast<std::uint32_t>(threshold >> 32);
   const auto low = static_cast<std::uint32_t>(threshold);
@@ -72,7 +72,7 @@ BulkDraws::~BulkDraws() {
 }
 
 void BulkDraws::fill(std::span<std::uint32_t> outcomes) {
-  std::array<std::uint32_t, 2 * kMostAtOnce> numbers;
+  std::array<std::uint32_t, 2 * kMaxAtOnce> numbers;
   for (auto rest = std::span(numbers).first(2 * outcomes.size()); !rest.empty();) {
     // ATen's count of the words left is one too high.
     if (engine_.left_ == 1) {
@@ -89,16 +89,16 @@ void BulkDraws::fill(std::span<std::uint32_t> outcomes) {
   compare(numbers.data(), threshold_, outcomes);
 }
 
-bool BulkDraws::equal_atens() {
+bool BulkDraws::matches_aten() {
   static const bool answer = [] {
     constexpr double kProbability = 0.6;
-    constexpr std::int64_t kCount = 64 * kMostAtOnce;
+    constexpr std::int64_t kCount = 64 * kMaxAtOnce;
     const at::Generator ours = at::detail::createCPUGenerator(1);
     const at::Generator theirs = ours.clone();
     const at::Tensor expected = at::detail::empty_cpu({kCount}, at::kFloat);
     expected.bernoulli_(kProbability, theirs);
-    std::array<std::uint32_t, kMostAtOnce> outcomes{};
-    for (std::int64_t first = 0; first < kCount; first += kMostAtOnce) {
+    std::array<std::uint32_t, kMaxAtOnce> outcomes{};
+    for (std::int64_t first = 0; first < kCount; first += kMaxAtOnce) {
       BulkDraws(ours, kProbability).fill(outcomes);
       if (!std::equal(outcomes.begin(), outcomes.end(), expected.const_data_ptr<float>() + first)) {
         return false;

@@ -1,4 +1,5 @@
-// The draws of ATen's serial Bernoulli kernel, with its Mersenne twister run on whole vectors.
+// Draws dropout masks faster than ATen's serial Bernoulli kernel, with the same outcomes. It runs
+// the generator's Mersenne twister on whole vectors.
 #pragma once
 
 #include <ATen/CPUGeneratorImpl.h>
@@ -9,20 +10,20 @@
 
 namespace refleet::detail {
 
-/// Holds the generator for its lifetime, and leaves it where ATen's kernel would.
+/// Locks the generator while it lives, and leaves it in the state that ATen's kernel would.
 class BulkDraws {
  public:
-  static constexpr std::size_t kMostAtOnce = 1024;
+  static constexpr std::size_t kMaxAtOnce = 1024;
 
-  /// Whether ATen draws so here. With MKL it may seed another generator instead.
-  static bool equal_atens();
+  /// Whether this build of ATen draws the same numbers. With MKL it may seed another generator.
+  static bool matches_aten();
 
   BulkDraws(const std::optional<at::Generator>& generator, double probability);
   BulkDraws(const BulkDraws&) = delete;
   BulkDraws& operator=(const BulkDraws&) = delete;
   ~BulkDraws();
 
-  /// With ones and zeros.
+  /// Fills at most kMaxAtOnce outcomes with ones and zeros.
   void fill(std::span<std::uint32_t> outcomes);
 
  private:

@@ -4,9 +4,7 @@
 #include <chrono>
 
 #include "backend/backend.h"
-#include "backend/cpu/cpu_meter.h"
 #include "backend/cpu/host_memory.h"
-#include "backend/cpu/interpreter.h"
 
 namespace refleet::detail {
 
@@ -24,20 +22,18 @@ class CpuBackend final : public Backend {
     work();
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   }
+  /// Defined in cpu_meter.cpp.
   [[nodiscard]] std::unique_ptr<MemoryMeter> start_meter(
-      c10::Device /*device*/, std::int64_t resident_bytes,
-      std::shared_ptr<BlockPool> pool) const override {
-    return start_cpu_meter(resident_bytes, std::move(pool));
-  }
+      c10::Device device, std::int64_t resident_bytes,
+      std::shared_ptr<BlockPool> pool) const override;
   [[nodiscard]] std::int64_t available_bytes(c10::Device /*device*/) const override {
     return available_host_memory();
   }
 
  private:
+  /// Defined in interpreter.cpp.
   [[nodiscard]] c10::intrusive_ptr<FusedKernel> make_kernel(FusedExpr expr,
-                                                            c10::Device /*device*/) const override {
-    return make_interpreted_kernel(std::move(expr));
-  }
+                                                            c10::Device device) const override;
 };
 
 }  // namespace refleet::detail

@@ -1,5 +1,4 @@
-#include "backend/cpu/cpu_meter.h"
-
+// The CPU's memory meter. While any meter lives, a counting allocator sits in front of torch's.
 #include <ATen/Parallel.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/util/Exception.h>
@@ -11,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/host_memory.h"
 
 namespace refleet::detail {
@@ -18,8 +18,9 @@ namespace {
 
 constexpr std::int64_t kLargestPerThreadBytes = 4096;
 
-struct Account {
-  Account(std::int64_t resident_bytes, std::shared_ptr<BlockPool> own_pool)
+/// One meter's counters. Each block shares them, since it may be freed after the meter is gone.
+struct MeterState {
+  MeterState(std::int64_t resident_bytes, std::shared_ptr<BlockPool> own_pool)
       : resident(resident_bytes), pool(std::move(own_pool)) {}
 
   std::atomic<std::int64_t> live = 0;
@@ -30,9 +31,9 @@ struct Account {
   std::weak_ptr<Reclaimer> reclaimer;
 };
 
-std::shared_ptr<Account>& thread_account() {
-  thread_local std::shared_ptr<Account> account;
-  return account;
+std::shared_ptr<MeterState>& current_meter() {
+  thread_local std::shared_ptr<MeterState> meter;
+  return meter;
 }
 
 /// Sizes are kept in a table beside the blocks, because oneDNN needs a block's context to be its
@@ -45,43 +46,43 @@ class CountingAllocator final : public c10::Allocator {
     return allocator;
   }
 
-  void open(std::shared_ptr<Account> account) {
+  void open(std::shared_ptr<MeterState> meter) {
     const std::scoped_lock lock(mutex_);
-    if (accounts_.empty() && c10::GetCPUAllocator() != this) {
+    if (meters_.empty() && c10::GetCPUAllocator() != this) {
       inner_ = c10::GetCPUAllocator();
       install(this);
     }
-    accounts_.push_back(std::move(account));
+    meters_.push_back(std::move(meter));
   }
 
-  void close(const std::shared_ptr<Account>& account) {
+  void close(const std::shared_ptr<MeterState>& meter) {
     const std::scoped_lock lock(mutex_);
-    std::erase(accounts_, account);
-    if (accounts_.empty() && c10::GetCPUAllocator() == this) {
+    std::erase(meters_, meter);
+    if (meters_.empty() && c10::GetCPUAllocator() == this) {
       install(inner_);
     }
   }
 
   c10::DataPtr allocate(std::size_t size) override {
-    std::shared_ptr<Account> account = thread_account();
-    if (!account && at::in_parallel_region()) {
+    std::shared_ptr<MeterState> meter = current_meter();
+    if (!meter && at::in_parallel_region()) {
       const std::scoped_lock lock(mutex_);
-      account = accounts_.empty() ? nullptr : accounts_.back();
+      meter = meters_.empty() ? nullptr : meters_.back();
     }
-    const std::shared_ptr<Reclaimer> reclaimer = account ? account->reclaimer.lock() : nullptr;
+    const std::shared_ptr<Reclaimer> reclaimer = meter ? meter->reclaimer.lock() : nullptr;
     if (!reclaimer) {
-      return allocate_for(std::move(account), size);
+      return allocate_for(std::move(meter), size);
     }
     c10::DataPtr block;
     reclaimer->before_allocation(static_cast<std::int64_t>(size),
-                                 [&] { block = allocate_for(std::move(account), size); });
+                                 [&] { block = allocate_for(std::move(meter), size); });
     return block;
   }
 
-  c10::DataPtr allocate_for(std::shared_ptr<Account> account, std::size_t size) {
+  c10::DataPtr allocate_for(std::shared_ptr<MeterState> meter, std::size_t size) {
     const auto bytes = static_cast<std::int64_t>(size);
     const BlockPool::Lease lease =
-        may_lease(account) ? account->pool->lease(bytes) : BlockPool::Lease();
+        may_lease(meter) ? meter->pool->lease(bytes) : BlockPool::Lease();
     c10::DataPtr inner =
         lease.data != nullptr ? profiled(lease.data, size) : inner_.load()->allocate(size);
     void* data = inner.get();
@@ -89,15 +90,15 @@ class CountingAllocator final : public c10::Allocator {
       return inner;
     }
     const std::scoped_lock lock(mutex_);
-    if (account) {
-      const std::int64_t live = account->live += bytes;
-      account->peak = std::max<std::int64_t>(account->peak, live);
-      // Another time, all of a kernel's threads may hold such a block at once.
+    if (meter) {
+      const std::int64_t live = meter->live += bytes;
+      meter->peak = std::max<std::int64_t>(meter->peak, live);
+      // On another run, all of a kernel's threads may hold such a block at once.
       const bool is_per_thread = bytes <= kLargestPerThreadBytes && at::in_parallel_region();
       const std::int64_t others = is_per_thread ? 2 * bytes * (at::get_num_threads() - 1) : 0;
-      account->recent_peak = std::max<std::int64_t>(account->recent_peak, live + others);
+      meter->recent_peak = std::max<std::int64_t>(meter->recent_peak, live + others);
       if (lease.data == nullptr) {
-        account->resident.admit(data, bytes, live, account->peak);
+        meter->resident.admit(data, bytes, live, meter->peak);
       }
     }
     const c10::DeleterFnPtr deleter = inner.get_deleter();
@@ -105,7 +106,7 @@ class CountingAllocator final : public c10::Allocator {
                      .deleter = deleter,
                      .bytes = bytes,
                      .lease = lease,
-                     .account = std::move(account)};
+                     .meter = std::move(meter)};
     return {data, data, &release, c10::kCPU};
   }
 
@@ -121,13 +122,13 @@ class CountingAllocator final : public c10::Allocator {
     c10::DeleterFnPtr deleter = nullptr;
     std::int64_t bytes = 0;
     BlockPool::Lease lease;
-    std::shared_ptr<Account> account;
+    std::shared_ptr<MeterState> meter;
   };
 
   /// Within a kernel's loop, the order of blocks would depend on the threads' timing. A user's own
   /// allocator must see every block.
-  [[nodiscard]] bool may_lease(const std::shared_ptr<Account>& account) const {
-    return account && account->pool && !at::in_parallel_region() &&
+  [[nodiscard]] bool may_lease(const std::shared_ptr<MeterState>& meter) const {
+    return meter && meter->pool && !at::in_parallel_region() &&
            inner_ == c10::GetDefaultCPUAllocator();
   }
 
@@ -148,12 +149,12 @@ class CountingAllocator final : public c10::Allocator {
       return;
     }
     const Block& block = entry.mapped();
-    if (block.account) {
-      block.account->live -= block.bytes;
+    if (block.meter) {
+      block.meter->live -= block.bytes;
     }
     block.deleter(block.context);
     if (block.lease.number >= 0) {
-      block.account->pool->release(block.lease);
+      block.meter->pool->release(block.lease);
     }
   }
 
@@ -168,13 +169,13 @@ class CountingAllocator final : public c10::Allocator {
   std::mutex mutex_;
   std::atomic<c10::Allocator*> inner_ = nullptr;
   std::unordered_map<void*, Block> blocks_;
-  std::vector<std::shared_ptr<Account>> accounts_;
+  std::vector<std::shared_ptr<MeterState>> meters_;
 };
 
 class CpuMeter final : public MemoryMeter {
  public:
   CpuMeter(std::int64_t resident_bytes, std::shared_ptr<BlockPool> pool)
-      : account_(std::make_shared<Account>(resident_bytes, std::move(pool))) {
+      : state_(std::make_shared<MeterState>(resident_bytes, std::move(pool))) {
     resume();
   }
   CpuMeter(const CpuMeter&) = delete;
@@ -182,13 +183,13 @@ class CpuMeter final : public MemoryMeter {
   ~CpuMeter() override { pause(); }
 
   void announce_to(const std::shared_ptr<Reclaimer>& reclaimer) override {
-    account_->reclaimer = reclaimer;
+    state_->reclaimer = reclaimer;
   }
 
   void resume() override {
     if (!std::exchange(is_counting_, true)) {
-      outer_ = std::exchange(thread_account(), account_);
-      CountingAllocator::instance().open(account_);
+      outer_ = std::exchange(current_meter(), state_);
+      CountingAllocator::instance().open(state_);
     }
   }
 
@@ -196,27 +197,28 @@ class CpuMeter final : public MemoryMeter {
     if (!std::exchange(is_counting_, false)) {
       return;
     }
-    CountingAllocator::instance().close(account_);
+    CountingAllocator::instance().close(state_);
     if (outer_) {
-      outer_->peak = std::max<std::int64_t>(outer_->peak, outer_->live + account_->peak);
+      outer_->peak = std::max<std::int64_t>(outer_->peak, outer_->live + state_->peak);
     }
-    thread_account() = std::move(outer_);
+    current_meter() = std::move(outer_);
   }
 
-  [[nodiscard]] std::int64_t live() const override { return account_->live; }
-  [[nodiscard]] std::int64_t peak() const override { return account_->peak; }
-  std::int64_t take_recent_peak() override { return account_->recent_peak.exchange(live()); }
+  [[nodiscard]] std::int64_t live() const override { return state_->live; }
+  [[nodiscard]] std::int64_t peak() const override { return state_->peak; }
+  std::int64_t take_recent_peak() override { return state_->recent_peak.exchange(live()); }
 
  private:
-  std::shared_ptr<Account> account_;
-  std::shared_ptr<Account> outer_;
+  std::shared_ptr<MeterState> state_;
+  std::shared_ptr<MeterState> outer_;
   bool is_counting_ = false;
 };
 
 }  // namespace
 
-std::unique_ptr<MemoryMeter> start_cpu_meter(std::int64_t resident_bytes,
-                                             std::shared_ptr<BlockPool> pool) {
+std::unique_ptr<MemoryMeter> CpuBackend::start_meter(c10::Device /*device*/,
+                                                     std::int64_t resident_bytes,
+                                                     std::shared_ptr<BlockPool> pool) const {
   return std::make_unique<CpuMeter>(resident_bytes, std::move(pool));
 }
 

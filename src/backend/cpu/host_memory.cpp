@@ -92,7 +92,7 @@ std::int64_t available_host_memory() {
 #ifdef __GLIBC__
 namespace {
 
-constexpr std::int64_t kSmallestWatchedBlock = 256 << 10;
+constexpr std::int64_t kMinCheckedBlockBytes = 256 << 10;
 /// Without some slack, a step that sits at its budget would trim at every block.
 constexpr std::int64_t kSlackDivisor = 100;
 
@@ -131,10 +131,10 @@ void trim_heap() {
 }
 
 void ResidentLimit::admit(void* block, std::int64_t bytes, std::int64_t live, std::int64_t peak) {
-  static const bool hands_off = user_set_trim_threshold();
+  static const bool is_disabled = user_set_trim_threshold();
   // What the process held beside a step's tensors when its heap was last trimmed.
   static std::atomic<std::int64_t> baseline = 0;
-  if (hands_off || limit_ == kUnlimitedBytes || bytes < kSmallestWatchedBlock) {
+  if (is_disabled || limit_ == kUnlimitedBytes || bytes < kMinCheckedBlockBytes) {
     return;
   }
   if (resident_at_start_ == 0) {

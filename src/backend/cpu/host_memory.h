@@ -1,4 +1,4 @@
-// The process's memory as the operating system sees it.
+// The process's memory as the operating system sees it: what is available, and what is resident.
 #pragma once
 
 #include <cstdint>

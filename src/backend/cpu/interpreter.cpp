@@ -1,5 +1,5 @@
-#include "backend/cpu/interpreter.h"
-
+// Runs a fused expression on the CPU without a compiler. It takes a small block of elements at a
+// time, and runs one vectorised loop over that block for each node.
 #include <ATen/TensorIterator.h>
 #include <c10/util/strides.h>
 
@@ -11,22 +11,23 @@
 #include <utility>
 #include <vector>
 
+#include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/multiversion.h"
 #include "backend/ops/mask_packing.h"
 
 namespace refleet::detail {
 namespace {
 
-/// Every node holds one block at a time, so that together they stay in the first cache.
-constexpr std::int64_t kBlock = 256;
+/// Every node holds one block at a time, so that together they stay in the L1 cache.
+constexpr std::int64_t kInterpreterBlock = 256;
 
-struct alignas(64) Block {
-  std::array<float, kBlock> numbers;
+struct alignas(64) NodeBlock {
+  std::array<float, kInterpreterBlock> numbers;
 };
 
 /// `out` may be an operand.
-REFLEET_CLONED void compute(ScalarOp op, const float* a, const float* b, const float* c, float* out,
-                            std::int64_t count) {
+REFLEET_MULTIVERSION void compute_node(ScalarOp op, const float* a, const float* b, const float* c,
+                                       float* out, std::int64_t count) {
   const auto each = [&](const auto& element) __attribute__((always_inline)) {
 #pragma omp simd
     for (std::int64_t index = 0; index < count; ++index) {
@@ -61,7 +62,7 @@ REFLEET_CLONED void compute(ScalarOp op, const float* a, const float* b, const f
   return x != x ? 0x7FC00000 : (bits + 0x7FFF + ((bits >> 16U) & 1U)) & 0xFFFF0000;
 }
 
-REFLEET_CLONED void round_to(c10::ScalarType dtype, float* numbers, std::int64_t count) {
+REFLEET_MULTIVERSION void round_to(c10::ScalarType dtype, float* numbers, std::int64_t count) {
   if (dtype == c10::kHalf) {
     std::transform(numbers, numbers + count, numbers, [](float x) { return c10::Half(x); });
     return;
@@ -72,9 +73,9 @@ REFLEET_CLONED void round_to(c10::ScalarType dtype, float* numbers, std::int64_t
   }
 }
 
-/// The numbers are already rounded.
-REFLEET_CLONED void narrow(c10::ScalarType dtype, const float* numbers, char* out,
-                           std::int64_t count) {
+/// Stores numbers that are already rounded to the 16-bit `dtype`.
+REFLEET_MULTIVERSION void narrow(c10::ScalarType dtype, const float* numbers, char* out,
+                                 std::int64_t count) {
   if (dtype == c10::kHalf) {
     std::copy_n(numbers, count, reinterpret_cast<c10::Half*>(out));
     return;
@@ -115,7 +116,7 @@ template <typename Element>
   }
 }
 
-REFLEET_CLONED void gather(c10::ScalarType dtype, Patch patch, float* out) {
+REFLEET_MULTIVERSION void gather(c10::ScalarType dtype, Patch patch, float* out) {
   switch (dtype) {
     case c10::kFloat:
       return gather_as<float>(patch, out);
@@ -128,27 +129,27 @@ REFLEET_CLONED void gather(c10::ScalarType dtype, Patch patch, float* out) {
   }
 }
 
-/// One run's loop for TensorIterator, whose operands are the result and then the loads but masks.
-struct Loop {
+/// The loop for TensorIterator. Its operands are the result, then each input that is not a mask.
+struct InterpreterLoop {
   /// The result is dense and TensorIterator follows its order, so its rows adjoin.
   void operator()(char** data, const std::int64_t* strides, std::int64_t width,
                   std::int64_t height) const {
-    thread_local std::vector<Block> scratch;
+    thread_local std::vector<NodeBlock> scratch;
     scratch.resize(std::max(scratch.size(), expr.nodes.size()));
-    Block* blocks = scratch.data();
+    NodeBlock* blocks = scratch.data();
     c10::SmallVector<const float*, 64> values;
     for (const FusedExpr::Node& node : expr.nodes) {
-      std::array<float, kBlock>& numbers = blocks[values.size()].numbers;
+      std::array<float, kInterpreterBlock>& numbers = blocks[values.size()].numbers;
       values.push_back(numbers.data());
       if (node.op == ScalarOp::kConstant) {
         numbers.fill(expr.constants[node.index]);
       }
     }
     const std::size_t operands = 1 + loading_nodes.size();
-    const std::int64_t most_rows = std::max<std::int64_t>(kBlock / width, 1);
+    const std::int64_t most_rows = std::max<std::int64_t>(kInterpreterBlock / width, 1);
     for (std::int64_t row = 0; row < height; row += most_rows) {
-      for (std::int64_t column = 0; column < width; column += kBlock) {
-        Patch patch{.columns = std::min(kBlock, width - column),
+      for (std::int64_t column = 0; column < width; column += kInterpreterBlock) {
+        Patch patch{.columns = std::min(kInterpreterBlock, width - column),
                     .rows = std::min(most_rows, height - row)};
         for (std::size_t operand = 1; const int id : loading_nodes) {
           patch.column_stride = strides[operand];
@@ -162,7 +163,8 @@ struct Loop {
     }
   }
 
-  static const float* load(c10::ScalarType dtype, Patch patch, std::int64_t width, Block& block) {
+  static const float* load(c10::ScalarType dtype, Patch patch, std::int64_t width,
+                           NodeBlock& block) {
     if (dtype == c10::kFloat && patch.column_stride == sizeof(float) &&
         (patch.rows == 1 || patch.row_stride == width * patch.column_stride)) {
       return reinterpret_cast<const float*>(patch.first);
@@ -171,7 +173,8 @@ struct Loop {
     return block.numbers.data();
   }
 
-  void run_block(const float* const* values, Block* blocks, char* out, std::int64_t count) const {
+  void run_block(const float* const* values, NodeBlock* blocks, char* out,
+                 std::int64_t count) const {
     const int last = expr.results[0].node;
     const c10::ScalarType result_dtype = expr.results[0].meta.dtype;
     for (int id = 0; const auto& [op, dtype, operands, index] : expr.nodes) {
@@ -184,8 +187,8 @@ struct Loop {
             expr.loads[index].mask_first + ((out - result) / result_bytes),
             std::span(target, count));
       } else if (!operands.empty()) {
-        compute(op, values[operands[0]], values[operands[operands.size() / 2]],
-                values[operands.back()], target, count);
+        compute_node(op, values[operands[0]], values[operands[operands.size() / 2]],
+                     values[operands.back()], target, count);
         if (dtype != c10::kFloat) {
           round_to(dtype, target, count);
         }
@@ -212,10 +215,10 @@ class InterpretedKernel final : public FusedKernel {
         make_tensor(results[0].storage(), {.dtype = results[0].scalar_type(),
                                            .sizes = expr().sizes,
                                            .strides = c10::contiguous_strides(expr().sizes)});
-    Loop loop{.expr = expr(),
-              .inputs = inputs,
-              .result = static_cast<const char*>(out.const_data_ptr()),
-              .result_bytes = out.element_size()};
+    InterpreterLoop loop{.expr = expr(),
+                         .inputs = inputs,
+                         .result = static_cast<const char*>(out.const_data_ptr()),
+                         .result_bytes = out.element_size()};
     at::TensorIteratorConfig config;
     config.set_check_mem_overlap(false).resize_outputs(false).check_all_same_dtype(false);
     config.add_output(out);
@@ -231,7 +234,8 @@ class InterpretedKernel final : public FusedKernel {
 
 }  // namespace
 
-c10::intrusive_ptr<FusedKernel> make_interpreted_kernel(FusedExpr expr) {
+c10::intrusive_ptr<FusedKernel> CpuBackend::make_kernel(FusedExpr expr,
+                                                        c10::Device /*device*/) const {
   return c10::make_intrusive<InterpretedKernel>(std::move(expr), c10::kCPU);
 }
 

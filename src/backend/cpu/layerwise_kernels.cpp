@@ -21,12 +21,10 @@ constexpr std::int64_t kNormBlocksPerTask = 2;
 // LAMB sums a strip's squares apart from its divisions, which would otherwise hold them up.
 constexpr std::int64_t kStrip = 256;
 constexpr std::int64_t kPrefetchDistance = 512;
-constexpr std::int64_t kKeptDirections = 128 * kNormBlock;
+constexpr std::int64_t kCachedDirections = 128 * kNormBlock;
 
-struct Squares {
-  double weight = 0;
-  double direction = 0;
-};
+/// The squares of both norms, while they are being summed.
+using Squares = Norms;
 
 class LaneSums {
  public:
@@ -66,7 +64,7 @@ class LaneSums {
 }
 
 // The loops take their operands by value: the compiler then knows that no store changes them.
-REFLEET_CLONED Squares measure_lars(LarsPasses lars, std::int64_t begin, std::int64_t end) {
+REFLEET_MULTIVERSION Squares measure_lars(LarsPasses lars, std::int64_t begin, std::int64_t end) {
   LaneSums sums;
   for (std::int64_t row = begin; row < end; row += kNormLanes) {
     prefetch(row, lars.size, lars.weight, lars.gradient);
@@ -75,7 +73,8 @@ REFLEET_CLONED Squares measure_lars(LarsPasses lars, std::int64_t begin, std::in
   return sums.total();
 }
 
-REFLEET_CLONED void move_lars(LarsPasses lars, float rate, std::int64_t begin, std::int64_t end) {
+REFLEET_MULTIVERSION void move_lars(LarsPasses lars, float rate, std::int64_t begin,
+                                    std::int64_t end) {
 #pragma omp simd
   for (std::int64_t i = begin; i < end; ++i) {
     const float direction = lars.gradient[i] + (lars.weight_decay * lars.weight[i]);
@@ -91,12 +90,13 @@ REFLEET_CLONED void move_lars(LarsPasses lars, float rate, std::int64_t begin, s
          (lamb.weight_decay * weight);
 }
 
-REFLEET_CLONED Squares measure_lamb(LambPasses lamb, std::int64_t begin, std::int64_t end) {
+REFLEET_MULTIVERSION Squares measure_lamb(LambPasses lamb, std::int64_t begin, std::int64_t end) {
   LaneSums sums;
-  std::array<float, kStrip> passing{};
+  std::array<float, kStrip> uncached{};
   for (std::int64_t strip = begin; strip < end; strip += kStrip) {
     const std::int64_t stop = std::min(end, strip + kStrip);
-    float* directions = begin < kKeptDirections ? lamb.kept + strip : passing.data();
+    float* directions =
+        begin < kCachedDirections ? lamb.cached_directions + strip : uncached.data();
 #pragma omp simd
     for (std::int64_t i = strip; i < stop; ++i) {
       const float gradient = lamb.gradient[i];
@@ -114,11 +114,12 @@ REFLEET_CLONED Squares measure_lamb(LambPasses lamb, std::int64_t begin, std::in
   return sums.total();
 }
 
-REFLEET_CLONED void move_lamb(LambPasses lamb, float rate, std::int64_t begin, std::int64_t end) {
-  if (begin < kKeptDirections) {
+REFLEET_MULTIVERSION void move_lamb(LambPasses lamb, float rate, std::int64_t begin,
+                                    std::int64_t end) {
+  if (begin < kCachedDirections) {
 #pragma omp simd
     for (std::int64_t i = begin; i < end; ++i) {
-      lamb.weight[i] -= rate * lamb.kept[i];
+      lamb.weight[i] -= rate * lamb.cached_directions[i];
     }
     return;
   }
@@ -161,10 +162,10 @@ void move_blocks(const Passes& passes, float rate, Loop loop) {
 
 }  // namespace
 
-float* room_for_directions() {
-  thread_local const auto room =
-      std::make_unique_for_overwrite<std::array<float, kKeptDirections>>();
-  return room->data();
+float* direction_cache() {
+  thread_local const auto cache =
+      std::make_unique_for_overwrite<std::array<float, kCachedDirections>>();
+  return cache->data();
 }
 
 Norms LarsPasses::measure() const {

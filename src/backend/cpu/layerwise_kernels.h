@@ -24,10 +24,9 @@ struct LarsPasses {
   void move(float rate) const;
 };
 
-/// The calling thread's 8 MiB, where LAMB's first pass leaves directions for its second. That saves
-/// a root and a division each while they stay in cache; a larger weight's others are computed
-/// twice.
-float* room_for_directions();
+/// An 8 MiB buffer of the calling thread, where LAMB's first pass leaves directions for its second.
+/// That saves a root and a division each. Directions that do not fit are computed twice.
+float* direction_cache();
 
 struct LambPasses {
   std::int64_t size = 0;
@@ -45,7 +44,7 @@ struct LambPasses {
   float correction2 = 0;
   float eps = 0;
   float weight_decay = 0;
-  float* kept = room_for_directions();
+  float* cached_directions = direction_cache();
 
   /// Also advances both moments.
   [[nodiscard]] Norms measure() const;

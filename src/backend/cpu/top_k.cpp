@@ -35,8 +35,8 @@ Key key_of(float value) {
 }
 
 /// Appends the positions in one block whose keys are above `low` and at most `high`.
-REFLEET_CLONED void scan_block(Values values, std::int64_t block, Key low, Key high,
-                               Positions& found) {
+REFLEET_MULTIVERSION void scan_block(Values values, std::int64_t block, Key low, Key high,
+                                     Positions& found) {
   const auto matches = [&](std::int64_t position) {
     const Key key = key_of(values[position]);
     return static_cast<std::uint32_t>(key > low) & static_cast<std::uint32_t>(key <= high);
@@ -118,15 +118,15 @@ Positions largest_among(Values values, const Positions& candidates, std::int64_t
   std::ranges::transform(candidates, keys.begin(), [&](auto i) { return key_of(values[i]); });
   const Key least = ranked(keys, count);
   std::int64_t ties = std::count(keys.begin(), keys.begin() + count, least);
-  Positions kept;
-  kept.reserve(count);
+  Positions selected;
+  selected.reserve(count);
   for (const std::int32_t position : candidates) {
     const Key key = key_of(values[position]);
     if (key > least || (key == least && ties-- > 0)) {
-      kept.push_back(position);
+      selected.push_back(position);
     }
   }
-  return kept;
+  return selected;
 }
 
 /// Finds fewer than `count` if the threshold is too high. Entries that equal it are looked for only

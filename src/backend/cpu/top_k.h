@@ -1,3 +1,4 @@
+// Top-k selection by magnitude, with which DGC picks the gradient entries to send.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -15,7 +15,6 @@ class AcceleratorBackend final : public Backend {
   [[nodiscard]] bool has_float32_products(c10::Device device, c10::ScalarType dtype) const override;
   double time(c10::Device device, c10::function_ref<void()> work) const override;
 
-  // These four are in device_meter.cpp.
   [[nodiscard]] std::unique_ptr<MemoryMeter> start_meter(
       c10::Device device, std::int64_t resident_bytes,
       std::shared_ptr<BlockPool> pool) const override;
@@ -25,6 +24,7 @@ class AcceleratorBackend final : public Backend {
                bool always) const override;
 
  private:
+  /// Defined in generated_kernel.cpp.
   [[nodiscard]] c10::intrusive_ptr<FusedKernel> make_kernel(FusedExpr expr,
                                                             c10::Device device) const override;
 

@@ -1,5 +1,5 @@
-#include "backend/cuda/generated_kernel.h"
-
+// Runs a fused expression as a generated kernel. Each source is compiled once in a process, and is
+// compared with ATen's ops on a sample before its first use.
 #include <algorithm>
 #include <array>
 #include <mutex>
@@ -7,6 +7,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "backend/cuda/accelerator_backend.h"
 #include "backend/memory_meter.h"
 #include "backend/reference.h"
 #include "interop/dispatch/op_mode.h"
@@ -14,16 +15,12 @@
 namespace refleet::detail {
 namespace {
 
-/// A source on one device.
-struct Compiled {
+/// One source, compiled for one device.
+struct CompiledSource {
   Launcher launcher;
-  /// If not empty, why it must not run.
+  /// Why the kernel must not run, or empty if it may.
   std::string failure;
 };
-
-std::int64_t address_of(const at::Tensor& tensor) {
-  return reinterpret_cast<std::intptr_t>(tensor.const_data_ptr());
-}
 
 /// Does nothing, and returns false, if a tensor is not aligned as the source needs.
 bool try_launch(const KernelSource& source, const Launcher& launcher,
@@ -32,7 +29,7 @@ bool try_launch(const KernelSource& source, const Launcher& launcher,
   std::size_t index = 0;
   for (const std::span<const at::Tensor> tensors : {inputs, results}) {
     for (const at::Tensor& tensor : tensors) {
-      const std::int64_t address = address_of(tensor);
+      const auto address = reinterpret_cast<std::intptr_t>(tensor.const_data_ptr());
       if (address % source.alignments[index] != 0) {
         return false;
       }
@@ -58,7 +55,7 @@ bool is_close(const at::Tensor& ours, const at::Tensor& theirs) {
 bool agrees_with_aten(const FusedExpr& expr, SourceOptions options, const Launcher& launcher,
                       c10::Device device) {
   const KernelScope kernels;
-  // For the sake of the meters around it, which thereby look.
+  // Starting a meter makes the enclosing meters sample the allocator.
   const auto meter = MemoryMeter::start(device, kUnlimitedBytes);
   // An exact sum relies on its operand's zeros, which a sample lacks.
   const bool is_exact = expr.exact && !expr.reduces();
@@ -72,7 +69,7 @@ bool agrees_with_aten(const FusedExpr& expr, SourceOptions options, const Launch
   std::vector<at::Tensor> results;
   results.reserve(small.results.size());
   for (const FusedExpr::Result& result : small.results) {
-    results.push_back(sample_tensor(device, result.meta, -1, /*is_hard=*/true));
+    results.push_back(sample_tensor(device, result.meta, -1, /*with_edge_cases=*/true));
   }
   return try_launch(write_kernel(small, options), launcher, inputs, results) &&
          std::ranges::equal(results, evaluate_with_aten(small, inputs, device),
@@ -110,7 +107,7 @@ class GeneratedKernel final : public FusedKernel {
  private:
   struct Variant {
     KernelSource source;
-    const Compiled* compiled = nullptr;
+    const CompiledSource* compiled = nullptr;
   };
 
   const Variant& variant(bool is_aligned) {
@@ -120,21 +117,21 @@ class GeneratedKernel final : public FusedKernel {
       const SourceOptions options{.is_aligned = is_aligned,
                                   .has_64_bit_indices = needs_64_bit_indices(expr())};
       KernelSource source = write_kernel(expr(), options);
-      const Compiled& compiled = compile(source.text, options);
+      const CompiledSource& compiled = compile(source.text, options);
       known = Variant{.source = std::move(source), .compiled = &compiled};
     }
     return *known;
   }
 
-  const Compiled& compile(const std::string& text, SourceOptions options) const {
+  const CompiledSource& compile(const std::string& text, SourceOptions options) const {
     static std::mutex mutex;
-    static std::unordered_map<std::string, Compiled> known;
+    static std::unordered_map<std::string, CompiledSource> known;
     const std::string key = device().str() + (expr().exact ? " exact " : " ") + text;
     const std::scoped_lock lock(mutex);
     if (const auto found = known.find(key); found != known.end()) {
       return found->second;
     }
-    Compiled compiled;
+    CompiledSource compiled;
     try {
       compiled.launcher = compiler_(text, device());
       if (!agrees_with_aten(expr(), options, compiled.launcher, device())) {
@@ -153,9 +150,9 @@ class GeneratedKernel final : public FusedKernel {
 
 }  // namespace
 
-c10::intrusive_ptr<FusedKernel> make_generated_kernel(FusedExpr expr, c10::Device device,
-                                                      Compiler compiler) {
-  return c10::make_intrusive<GeneratedKernel>(std::move(expr), device, compiler);
+c10::intrusive_ptr<FusedKernel> AcceleratorBackend::make_kernel(FusedExpr expr,
+                                                                c10::Device device) const {
+  return c10::make_intrusive<GeneratedKernel>(std::move(expr), device, compiler_);
 }
 
 }  // namespace refleet::detail

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 #include <limits>
 #include <string_view>
 
@@ -15,7 +14,7 @@ namespace {
 constexpr std::int64_t kVectorBytes = 16;
 constexpr std::int64_t kThreads = 256;
 /// More would leave a thread too few registers.
-constexpr std::int64_t kMostThreadsPerRow = 512;
+constexpr std::int64_t kMaxThreadsPerRow = 512;
 constexpr std::int64_t kVectorsPerThread = 2;
 constexpr std::int64_t kWarp = 32;
 
@@ -58,9 +57,9 @@ std::int64_t vector_width(const FusedExpr& expr) {
 /// Node n is the variable `vn`: an array of one vector's elements, or a float if they are all
 /// equal. A kernel with reductions goes along its row once for each that depends on the one before,
 /// and once more to store. It loads again each time, from the cache.
-class Writer {
+class KernelWriter {
  public:
-  Writer(const FusedExpr& expr, SourceOptions options)
+  KernelWriter(const FusedExpr& expr, SourceOptions options)
       : expr_(expr),
         options_(options),
         last_(static_cast<int>(expr.sizes.size()) - 1),
@@ -84,22 +83,22 @@ class Writer {
         "constexpr int kWidth = {};\ntypedef {} Index;\n{}\nstruct Arguments {{ i64 at[{}]; }};\n"
         "extern \"C\" __global__ void __launch_bounds__({}) fused(const Arguments a) {{\n{}}}\n",
         width_, options_.has_64_bit_indices ? "unsigned long long" : "unsigned", kKernelPrelude,
-        source_.launch.words.size(), expr_.is_by_row() ? kMostThreadsPerRow : kThreads, body_);
+        source_.launch.words.size(), expr_.is_by_row() ? kMaxThreadsPerRow : kThreads, body_);
     return std::move(source_);
   }
 
  private:
-  struct Facts {
-    /// Along the row, and within one vector.
+  struct NodeFacts {
+    /// Whether the node varies along a row, and whether it does so within one vector.
     bool varies = false;
     bool is_array = false;
-    /// How many times the kernel must have gone along the row before it is known.
+    /// How many passes along the row must finish before the node is known.
     int passes = 0;
   };
 
   void classify(const FusedExpr::Node& node) {
     const auto is_on_last = [&](int range) { return expr_.ranges[range].axis == last_; };
-    Facts facts;
+    NodeFacts facts;
     for (const int operand : node.operands) {
       facts.varies = facts.varies || facts_[operand].varies;
       facts.is_array = facts.is_array || facts_[operand].is_array;
@@ -121,12 +120,13 @@ class Writer {
 
   void line(const std::string& text) { body_ += "  " + text + '\n'; }
 
+  /// Adds a launch argument, and returns the expression that reads it.
   std::string word(std::int64_t value) {
     source_.launch.words.push_back(value);
     return format("(Index)a.at[{}]", source_.launch.words.size() - 1);
   }
 
-  /// From `row`, the position `i<axis>` along each axis but the last.
+  /// Derives from `row` the position `i<axis>` along each axis but the last.
   void write_outer_positions() {
     line("Index rest = row;");
     for (int axis = last_ - 1; axis > 0; --axis) {
@@ -154,7 +154,7 @@ class Writer {
         std::bit_floor<std::uint64_t>(expr_.sizes.back() / width_ / kVectorsPerThread));
     Launch& launch = source_.launch;
     launch.is_by_row = true;
-    launch.threads_x = std::clamp<std::int64_t>(threads, 1, kMostThreadsPerRow);
+    launch.threads_x = std::clamp<std::int64_t>(threads, 1, kMaxThreadsPerRow);
     launch.threads_y = launch.threads_x > kWarp ? 1 : kThreads / launch.threads_x;
     launch.blocks = (rows + launch.threads_y - 1) / launch.threads_y;
     line("const Index row = (Index)blockIdx.x * blockDim.y + threadIdx.y;");
@@ -162,7 +162,7 @@ class Writer {
     line(format("if (row >= {}) return;", word(rows)));
     line(format("const Index columns = {};", word(expr_.sizes.back())));
     write_outer_positions();
-    for (int pass = 0; pass <= std::ranges::max(facts_, {}, &Facts::passes).passes; ++pass) {
+    for (int pass = 0; pass <= std::ranges::max(facts_, {}, &NodeFacts::passes).passes; ++pass) {
       write_reductions(pass);
       for (int id = 0; id < std::ssize(facts_); ++id) {
         if (!facts_[id].varies && facts_[id].passes == pass) {
@@ -220,7 +220,7 @@ class Writer {
     }
   }
 
-  /// After every load, since a result may take an input's place.
+  /// Stores come after every load, since a result may overwrite an input.
   void write_stores(const std::string& position) {
     for (const FusedExpr::Result& result : expr_.results) {
       write_node(result.node);
@@ -330,8 +330,8 @@ class Writer {
   SourceOptions options_;
   int last_;
   std::int64_t width_;
-  /// By node.
-  std::vector<Facts> facts_;
+  /// These two have an entry for each node.
+  std::vector<NodeFacts> facts_;
   std::vector<bool> is_written_;
   std::string body_;
   KernelSource source_;
@@ -349,7 +349,7 @@ bool needs_64_bit_indices(const FusedExpr& expr) {
 }
 
 KernelSource write_kernel(const FusedExpr& expr, SourceOptions options) {
-  return Writer(expr, options).run();
+  return KernelWriter(expr, options).run();
 }
 
 }  // namespace refleet::detail

@@ -1,4 +1,4 @@
-// Writes a fused expression as CUDA C++.
+// Writes a fused expression as the CUDA C++ source of one kernel, and works out how to launch it.
 #pragma once
 
 #include <cstdint>
@@ -21,16 +21,16 @@ struct Launch {
 };
 
 struct KernelSource {
-  /// It holds no size and no constant, so one compilation serves every shape.
+  /// The source holds no size and no constant, so one compilation serves every shape.
   std::string text;
-  /// Each address is still to be added to its word.
+  /// The caller still has to add each tensor's address to its word.
   Launch launch;
-  /// By input, then by result: the alignment that the kernel needs, in bytes.
+  /// The alignment in bytes that the kernel needs of each input, then of each result.
   std::vector<std::int64_t> alignments;
 };
 
 struct SourceOptions {
-  /// False reads and writes single elements, so that any address will do.
+  /// If false, the kernel reads and writes single elements, so that any address will do.
   bool is_aligned = true;
   bool has_64_bit_indices = false;
 };

@@ -12,6 +12,7 @@
 #include <functional>
 #include <numeric>
 
+#include "backend/backend.h"
 #include "backend/cpu/bulk_draws.h"
 #include "backend/cpu/multiversion.h"
 
@@ -27,7 +28,7 @@ constexpr std::int64_t kElementsPerTask = 1 << 16;
 template <typename Word>
 constexpr std::int64_t kBlockElements = kLanes * 8 * sizeof(Word);
 
-/// Returns all the bits that it has seen.
+/// Returns the bitwise or of the elements, which for a mask is its non-zero value.
 template <typename Word, typename IsSet>
 [[gnu::always_inline]] inline Word pack_block(std::span<const Word> elements, Word* words,
                                               const IsSet& is_set) {
@@ -58,13 +59,13 @@ Word pack_non_zero(std::span<const Word> elements, Word* words) {
   return pack_block(elements, words, [](Word element) { return element != 0; });
 }
 
-REFLEET_CLONED std::uint32_t pack_drawn(std::span<const std::uint32_t> elements,
-                                        std::uint32_t* words) {
+REFLEET_MULTIVERSION std::uint32_t pack_drawn(std::span<const std::uint32_t> elements,
+                                              std::uint32_t* words) {
   return pack_block(elements, words, [](std::uint32_t element) { return element != 0; });
 }
 
-REFLEET_CLONED std::uint32_t pack_passing(std::span<const std::uint32_t> elements,
-                                          std::uint32_t* words) {
+REFLEET_MULTIVERSION std::uint32_t pack_positive_block(std::span<const std::uint32_t> elements,
+                                                       std::uint32_t* words) {
   return pack_block(elements, words,
                     [](std::uint32_t element) { return !(std::bit_cast<float>(element) <= 0); });
 }
@@ -149,7 +150,7 @@ at::Tensor pack_mask(const at::Tensor& mask) {
 
 at::Tensor pack_positive(const at::Tensor& tensor) {
   TORCH_CHECK(tensor.scalar_type() == at::kFloat, "the tensor must be float32");
-  return with_value(pack<std::uint32_t>(tensor, at::kFloat, &pack_passing), 1);
+  return with_value(pack<std::uint32_t>(tensor, at::kFloat, &pack_positive_block), 1);
 }
 
 /// ATen draws the same bits for every dtype, and integers without a second buffer.
@@ -157,7 +158,7 @@ at::Tensor draw_mask(std::int64_t numel, double keep, double divisor,
                      const std::optional<at::Generator>& generator) {
   TORCH_CHECK(numel >= 0 && keep >= 0 && keep <= 1, "cannot keep a share of ", keep);
   const float value = 1 / static_cast<float>(divisor);
-  if (!BulkDraws::equal_atens()) {
+  if (!BulkDraws::matches_aten()) {
     const at::Tensor drawn = at::detail::empty_cpu({numel}, at::kInt);
     drawn.bernoulli_(keep, generator);
     return with_value(pack<std::uint32_t>(drawn, at::kFloat, &pack_drawn), value);
@@ -167,7 +168,7 @@ at::Tensor draw_mask(std::int64_t numel, double keep, double divisor,
   auto* words = static_cast<std::uint32_t*>(packed.mutable_data_ptr());
   BulkDraws draws(generator, keep);
   std::array<std::uint32_t, kBlockElements<std::uint32_t>> block{};
-  static_assert(block.size() <= BulkDraws::kMostAtOnce);
+  static_assert(block.size() <= BulkDraws::kMaxAtOnce);
   for (; numel > 0; numel -= std::ssize(block), words += kLanes) {
     const auto outcomes = std::span(block).first(std::min(std::ssize(block), numel));
     draws.fill(outcomes);
@@ -177,9 +178,9 @@ at::Tensor draw_mask(std::int64_t numel, double keep, double divisor,
 }
 
 at::Tensor unpack_mask(const at::Tensor& packed, std::int64_t first, std::int64_t numel) {
-  const auto room = static_cast<std::int64_t>(packed.nbytes() - packed.element_size()) * 8;
+  const auto capacity = static_cast<std::int64_t>(packed.nbytes() - packed.element_size()) * 8;
   TORCH_CHECK(packed.is_contiguous() && packed.numel() % kLanes == 1 && first >= 0 && numel >= 0 &&
-                  first <= room - numel,
+                  first <= capacity - numel,
               "this packed mask has no ", numel, " elements from ", first, " on");
   const at::Tensor mask = at::detail::empty_cpu({numel}, packed.scalar_type());
   with_word_type(packed.scalar_type(), [&]<typename Word>(Word /*zero*/) {
@@ -204,13 +205,19 @@ TORCH_LIBRARY_FRAGMENT(refleet, library) {
               torch::dispatch(c10::kCPU, &unpack_mask));
 }
 
+bool is_packable_mask(const TensorMeta& meta, c10::Device device, std::int64_t storage_bytes) {
+  return supports(device, Feature::kHandWrittenOps) && c10::isFloatingType(meta.dtype) &&
+         c10::elementSize(meta.dtype) > 1 && storage_bytes >= kMinPackedBytes &&
+         meta.covers(storage_bytes);
+}
+
 std::int64_t packed_mask_numel(std::int64_t numel, c10::ScalarType dtype) {
   const auto block = kLanes * 8 * static_cast<std::int64_t>(c10::elementSize(dtype));
   return ((numel + block - 1) / block * kLanes) + 1;
 }
 
-REFLEET_CLONED void unpack_floats(std::span<const float> packed, std::int64_t first,
-                                  std::span<float> elements) {
+REFLEET_MULTIVERSION void unpack_floats(std::span<const float> packed, std::int64_t first,
+                                        std::span<float> elements) {
   unpack<std::uint32_t>(packed, first, elements);
 }
 

@@ -12,15 +12,15 @@
 namespace refleet::detail {
 namespace {
 
-constexpr std::int64_t kLargestFoldedBytes = 4 << 10;
-/// All of them are held at once.
-constexpr std::int64_t kLargestBytesBehindGuard = 4 << 20;
-constexpr std::int64_t kMostFoldedBytes = 64 << 10;
+constexpr std::int64_t kMaxFoldedBytes = 4 << 10;
+/// The limit for each value on the way to a guard's operand. All of those are held at once.
+constexpr std::int64_t kMaxBytesBehindGuard = 4 << 20;
+constexpr std::int64_t kMaxTotalFoldedBytes = 64 << 10;
 
-using Storages = std::unordered_map<ValueId, c10::Storage>;
+using FoldedStorages = std::unordered_map<ValueId, c10::Storage>;
 
 /// Runs an op that writes nothing, and adds what it makes to `known`.
-void compute(const Program& program, const Op& op, Storages& known) {
+void evaluate_op(const Program& program, const Op& op, FoldedStorages& known) {
   const KernelScope kernels;
   torch::jit::Stack stack = bind_operands(op, [&](const Operand& operand) {
     const auto& [value, meta] = operand.ref;
@@ -35,7 +35,7 @@ bool returns_one_tensor(const Op& op) {
          op.call().handle.schema().returns()[0].type()->kind() == c10::TypeKind::TensorType;
 }
 
-/// The ops behind a value in their order, or nothing if it depends on more than constants.
+/// The ops that compute a value, in order, or nothing if it depends on more than constants.
 std::optional<std::set<OpId>> ops_behind(const Program& program, ValueId last) {
   std::set<OpId> ops;
   for (std::vector<ValueId> open{last}; !open.empty();) {
@@ -46,7 +46,7 @@ std::optional<std::set<OpId>> ops_behind(const Program& program, ValueId last) {
     }
     const Op* op = value.producer == kNone ? nullptr : &program.ops[value.producer];
     if (op == nullptr || !is_pure(*op) || !op->writes.empty() || !returns_one_tensor(*op) ||
-        OpInfo(op->call().handle).only_allocates || value.bytes > kLargestBytesBehindGuard) {
+        OpInfo(op->call().handle).only_allocates || value.bytes > kMaxBytesBehindGuard) {
       return std::nullopt;
     }
     const bool is_new = ops.insert(value.producer).second;
@@ -72,9 +72,9 @@ void fold_guards(Program& program) {
     if (!ops) {
       continue;
     }
-    Storages known{{operand.ref.value, program.values[operand.ref.value].constant}};
+    FoldedStorages known{{operand.ref.value, program.values[operand.ref.value].constant}};
     for (const OpId id : *ops) {
-      compute(program, program.ops[id], known);
+      evaluate_op(program, program.ops[id], known);
     }
     const KernelScope kernels;
     const at::Tensor copy = make_tensor(known[operand.ref.value], operand.ref.meta).cpu();
@@ -96,22 +96,21 @@ void fold_constants(Program& program) {
     return operand.ref.value == kNone ||
            program.values[operand.ref.value].origin == Value::Origin::kConstant;
   };
-  std::int64_t room = kMostFoldedBytes;
-  std::vector<Op> ops;
-  for (Op& op : program.ops) {
-    if (returns_one_tensor(op) &&
-        program.values[op.made[0]].bytes <= std::min(room, kLargestFoldedBytes) &&
-        std::ranges::all_of(op.operands, is_known) && makes_shareable_values(op, uses)) {
-      room -= program.values[op.made[0]].bytes;
-      Storages known;
-      compute(program, op, known);
-      program.values[op.made[0]].origin = Value::Origin::kConstant;
-      program.values[op.made[0]].constant = known[op.made[0]];
-    } else {
-      ops.push_back(std::move(op));
+  std::int64_t bytes_left = kMaxTotalFoldedBytes;
+  replace_ops(program, [&](const Op& op, std::vector<Op>& /*ops*/) {
+    if (!returns_one_tensor(op) ||
+        program.values[op.made[0]].bytes > std::min(bytes_left, kMaxFoldedBytes) ||
+        !std::ranges::all_of(op.operands, is_known) || !makes_shareable_values(op, uses)) {
+      return false;
     }
-  }
-  program.set_ops(std::move(ops));
+    Value& value = program.values[op.made[0]];
+    bytes_left -= value.bytes;
+    FoldedStorages known;
+    evaluate_op(program, op, known);
+    value.origin = Value::Origin::kConstant;
+    value.constant = known[op.made[0]];
+    return true;
+  });
 }
 
 }  // namespace refleet::detail

@@ -12,7 +12,7 @@
 namespace refleet::detail {
 namespace {
 
-/// Some kernels take another path when two of their operands are the same memory.
+/// Merging such ops would give a kernel the same memory twice, and some then take another path.
 bool share_a_reader(const Op& left, const Op& right, const Uses& uses) {
   return !std::ranges::equal(left.made, right.made, [&](ValueId one, ValueId other) {
     return std::ranges::find_first_of(uses.readers[one], uses.readers[other]) ==
@@ -46,8 +46,8 @@ void cse(Program& program) {
       continue;
     }
     for (std::size_t index = 0; index < op.made.size(); ++index) {
-      const ValueId kept = replacements[op.made[index]] = (*same)->made[index];
-      std::ranges::copy(uses.readers[op.made[index]], std::back_inserter(uses.readers[kept]));
+      const ValueId survivor = replacements[op.made[index]] = (*same)->made[index];
+      std::ranges::copy(uses.readers[op.made[index]], std::back_inserter(uses.readers[survivor]));
     }
   }
   replace_values(program, replacements);

@@ -1,3 +1,6 @@
+// Packs values that backward needs and that hold little information, such as masks. A pack op and
+// an unpack op follow the producer, so the planner can keep the small form and repeat the
+// unpacking.
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -13,41 +16,36 @@
 namespace refleet::detail {
 namespace {
 
-constexpr std::int64_t kSmallestPackedBytes = 16 << 10;
+/// The time of BulkDraws, as a share of that of ATen's Bernoulli kernel.
 constexpr double kBulkShareOfTime = 0.2;
 
-bool is_worth_packing(const Program& program, const TensorRef& ref) {
-  return is_whole_intermediate(program, ref) &&
-         program.values[ref.value].bytes >= kSmallestPackedBytes;
-}
-
-/// Whether the op writes the whole of one value in place, and so makes `made[0]`.
-bool rewrites_whole_value(const Program& program, const Op& op) {
+/// Whether the op overwrites all of one mask that is worth packing, and so makes `made[0]`.
+bool overwrites_mask(const Program& program, const Op& op) {
   if (op.writes.size() != 1 || op.made.size() != 1 || op.operands.empty()) {
     return false;
   }
   const TensorRef& target = op.operands[0].ref;
-  return target.value == op.writes[0].before &&
-         supports(op.operands[0].device, Feature::kHandWrittenOps) &&
-         is_worth_packing(program, target) && c10::isFloatingType(target.meta.dtype) &&
-         c10::elementSize(target.meta.dtype) > 1;
+  const ValueId before = op.writes[0].before;
+  return target.value == before && is_whole_intermediate(program, target) &&
+         is_packable_mask(target.meta, op.operands[0].device, program.values[before].bytes);
 }
 
-/// Dropout draws zeros and ones, then divides them by the share that it keeps. Returns the draw.
+/// Dropout draws zeros and ones, then divides them by the keep probability. If `scale` is that
+/// division, returns the draw, and else null.
 const Op* draw_behind(const Program& program, const Op& scale) {
-  if (scale.name() != "aten::div_.Scalar" || !rewrites_whole_value(program, scale) ||
+  if (scale.name() != "aten::div_.Scalar" || !overwrites_mask(program, scale) ||
       !scale.call().arguments[1].isDouble() || scale.call().arguments[1].toDouble() < 1e-4 ||
       !std::isfinite(scale.call().arguments[1].toDouble())) {
     return nullptr;
   }
   const Op* draw = producer_of(program, scale.writes[0].before);
   const bool matches = draw->name().starts_with("aten::bernoulli_.") &&
-                       rewrites_whole_value(program, *draw) &&
+                       overwrites_mask(program, *draw) &&
                        draw->operands[0].ref.meta.dtype == scale.operands[0].ref.meta.dtype;
   return matches ? draw : nullptr;
 }
 
-TensorRef flat(const TensorRef& ref) {
+TensorRef flattened(const TensorRef& ref) {
   return {.value = ref.value, .meta = contiguous_meta(ref.meta.dtype, {ref.meta.numel()})};
 }
 
@@ -57,29 +55,22 @@ TensorRef add_packed_result(Program& program, Op& op, const TensorMeta& mask) {
   return add_result(program, op, contiguous_meta(mask.dtype, {numel}), c10::kCPU);
 }
 
-/// For our own kernels, which need no measuring.
-void foresee(Op& op, double seconds, std::int64_t temporary_bytes = 0) {
-  op.cost.seconds = seconds;
-  op.cost.temporary_bytes = temporary_bytes;
-  op.cost.is_estimated = false;
-}
-
-/// It makes one pass over the mask, so it gets the time of `like`, which does too.
+/// Unpacking makes one pass over the mask, so it gets the time of `like`, which does too.
 Op make_unpack(const Program& program, const Op& like, const TensorRef& packed,
                std::int64_t numel) {
   Op unpack = make_op(program, like, "refleet::unpack_mask", {packed, 0, numel});
-  foresee(unpack, like.cost.seconds);
+  unpack.cost = {.seconds = like.cost.seconds};
   return unpack;
 }
 
 /// The unpacked copy takes the mask's id, so that no reader has to change.
-void append_packed_noise(Program& program, Op scale, std::vector<Op>& ops) {
-  const TensorRef mask = flat(scale.results[0]);
+void append_packed_dropout(Program& program, Op scale, std::vector<Op>& ops) {
+  const TensorRef mask = flattened(scale.results[0]);
   const auto drawn = static_cast<ValueId>(program.values.size());
   program.values.push_back(program.values[mask.value]);
   scale.made[0] = scale.writes[0].after = scale.results[0].value = drawn;
-  Op pack = make_op(program, scale, "refleet::pack_mask", {flat(scale.results[0])});
-  foresee(pack, scale.cost.seconds);
+  Op pack = make_op(program, scale, "refleet::pack_mask", {flattened(scale.results[0])});
+  pack.cost = {.seconds = scale.cost.seconds};
   const TensorRef packed = add_packed_result(program, pack, mask.meta);
   Op unpack = make_unpack(program, scale, packed, mask.meta.numel());
   take_over(unpack, mask);
@@ -94,7 +85,8 @@ OpId only_backward_reader(const Program& program, const Uses& uses, ValueId valu
   return is_one ? readers.back() : kNone;
 }
 
-/// Where backward needs the result too, for a weight's gradient, the signs would only add to it.
+/// ReLU's backward needs only the signs of its result. That helps only if `reader` is the result's
+/// one reader in backward, since the signs would otherwise be kept on top of it.
 void append_packed_signs(Program& program, const Op& relu, Op& reader, OpProfiler& profiler,
                          std::vector<Op>& ops) {
   const TensorRef& result = relu.results[0];
@@ -105,11 +97,12 @@ void append_packed_signs(Program& program, const Op& relu, Op& reader, OpProfile
       reader.operands[1].ref.meta.dtype != at::kFloat || result.meta.dtype != at::kFloat) {
     return;
   }
-  Op pack = make_op(program, relu, "refleet::pack_positive", {flat(result)});
+  Op pack = make_op(program, relu, "refleet::pack_positive", {flattened(result)});
   const TensorRef packed = add_packed_result(program, pack, result.meta);
   profiler.measure(pack);
   Op unpack = make_unpack(program, pack, packed, result.meta.numel());
-  reader.operands[1].ref.value = add_result(program, unpack, flat(result).meta, c10::kCPU).value;
+  reader.operands[1].ref.value =
+      add_result(program, unpack, flattened(result).meta, c10::kCPU).value;
   ops.insert(ops.end(), {std::move(pack), std::move(unpack)});
 }
 
@@ -126,13 +119,14 @@ void append_packed_indices(Program& program, const Op& pool, Op& reader, OpProfi
   Op narrow =
       make_op(program, pool, "aten::_to_copy", {pool.results[1], is_small ? at::kShort : at::kInt});
   narrow.packs_bytes = pool.results[1].meta.extent_bytes();
-  Op widen =
+  Op restore =
       make_op(program, pool, "aten::_to_copy", {profiler.complete(program, narrow), at::kLong});
-  reader.operands.back().ref = profiler.complete(program, widen);
-  ops.insert(ops.end(), {std::move(narrow), std::move(widen)});
+  reader.operands.back().ref = profiler.complete(program, restore);
+  ops.insert(ops.end(), {std::move(narrow), std::move(restore)});
 }
 
-/// Packing and unpacking are cheap only as generated kernels.
+/// Packs a boolean mask. Both directions are cheap only once fusion turns them into generated
+/// kernels.
 void append_packed_flags(Program& program, const Op& op, const TensorRef& mask, Op& reader,
                          std::vector<Op>& ops) {
   constexpr std::int64_t kBitsPerByte = 8;
@@ -162,25 +156,24 @@ void draw_packed_masks(Program& program) {
   const Uses uses(program);
   for (Op& scale : program.ops) {
     const Op* draw = draw_behind(program, scale);
-    // The order of draws in another layout is ATen's own affair.
+    // We know the order in which ATen draws only for a contiguous tensor.
     if (draw == nullptr || draw->name() != "aten::bernoulli_.float" || !draw->rng() ||
         uses.readers[draw->made[0]].size() > 1 || uses.lasts[draw->made[0]] ||
         !same_layout(draw->results[0].meta,
                      contiguous_meta(at::kFloat, draw->results[0].meta.sizes))) {
       continue;
     }
-    const TensorRef mask = flat(scale.results[0]);
+    const TensorRef mask = flattened(scale.results[0]);
     const std::int64_t numel = mask.meta.numel();
     Op packing = make_op(
         program, *draw, "refleet::draw_mask",
         {numel, draw->call().arguments[1], scale.call().arguments[1], draw->call().arguments[2]});
     packing.call().rng = draw->call().rng;
     packing.call().rng->argument = static_cast<int>(packing.call().arguments.size()) - 1;
-    if (BulkDraws::equal_atens()) {
-      foresee(packing, kBulkShareOfTime * draw->cost.seconds);
-    } else {
-      foresee(packing, draw->cost.seconds, mask.meta.extent_bytes());
-    }
+    packing.cost =
+        BulkDraws::matches_aten()
+            ? OpCost{.seconds = kBulkShareOfTime * draw->cost.seconds}
+            : OpCost{.seconds = draw->cost.seconds, .temporary_bytes = mask.meta.extent_bytes()};
     scale = make_unpack(program, scale, add_packed_result(program, packing, mask.meta), numel);
     take_over(scale, mask);
     program.ops[draw - program.ops.data()] = std::move(packing);
@@ -193,12 +186,13 @@ void pack_saved_values(Program& program, OpProfiler& profiler) {
   std::vector<Op> ops;
   for (const Op& op : program.ops) {
     if (draw_behind(program, op) != nullptr) {
-      append_packed_noise(program, op, ops);
+      append_packed_dropout(program, op, ops);
       continue;
     }
     ops.push_back(op);
     if (op.source.in_backward || op.results.empty() ||
-        !is_worth_packing(program, op.results.back())) {
+        !is_whole_intermediate(program, op.results.back()) ||
+        program.values[op.results.back().value].bytes < kMinPackedBytes) {
       continue;
     }
     const TensorRef& saved = op.results.back();

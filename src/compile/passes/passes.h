@@ -5,28 +5,43 @@
 #include <cstdint>
 #include <set>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "compile/cost/op_profiler.h"
 #include "ir/program.h"
 
 namespace refleet::detail {
 
-/// Moves each accumulation into `.grad` behind the last guard. A program can hold every other
-/// effect back until it ends, and a failed guard must leave nothing applied.
+/// The loop of most passes. `replace(op, ops)` either appends the op's replacement to `ops` and
+/// returns true, or returns false to keep the op.
+template <typename Replace>
+void replace_ops(Program& program, const Replace& replace) {
+  std::vector<Op> ops;
+  for (const Op& op : program.ops) {
+    if (!replace(op, ops)) {
+      ops.push_back(op);
+    }
+  }
+  program.set_ops(std::move(ops));
+}
+
+/// Moves each accumulation into `.grad` after the last guard. A failed guard must leave nothing
+/// applied, and this is the only effect that the executor cannot hold back until the end.
 void sink_grad_accumulation(Program& program);
 
 /// Removes ops whose results nothing uses. Guards, random ops and checks stay.
 void dce(Program& program);
 
-/// Makes equal ops one. It does not merge an op of forward with one of backward, since that is the
+/// Merges equal ops. An op of forward never merges with one of backward, since the second is the
 /// user's own recomputation.
 void cse(Program& program);
 
-/// Reading a guard's operand from a GPU makes the host wait. If that operand depends on no input,
-/// it becomes a constant on the host.
+/// Replaces a guard's operand with a constant on the host, if the operand depends on no input.
+/// Reading it from a GPU would make the host wait.
 void fold_guards(Program& program);
 
-/// Computes small results that depend on no input now. Larger ones would hold memory between steps.
+/// Precomputes small results that depend on no input. Larger ones would hold memory between steps.
 void fold_constants(Program& program);
 
 /// Draws float32 dropout masks on the CPU straight into one bit for each element, which is also
@@ -37,7 +52,7 @@ void draw_packed_masks(Program& program);
 /// ReLU's backward needs, pooling indices, and on a GPU boolean masks.
 void pack_saved_values(Program& program, OpProfiler& profiler);
 
-/// An op that takes only the shape of an operand no longer keeps that operand's value alive.
+/// Stops an op that needs only an operand's shape from keeping that operand's data alive.
 void drop_unread_operands(Program& program);
 
 /// Makes a convolution's gradients for its input and its weight two ops, so that the second can
@@ -51,9 +66,8 @@ void split_batch_norms(Program& program, OpProfiler& profiler, bool exact);
 /// Makes layer norm's gradient for its input an op of its own, which can be fused.
 void split_layer_norms(Program& program);
 
-/// The CPU's fused attention takes 512 keys at a time, so under a causal mask it computes much that
-/// it then discards. This cuts short sequences into blocks that skip that work. Rounding may
-/// differ.
+/// Cuts causal attention over short sequences into blocks that skip the masked keys. The CPU's
+/// kernel takes 512 keys at a time, and so computes much that it discards. Rounding may differ.
 void split_causal_attention(Program& program, OpProfiler& profiler);
 
 /// These two rewrite a loss that averages over a value of more than `large_bytes` as a sum and a
@@ -74,7 +88,7 @@ void fuse_safe_softmax(Program& program);
 
 /// What fusion had to leave to ATen, for the report.
 struct FusionNotes {
-  /// Why kernels could not be built, or were not trusted.
+  /// Why kernels could not be built, or failed their comparison with ATen.
   std::set<std::string> failures;
   /// Ops for which we have no expression with the bits of this device's kernel.
   std::set<std::string> inexact_ops;

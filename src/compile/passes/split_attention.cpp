@@ -1,7 +1,7 @@
+// Cuts causal attention on the CPU into blocks of positions, leaving out those above the diagonal.
 #include <algorithm>
 #include <limits>
 #include <string_view>
-#include <utility>
 #include <vector>
 
 #include "compile/passes/passes.h"
@@ -10,23 +10,24 @@
 namespace refleet::detail {
 namespace {
 
-constexpr std::string_view kForward = "aten::_scaled_dot_product_flash_attention_for_cpu";
-constexpr std::int64_t kBlock = 128;
+constexpr std::string_view kCpuAttention = "aten::_scaled_dot_product_flash_attention_for_cpu";
+constexpr std::int64_t kAttentionBlock = 128;
 /// Past this, the kernel's own blocks skip most of the work.
 constexpr std::int64_t kLongestSequence = 1024;
-constexpr int kPositions = 2;
+/// Tensors are batch x heads x positions x features.
+constexpr int kPositionAxis = 2;
 
 bool is_splittable(const Op& op) {
-  if (!op.name().starts_with(kForward) || !is_pure(op) ||
+  if (!op.name().starts_with(kCpuAttention) || !is_pure(op) ||
       !argument_named(op, "is_causal").toBool() ||
-      op.operands.size() != (op.name() == kForward ? 3 : 6)) {
+      op.operands.size() != (op.name() == kCpuAttention ? 3 : 6)) {
     return false;
   }
-  const std::int64_t length = op.operands[0].ref.meta.sizes[kPositions];
-  return length >= 2 * kBlock && length <= kLongestSequence &&
+  const std::int64_t length = op.operands[0].ref.meta.sizes[kPositionAxis];
+  return length >= 2 * kAttentionBlock && length <= kLongestSequence &&
          std::ranges::all_of(op.operands, [&](const Operand& operand) {
            const TensorMeta& meta = operand.ref.meta;
-           return meta.dtype == at::kFloat && meta.sizes[kPositions] == length;
+           return meta.dtype == at::kFloat && meta.sizes[kPositionAxis] == length;
          });
 }
 
@@ -37,41 +38,44 @@ TensorRef slice(TensorRef ref, int axis, std::int64_t first, std::int64_t end) {
   return ref;
 }
 
-class Splitter {
+class AttentionSplitter {
  public:
-  Splitter(Program& program, OpProfiler& profiler, const Op& op, std::vector<Op>& ops)
+  AttentionSplitter(Program& program, OpProfiler& profiler, const Op& op, std::vector<Op>& ops)
       : program_(program),
         profiler_(profiler),
         op_(op),
         ops_(ops),
-        length_(op.operands[0].ref.meta.sizes[kPositions]),
+        length_(op.operands[0].ref.meta.sizes[kPositionAxis]),
         parts_(op.results.size()) {}
 
-  /// Each block of queries meets the keys up to its own.
+  /// Each block of queries attends to the keys up to its own end.
   void forward() {
-    const std::int64_t width = (length_ + kBlock - 1) / kBlock * kBlock;
+    const std::int64_t width = (length_ + kAttentionBlock - 1) / kAttentionBlock * kAttentionBlock;
     const TensorRef hidden =
-        append("aten::full",
-               {std::vector{kBlock, width}, -std::numeric_limits<double>::infinity(), at::kFloat});
-    const TensorRef mask = append("aten::triu", {hidden, width - kBlock + 1});
-    for (std::int64_t first = 0; first < length_; first += kBlock) {
-      const std::int64_t end = std::min(first + kBlock, length_);
-      const std::int64_t shift = width - kBlock - first;
-      append(kForward, {positions(0, first, end), positions(1, 0, end), positions(2, 0, end), 0.0,
-                        false, slice(slice(mask, 0, 0, end - first), 1, shift, shift + end),
-                        argument_named(op_, "scale")});
+        append("aten::full", {std::vector{kAttentionBlock, width},
+                              -std::numeric_limits<double>::infinity(), at::kFloat});
+    const TensorRef mask = append("aten::triu", {hidden, width - kAttentionBlock + 1});
+    for (std::int64_t first = 0; first < length_; first += kAttentionBlock) {
+      const std::int64_t end = std::min(first + kAttentionBlock, length_);
+      const std::int64_t shift = width - kAttentionBlock - first;
+      append(kCpuAttention,
+             {positions(0, first, end), positions(1, 0, end), positions(2, 0, end), 0.0, false,
+              slice(slice(mask, 0, 0, end - first), 1, shift, shift + end),
+              argument_named(op_, "scale")});
       keep_parts(0);
     }
     assemble(0);
     assemble(1);
   }
 
-  /// Each block of keys meets the queries from its own on, so the kernel's own mask suits it.
+  /// Each block of keys takes the queries from its own start on, so the kernel's causal mask fits.
   void backward() {
     TensorRef queries;
-    for (std::int64_t first = 0; first < length_; first += kBlock) {
+    for (std::int64_t first = 0; first < length_; first += kAttentionBlock) {
       const auto rest = [&](int operand) { return positions(operand, first, length_); };
-      const auto block = [&](int operand) { return positions(operand, first, first + kBlock); };
+      const auto block = [&](int operand) {
+        return positions(operand, first, first + kAttentionBlock);
+      };
       const TensorRef part =
           append(op_.name(), {rest(0), rest(1), block(2), block(3), rest(4), rest(5), 0.0, true,
                               c10::IValue(), argument_named(op_, "scale")});
@@ -80,7 +84,8 @@ class Splitter {
         queries = part;
       } else {
         queries.value =
-            append("aten::add_.Tensor", {slice(queries, kPositions, first, length_), part}).value;
+            append("aten::add_.Tensor", {slice(queries, kPositionAxis, first, length_), part})
+                .value;
       }
     }
     parts_[0] = {queries};
@@ -91,7 +96,7 @@ class Splitter {
 
  private:
   [[nodiscard]] TensorRef positions(int operand, std::int64_t first, std::int64_t end) const {
-    return slice(op_.operands[operand].ref, kPositions, first, end);
+    return slice(op_.operands[operand].ref, kPositionAxis, first, end);
   }
 
   TensorRef append(std::string_view name, const std::vector<NewArgument>& arguments) {
@@ -108,7 +113,7 @@ class Splitter {
     const TensorMeta& whole = op_.results[result].meta;
     std::vector<std::int64_t> offsets(parts_[result].size());
     for (std::size_t block = 1; block < offsets.size(); ++block) {
-      offsets[block] = offsets[block - 1] + (kBlock * whole.strides[kPositions]);
+      offsets[block] = offsets[block - 1] + (kAttentionBlock * whole.strides[kPositionAxis]);
     }
     take_over(ops_.emplace_back(make_op(program_, op_, "refleet::assemble",
                                         {parts_[result], offsets, c10::IntArrayRef(whole.sizes),
@@ -121,24 +126,21 @@ class Splitter {
   const Op& op_;
   std::vector<Op>& ops_;
   std::int64_t length_;
-  /// By result.
+  /// For each result, the blocks so far.
   std::vector<std::vector<TensorRef>> parts_;
 };
 
 }  // namespace
 
 void split_causal_attention(Program& program, OpProfiler& profiler) {
-  std::vector<Op> ops;
-  for (const Op& op : program.ops) {
+  replace_ops(program, [&](const Op& op, std::vector<Op>& ops) {
     if (!is_splittable(op)) {
-      ops.push_back(op);
-    } else if (op.name() == kForward) {
-      Splitter(program, profiler, op, ops).forward();
-    } else {
-      Splitter(program, profiler, op, ops).backward();
+      return false;
     }
-  }
-  program.set_ops(std::move(ops));
+    AttentionSplitter splitter(program, profiler, op, ops);
+    op.name() == kCpuAttention ? splitter.forward() : splitter.backward();
+    return true;
+  });
 }
 
 }  // namespace refleet::detail

@@ -1,7 +1,8 @@
+// Prepares losses for tiling. A mean cannot be added up tile by tile, but a sum can, so mean(x)
+// becomes sum(x) / n.
 #include <ATen/core/Reduction.h>
 
 #include <string_view>
-#include <utility>
 #include <vector>
 
 #include "compile/passes/passes.h"
@@ -10,18 +11,18 @@
 namespace refleet::detail {
 namespace {
 
-bool reads_wide_value(const Program& program, const Op& op, std::int64_t large_bytes) {
+bool reads_large_value(const Program& program, const Op& op, std::int64_t large_bytes) {
   return op.operands[0].ref.value != kNone && c10::isFloatingType(op.results[0].meta.dtype) &&
          program.values[op.operands[0].ref.value].bytes > large_bytes;
 }
 
-/// Appends the ops that take the place of one, each with a scalar result.
-class Scalars {
+/// Appends the ops that replace a loss. Each has a scalar result of dtype().
+class LossWriter {
  public:
-  Scalars(Program& program, const Op& replaced, std::vector<Op>& ops)
+  LossWriter(Program& program, const Op& replaced, std::vector<Op>& ops)
       : program_(program), replaced_(replaced), ops_(ops) {}
 
-  /// In half precision the sum itself could overflow.
+  /// At least float32, since a sum could overflow in half precision.
   [[nodiscard]] c10::ScalarType dtype() const {
     return c10::promoteTypes(replaced_.results[0].meta.dtype, at::kFloat);
   }
@@ -31,8 +32,9 @@ class Scalars {
                       contiguous_meta(dtype(), {}), replaced_.operands[0].device);
   }
 
-  /// Gives the latest result to the readers of `existing`, and returns it.
-  TensorRef hand_over(const TensorRef& existing) {
+  /// Makes the latest result take the place of `existing`, with a cast if needed. Returns the
+  /// result before that cast.
+  TensorRef substitute_for(const TensorRef& existing) {
     TensorRef latest = ops_.back().results[0];
     if (existing.meta.dtype == dtype()) {
       latest = existing;
@@ -49,23 +51,23 @@ class Scalars {
   std::vector<Op>& ops_;
 };
 
-void open_mean(Program& program, const Op& mean, std::vector<Op>& ops) {
+void split_mean(Program& program, const Op& mean, std::vector<Op>& ops) {
   const TensorRef& operand = mean.operands[0].ref;
-  Scalars scalars(program, mean, ops);
-  const TensorRef total = scalars.append("aten::sum", {operand, scalars.dtype()});
+  LossWriter writer(program, mean, ops);
+  const TensorRef total = writer.append("aten::sum", {operand, writer.dtype()});
   ops.back().cost.seconds = mean.cost.seconds;
-  scalars.append("aten::div.Scalar", {total, operand.meta.numel()});
-  scalars.hand_over(mean.results[0]);
+  writer.append("aten::div.Scalar", {total, operand.meta.numel()});
+  writer.substitute_for(mean.results[0]);
 }
 
-void open_likelihood(Program& program, const Op& loss, std::vector<Op>& ops) {
+void split_nll_loss(Program& program, const Op& loss, std::vector<Op>& ops) {
   constexpr int kReduction = 3;
   const TensorMeta& input = loss.operands[0].ref.meta;
   const c10::Device device = loss.operands[0].device;
-  Scalars scalars(program, loss, ops);
-  scalars.append("refleet::total_weight", {argument_of(loss, 1), argument_of(loss, 2),
-                                           loss.call().arguments[4], scalars.dtype()});
-  const TensorRef total_weight = scalars.hand_over(loss.results[1]);
+  LossWriter writer(program, loss, ops);
+  writer.append("refleet::total_weight", {argument_of(loss, 1), argument_of(loss, 2),
+                                          loss.call().arguments[4], writer.dtype()});
+  const TensorRef total_weight = writer.substitute_for(loss.results[1]);
   Op& by_row = ops.emplace_back(loss);
   by_row.call().arguments[kReduction] = static_cast<std::int64_t>(at::Reduction::None);
   by_row.made.clear();
@@ -73,39 +75,36 @@ void open_likelihood(Program& program, const Op& loss, std::vector<Op>& ops) {
   const TensorRef rows =
       add_result(program, by_row, contiguous_meta(input.dtype, {input.sizes[0]}), device);
   add_result(program, by_row, loss.results[1].meta, device);
-  const TensorRef sum = scalars.append("aten::sum", {rows, scalars.dtype()});
+  const TensorRef sum = writer.append("aten::sum", {rows, writer.dtype()});
   if (loss.call().arguments[kReduction].toInt() == at::Reduction::Mean) {
-    scalars.append("aten::div.Tensor", {sum, total_weight});
+    writer.append("aten::div.Tensor", {sum, total_weight});
   }
-  scalars.hand_over(loss.results[0]);
+  writer.substitute_for(loss.results[0]);
 }
 
 }  // namespace
 
 void split_means(Program& program, std::int64_t large_bytes) {
-  std::vector<Op> ops;
-  for (const Op& op : program.ops) {
-    if (op.name() == "aten::mean" && reads_wide_value(program, op, large_bytes)) {
-      open_mean(program, op, ops);
-    } else {
-      ops.push_back(op);
+  replace_ops(program, [&](const Op& op, std::vector<Op>& ops) {
+    const bool splits = op.name() == "aten::mean" && reads_large_value(program, op, large_bytes);
+    if (splits) {
+      split_mean(program, op, ops);
     }
-  }
-  program.set_ops(std::move(ops));
+    return splits;
+  });
 }
 
 void split_nll_losses(Program& program, std::int64_t large_bytes) {
-  std::vector<Op> ops;
-  for (const Op& op : program.ops) {
-    if (op.name() == "aten::nll_loss_forward" && reads_wide_value(program, op, large_bytes) &&
-        op.operands[0].ref.meta.sizes.size() == 2 &&
-        op.call().arguments[3].toInt() != at::Reduction::None) {
-      open_likelihood(program, op, ops);
-    } else {
-      ops.push_back(op);
+  replace_ops(program, [&](const Op& op, std::vector<Op>& ops) {
+    const bool splits = op.name() == "aten::nll_loss_forward" &&
+                        reads_large_value(program, op, large_bytes) &&
+                        op.operands[0].ref.meta.sizes.size() == 2 &&
+                        op.call().arguments[3].toInt() != at::Reduction::None;
+    if (splits) {
+      split_nll_loss(program, op, ops);
     }
-  }
-  program.set_ops(std::move(ops));
+    return splits;
+  });
 }
 
 }  // namespace refleet::detail

@@ -1,4 +1,5 @@
-
+// The tiling pass: replaces each op of a tile group (see tile_groups.h) with one piece for each
+// tile.
 #include <algorithm>
 #include <unordered_map>
 #include <utility>
@@ -14,26 +15,27 @@ namespace refleet::detail {
 namespace {
 
 /// Past these, planning would take minutes.
-constexpr std::size_t kMostPiecesPerOp = 12;
+constexpr std::size_t kMaxPiecesPerOp = 12;
 constexpr std::size_t kPiecesAlwaysAllowed = 1000;
 /// Adds a product of 16-bit matrices to a float32 sum.
-constexpr std::string_view kWideningProduct = "refleet::add_product_";
+constexpr std::string_view kFloat32Product = "refleet::add_product_";
 
-/// What some tiles have made of one result.
-struct Part {
-  /// In the whole result's storage.
+/// A part of a result: what one tile makes, or the sum of what several make.
+struct ResultPart {
+  /// Where the part lies in the whole result's storage.
   TensorMeta box;
   TensorRef ref;
 };
 
-/// Other kernels may trust that what their forward saved is still contiguous, as layer norm's does.
+/// Backward kernels may assume that what forward saved is still contiguous, as layer norm's does.
 bool takes_any_strides(const Op& op) {
   return op.name().find("backward") == std::string::npos ||
          op.call().handle.hasTag(at::Tag::pointwise);
 }
 
-/// Every result is also put together under its old id, and that is dead code if all its readers
-/// found their parts. So only axes_of() has to be right; the choice of regions decides the gain.
+/// Each tiled result is also assembled whole under its old id, which is dead code if all readers
+/// use the parts. So correctness rests on axes_of() alone, and the groups decide only what is
+/// gained.
 class Tiler {
  public:
   Tiler(Program& program, OpProfiler& profiler)
@@ -53,17 +55,13 @@ class Tiler {
   }
 
  private:
-  TensorRef append(Op op) {
-    TensorRef result = profiler_.complete(program_, op);
-    ops_.push_back(std::move(op));
-    return result;
-  }
-
   TensorRef append(const Op& like, std::string_view name, const std::vector<NewArgument>& items) {
-    return append(make_op(program_, like, name, items));
+    Op op = make_op(program_, like, name, items);
+    return profiler_.complete(program_, ops_.emplace_back(std::move(op)));
   }
 
-  /// The same elements, in a part if one holds them all.
+  /// Redirects `ref` to a part that holds all its elements, if there is one. Of a packed mask, only
+  /// those elements are unpacked.
   TensorRef locate(const Op& reader, TensorRef ref) {
     TensorMeta& meta = ref.meta;
     if (const Op* unpack = producer_of(program_, ref.value);
@@ -87,7 +85,7 @@ class Tiler {
 
   Op piece_of(const Op& op, const TiledOp& tiled, int index) {
     Op piece = op;
-    piece.source.tile = {.region = tiled.region, .index = index};
+    piece.source.tile = {.region = tiled.group, .index = index};
     for (std::size_t place = 0; place < op.operands.size(); ++place) {
       TensorRef& ref = piece.operands[place].ref;
       ref.meta = cut(ref.meta, tiled.axes.operands[place], tiled.tiles[index]);
@@ -105,22 +103,22 @@ class Tiler {
   }
 
   /// Half-precision pieces are added up in float32.
-  TensorRef add_up(const Op& piece, TensorRef sum, const TensorRef& term) {
+  TensorRef add_up(const Op& piece, TensorRef sum, const TensorRef& addend) {
     if (c10::isReducedFloatingType(sum.meta.dtype)) {
       sum = append(piece, "aten::_to_copy", {sum, at::kFloat});
     }
-    return append(piece, "aten::add_.Tensor", {sum, term});
+    return append(piece, "aten::add_.Tensor", {sum, addend});
   }
 
-  /// The op that adds a piece to the sum as it computes it, or nothing.
+  /// The name of the op that adds a piece to the sum as it computes it, or "" if there is none.
   [[nodiscard]] std::string_view product_that_adds(const Op& op, const TiledOp& tiled) const {
     const TensorMeta& result = op.results[0].meta;
     if (c10::isReducedFloatingType(result.dtype)) {
-      const bool can_widen =
+      const bool adds_in_float32 =
           op.name() == "aten::mm" &&
           cut(result, tiled.axes.results[0], tiled.tiles[0]).sizes == result.sizes &&
           backend_for(program_.device).has_float32_products(program_.device, result.dtype);
-      return can_widen ? kWideningProduct : "";
+      return adds_in_float32 ? kFloat32Product : "";
     }
     return op.name() == "aten::mm"    ? "aten::addmm_"
            : op.name() == "aten::bmm" ? "aten::baddbmm_"
@@ -128,7 +126,7 @@ class Tiler {
   }
 
   void append_tiles(const Op& op, const TiledOp& tiled) {
-    std::vector<std::vector<Part>> parts(op.results.size());
+    std::vector<std::vector<ResultPart>> parts(op.results.size());
     const std::string_view adding_op = product_that_adds(op, tiled);
     for (int index = 0; index < std::ssize(tiled.tiles); ++index) {
       const auto box_of = [&](std::size_t result) {
@@ -136,7 +134,7 @@ class Tiler {
       };
       // Tiles that differ only along axes which the result lacks add to the same part.
       const auto sum_so_far = [&](std::size_t result) {
-        const auto part = std::ranges::find(parts[result], box_of(result), &Part::box);
+        const auto part = std::ranges::find(parts[result], box_of(result), &ResultPart::box);
         return part == parts[result].end() ? nullptr : &part->ref;
       };
       Op piece = piece_of(op, tiled, index);
@@ -144,7 +142,7 @@ class Tiler {
         *sum = append(piece, adding_op, {*sum, piece.operands[0].ref, piece.operands[1].ref});
         continue;
       }
-      if (adding_op == kWideningProduct) {
+      if (adding_op == kFloat32Product) {
         piece = make_op(program_, piece, "aten::mm.dtype",
                         {piece.operands[0].ref, piece.operands[1].ref, at::kFloat});
       }
@@ -168,10 +166,10 @@ class Tiler {
     }
   }
 
-  void append_whole(const Op& op, const TensorRef& whole, std::vector<Part>& parts) {
+  void append_whole(const Op& op, const TensorRef& whole, std::vector<ResultPart>& parts) {
     std::vector<TensorRef> refs;
     std::vector<std::int64_t> offsets;
-    for (Part& part : parts) {
+    for (ResultPart& part : parts) {
       if (part.ref.meta.dtype != whole.meta.dtype) {
         part.ref = append(op, "aten::_to_copy", {part.ref, whole.meta.dtype});
       }
@@ -195,8 +193,8 @@ class Tiler {
   Program& program_;
   OpProfiler& profiler_;
   std::vector<Op> ops_;
-  /// By whole value: the parts that are one stretch of its storage.
-  std::unordered_map<ValueId, std::vector<Part>> parts_;
+  /// For each whole value, those of its parts that are one contiguous range of its storage.
+  std::unordered_map<ValueId, std::vector<ResultPart>> parts_;
   std::vector<ValueId> replacements_;
 };
 
@@ -208,7 +206,7 @@ bool tile(Program& program, OpProfiler& profiler, std::int64_t large_bytes) {
   for (const std::optional<TiledOp>& op : tiled) {
     pieces += op ? op->tiles.size() : 0;
   }
-  if (pieces == 0 || pieces > kPiecesAlwaysAllowed + (kMostPiecesPerOp * tiled.size())) {
+  if (pieces == 0 || pieces > kPiecesAlwaysAllowed + (kMaxPiecesPerOp * tiled.size())) {
     return false;
   }
   Tiler(program, profiler).run(tiled);

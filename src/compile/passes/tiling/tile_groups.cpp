@@ -12,19 +12,19 @@
 namespace refleet::detail {
 namespace {
 
-constexpr std::int64_t kMostTiles = 64;
+constexpr std::int64_t kMaxTiles = 64;
 /// Matrix kernels work on panels of up to this many rows.
 constexpr std::int64_t kRowMultiple = 16;
 
-/// How many rows there are if one goes one, two, ... axes deep: [2, 3, 5] gives {2, 6, 30}.
+/// The number of rows if the first one, two, ... axes count as rows: [2, 3, 5] gives {2, 6, 30}.
 using RowCounts = std::vector<std::int64_t>;
 
 std::int64_t divided_up(std::int64_t number, std::int64_t divisor) {
   return (number + divisor - 1) / divisor;
 }
 
-/// The op's axes that run through the value's storage from the outside in, for as long as a range
-/// of them is one stretch of it.
+/// The op's axes in the order of the value's storage, outermost first, for as long as a range along
+/// them is contiguous in that storage.
 AxisMap outer_axes(const TensorMeta& meta, const AxisMap& map, std::int64_t bytes) {
   std::vector<int> dimensions(map.size());
   std::iota(dimensions.begin(), dimensions.end(), 0);
@@ -52,8 +52,8 @@ RowCounts row_counts(const AxisMap& outer, const Axes& axes) {
   return counts;
 }
 
-struct Region {
-  /// The counts, from 1 up, at which a range of rows is a box for every op.
+struct TileGroup {
+  /// The row counts, from 1 up, at which a range of rows is a box for every op of the group.
   [[nodiscard]] RowCounts levels() const {
     std::set<std::int64_t> counts;
     for (const RowCounts& view : views) {
@@ -73,90 +73,94 @@ struct Region {
     return found;
   }
 
+  /// Ops may see the same rows through different shapes, such as [batch, tokens] and [batch *
+  /// tokens].
   std::set<RowCounts> views;
   std::int64_t largest_bytes = 0;
 };
 
-/// Rows `first` to `end` of `rows`.
-struct Stretch {
+/// Rows `first` up to `end`, out of `rows` in all.
+struct RowRange {
   std::int64_t first;
   std::int64_t end;
   std::int64_t rows;
 };
 
-std::vector<Stretch> cut_rows(const RowCounts& levels, std::int64_t wanted) {
+/// Cuts about `wanted` tiles, at the first level that has that many rows.
+std::vector<RowRange> cut_rows(const RowCounts& levels, std::int64_t wanted) {
   const auto level = std::min(std::ranges::lower_bound(levels, wanted), levels.end() - 1);
   const std::int64_t outer = *(level - 1);
   const std::int64_t inner = *level / outer;
   std::int64_t length = divided_up(inner, divided_up(wanted, outer));
   length = length > 2 * kRowMultiple ? divided_up(length, kRowMultiple) * kRowMultiple : length;
-  std::vector<Stretch> stretches;
+  std::vector<RowRange> ranges;
   for (std::int64_t start = 0; start < *level; start += inner) {
     for (std::int64_t first = 0; first < inner; first += length) {
-      stretches.push_back(
+      ranges.push_back(
           {.first = start + first, .end = start + std::min(first + length, inner), .rows = *level});
     }
   }
-  return stretches;
+  return ranges;
 }
 
-Box box_of(const Stretch& stretch, const AxisMap& outer, const Axes& axes) {
+Box box_of(const RowRange& range, const AxisMap& outer, const Axes& axes) {
   const RowCounts counts = row_counts(outer, axes);
-  const auto depth = std::ranges::lower_bound(counts, stretch.rows) - counts.begin();
-  const std::int64_t scale = counts[depth] / stretch.rows;
+  const auto depth = std::ranges::lower_bound(counts, range.rows) - counts.begin();
+  const std::int64_t scale = counts[depth] / range.rows;
   Box box{.starts = c10::DimVector(axes.sizes.size()), .sizes = axes.sizes};
-  std::int64_t place = stretch.first * scale;
+  std::int64_t place = range.first * scale;
   for (auto index = depth; index >= 0; --index) {
     const int axis = outer[index];
     box.starts[axis] = place % axes.sizes[axis];
-    box.sizes[axis] = index == depth ? (stretch.end - stretch.first) * scale : 1;
+    box.sizes[axis] = index == depth ? (range.end - range.first) * scale : 1;
     place /= axes.sizes[axis];
   }
   return box;
 }
 
-/// Takes wide values in, the largest first, unless their rows contradict those of the ones before.
-class RegionFinder {
+/// Grows groups with a union-find. Each large value, from the largest down, joins its producer and
+/// its readers, unless they disagree about its rows with the groups so far.
+class TileGroupFinder {
  public:
-  RegionFinder(const Program& program, std::int64_t large_bytes)
+  TileGroupFinder(const Program& program, std::int64_t large_bytes)
       : program_(program),
         large_bytes_(large_bytes),
         uses_(program),
         outer_(program.ops.size()),
         leaders_(program.ops.size()) {
     std::iota(leaders_.begin(), leaders_.end(), 0);
-    std::vector<ValueId> wide;
+    std::vector<ValueId> large;
     for (const Op& op : program.ops) {
       const bool writes_part =
           !op.writes.empty() && !is_whole_intermediate(program, op.operands[0].ref);
       axes_.push_back(is_pure(op) && !writes_part ? axes_of(op) : std::nullopt);
-      std::ranges::copy_if(op.made, std::back_inserter(wide), [&](ValueId id) {
+      std::ranges::copy_if(op.made, std::back_inserter(large), [&](ValueId id) {
         const Value& value = program.values[id];
         return value.bytes > large_bytes && value.device == program.device && !uses_.lasts[id];
       });
     }
-    std::ranges::stable_sort(wide, std::greater(),
+    std::ranges::stable_sort(large, std::greater(),
                              [&](ValueId id) { return program.values[id].bytes; });
-    for (const ValueId value : wide) {
-      admit(value);
+    for (const ValueId value : large) {
+      try_join(value);
     }
   }
 
   std::vector<std::optional<TiledOp>> tiles() {
-    // Elementwise ops alone already share their buffers, and would only gain a copy.
-    std::map<OpId, std::vector<Stretch>> stretches;
+    // Tile only groups with a matrix product. Elementwise ops alone already share their buffers.
+    std::map<OpId, std::vector<RowRange>> ranges;
     for (OpId id = 0; id < std::ssize(axes_); ++id) {
       if (!outer_[id].empty() && program_.ops[id].name().ends_with("mm")) {
-        const Region& region = regions_[leader(id)];
-        stretches.try_emplace(leader(id), cut_rows(region.levels(), wanted_tiles(region)));
+        const TileGroup& group = groups_[leader(id)];
+        ranges.try_emplace(leader(id), cut_rows(group.levels(), wanted_tiles(group)));
       }
     }
     std::vector<std::optional<TiledOp>> found(axes_.size());
     for (OpId id = 0; id < std::ssize(axes_); ++id) {
-      if (const auto region = stretches.find(leader(id)); region != stretches.end()) {
-        found[id] = {.region = region->first, .axes = *axes_[id]};
-        for (const Stretch& stretch : region->second) {
-          found[id]->tiles.push_back(box_of(stretch, outer_[id], *axes_[id]));
+      if (const auto group = ranges.find(leader(id)); group != ranges.end()) {
+        found[id] = {.group = group->first, .axes = *axes_[id]};
+        for (const RowRange& range : group->second) {
+          found[id]->tiles.push_back(box_of(range, outer_[id], *axes_[id]));
         }
       }
     }
@@ -171,20 +175,21 @@ class RegionFinder {
     return id;
   }
 
-  /// Every tile reads the weights again, so wider values get larger tiles, up to the last resort.
-  [[nodiscard]] std::int64_t wanted_tiles(const Region& region) const {
+  /// Every tile reads the weights again, so the count grows more slowly than the largest value
+  /// does. A value kMaxTiles times over the threshold gets kMaxTiles.
+  [[nodiscard]] std::int64_t wanted_tiles(const TileGroup& group) const {
     const double ratio =
-        static_cast<double>(region.largest_bytes) / static_cast<double>(large_bytes_);
-    return ratio >= kMostTiles
-               ? kMostTiles
+        static_cast<double>(group.largest_bytes) / static_cast<double>(large_bytes_);
+    return ratio >= kMaxTiles
+               ? kMaxTiles
                : static_cast<std::int64_t>(std::ceil(std::min(ratio, 2 * std::sqrt(ratio))));
   }
 
-  /// The op's outer axes that agree with all its views of the value, and with those so far.
+  /// The op's outer axes that agree with all its views of the value, and with its earlier values.
   [[nodiscard]] AxisMap agreed_axes(OpId id, ValueId value) const {
     const Op& op = program_.ops[id];
     std::optional<AxisMap> agreed = outer_[id].empty() ? std::nullopt : std::optional(outer_[id]);
-    const auto meet = [&](const TensorRef& ref, const AxisMap& map) {
+    const auto intersect = [&](const TensorRef& ref, const AxisMap& map) {
       if (ref.value == value) {
         const AxisMap own = outer_axes(ref.meta, map, program_.values[value].bytes);
         agreed = agreed.value_or(own);
@@ -192,18 +197,18 @@ class RegionFinder {
       }
     };
     for (std::size_t index = 0; index < op.operands.size(); ++index) {
-      meet(op.operands[index].ref, axes_[id]->operands[index]);
+      intersect(op.operands[index].ref, axes_[id]->operands[index]);
     }
     for (std::size_t index = 0; index < op.results.size(); ++index) {
-      meet(op.results[index], axes_[id]->results[index]);
+      intersect(op.results[index], axes_[id]->results[index]);
     }
     return agreed.value_or(AxisMap());
   }
 
-  void admit(ValueId value) {
+  void try_join(ValueId value) {
     std::vector<OpId> ops = uses_.readers[value];
     ops.push_back(program_.values[value].producer);
-    Region merged{.largest_bytes = program_.values[value].bytes};
+    TileGroup merged{.largest_bytes = program_.values[value].bytes};
     std::int64_t needed_rows = 2;
     std::vector<AxisMap> agreed;
     for (const OpId id : ops) {
@@ -212,8 +217,8 @@ class RegionFinder {
         return;
       }
       merged.views.insert(row_counts(agreed.back(), *axes_[id]));
-      if (const auto region = regions_.find(leader(id)); region != regions_.end()) {
-        const Region& part = region->second;
+      if (const auto group = groups_.find(leader(id)); group != groups_.end()) {
+        const TileGroup& part = group->second;
         merged.views.insert(part.views.begin(), part.views.end());
         merged.largest_bytes = std::max(merged.largest_bytes, part.largest_bytes);
         needed_rows = std::max(needed_rows, std::min(part.levels().back(), wanted_tiles(part)));
@@ -224,27 +229,27 @@ class RegionFinder {
     }
     for (std::size_t index = 0; index < ops.size(); ++index) {
       outer_[ops[index]] = agreed[index];
-      regions_.erase(leader(ops[index]));
+      groups_.erase(leader(ops[index]));
       leaders_[leader(ops[index])] = leader(ops[0]);
     }
-    regions_[leader(ops[0])] = std::move(merged);
+    groups_[leader(ops[0])] = std::move(merged);
   }
 
   const Program& program_;
   std::int64_t large_bytes_;
   Uses uses_;
-  /// By op. One that is in no region has no outer axes, and leads itself.
+  /// These three have an entry for each op. One in no group has no outer axes, and leads itself.
   std::vector<std::optional<Axes>> axes_;
   std::vector<AxisMap> outer_;
   std::vector<OpId> leaders_;
-  /// By leader.
-  std::map<OpId, Region> regions_;
+  /// Each group under its leader, which is its root in the union-find.
+  std::map<OpId, TileGroup> groups_;
 };
 
 }  // namespace
 
 std::vector<std::optional<TiledOp>> find_tiles(const Program& program, std::int64_t large_bytes) {
-  return RegionFinder(program, large_bytes).tiles();
+  return TileGroupFinder(program, large_bytes).tiles();
 }
 
 }  // namespace refleet::detail

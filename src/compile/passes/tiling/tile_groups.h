@@ -1,4 +1,8 @@
-// Finds the chains of ops that can run a few rows at a time.
+// Tiling runs a chain of ops on a few rows at a time, so that its large values never exist whole.
+// In loss(x @ w), rows 0-511 of the logits are made, reduced and freed before rows 512-1023.
+//
+// A tile is such a range of rows. A tile group is a set of ops that are connected by large values
+// and are cut at the same rows. This file finds the groups, and tile.cpp rewrites their ops.
 #pragma once
 
 #include <cstdint>
@@ -11,13 +15,13 @@
 namespace refleet::detail {
 
 struct TiledOp {
-  /// Ops of one region have equally many tiles, and tile k of each covers the same rows.
-  int region = 0;
+  /// Ops of one group have equally many tiles, and tile k of each covers the same rows.
+  int group = 0;
   Axes axes;
   std::vector<Box> tiles;
 };
 
-/// By op. Regions are held together by values of more than `large_bytes`, which they cut.
+/// For each op its tiles, or nothing if it stays whole. A value is large above `large_bytes`.
 std::vector<std::optional<TiledOp>> find_tiles(const Program& program, std::int64_t large_bytes);
 
 }  // namespace refleet::detail

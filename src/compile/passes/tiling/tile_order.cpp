@@ -10,30 +10,30 @@ namespace refleet::detail {
 namespace {
 
 /// An op's turn in a loop is its tile's index, or one of these.
-constexpr int kBefore = -1;
-constexpr int kAfter = std::numeric_limits<int>::max();
+constexpr int kBeforeLoop = -1;
+constexpr int kAfterLoop = std::numeric_limits<int>::max();
 
-/// One loop over a region's tiles, with the untiled ops that stood among them.
-class Loop {
+/// Collects one loop over a group's tiles, with the untiled ops that stood among them.
+class TileLoop {
  public:
-  explicit Loop(std::vector<Op>& ordered) : ordered_(ordered) {}
+  explicit TileLoop(std::vector<Op>& ordered) : ordered_(ordered) {}
 
   void add(Op op) {
     const bool is_tiled = op.source.tile.region != kNone;
-    if (op.guard || (is_tiled && (op.source.tile.region != region_ ||
+    if (op.guard || (is_tiled && (op.source.tile.region != group_ ||
                                   earliest_turn(op) > op.source.tile.index))) {
       close();
     }
     if (is_tiled) {
-      region_ = op.source.tile.region;
-    } else if (region_ == kNone) {
+      group_ = op.source.tile.region;
+    } else if (group_ == kNone) {
       ordered_.push_back(std::move(op));
       return;
     }
     const bool waits =
-        op.has_side_effect || earliest_turn(op) != kBefore || (op.rng() && has_late_draw_);
-    const int turn = is_tiled ? op.source.tile.index : waits ? kAfter : kBefore;
-    has_late_draw_ = has_late_draw_ || (op.rng() && waits);
+        op.has_side_effect || earliest_turn(op) != kBeforeLoop || (op.rng() && has_late_rng_);
+    const int turn = is_tiled ? op.source.tile.index : waits ? kAfterLoop : kBeforeLoop;
+    has_late_rng_ = has_late_rng_ || (op.rng() && waits);
     for (const ValueId value : op.made) {
       turns_[value] = turn;
     }
@@ -41,10 +41,10 @@ class Loop {
   }
 
   void close() {
-    // What follows the last tile stays there.
+    // Untiled ops after the last tile stay after the loop.
     for (auto entry = ops_.rbegin();
          entry != ops_.rend() && entry->second.source.tile.region == kNone; ++entry) {
-      entry->first = kAfter;
+      entry->first = kAfterLoop;
     }
     std::ranges::stable_sort(ops_, {}, &std::pair<int, Op>::first);
     for (auto& [turn, op] : ops_) {
@@ -52,13 +52,13 @@ class Loop {
     }
     ops_.clear();
     turns_.clear();
-    region_ = kNone;
-    has_late_draw_ = false;
+    group_ = kNone;
+    has_late_rng_ = false;
   }
 
  private:
   [[nodiscard]] int earliest_turn(const Op& op) const {
-    int turn = kBefore;
+    int turn = kBeforeLoop;
     for (const Operand& operand : op.operands) {
       if (const auto found = turns_.find(operand.ref.value); found != turns_.end()) {
         turn = std::max(turn, found->second);
@@ -68,17 +68,17 @@ class Loop {
   }
 
   std::vector<Op>& ordered_;
-  int region_ = kNone;
+  int group_ = kNone;
   std::vector<std::pair<int, Op>> ops_;
   std::unordered_map<ValueId, int> turns_;
-  bool has_late_draw_ = false;
+  bool has_late_rng_ = false;
 };
 
 }  // namespace
 
 void order_by_tile(Program& program) {
   std::vector<Op> ordered;
-  Loop loop(ordered);
+  TileLoop loop(ordered);
   for (Op& op : program.ops) {
     loop.add(std::move(op));
   }

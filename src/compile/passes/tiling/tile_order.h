@@ -1,3 +1,4 @@
+// Orders a tiled program. Tiling saves memory only if one tile is finished before the next begins.
 #pragma once
 
 #include <vector>
@@ -6,12 +7,12 @@
 
 namespace refleet::detail {
 
-/// From all tiles of each op in turn, to all ops of each tile in turn, as far as dependencies
+/// Reorders the pieces of ops a and b from a0 a1 b0 b1 to a0 b0 a1 b1, as far as dependencies
 /// allow.
 void order_by_tile(Program& program);
 
-/// The ops in order, where each tile first makes again what it needs from an earlier loop over the
-/// same tiles. No wide value then outlives its loop.
+/// An order with repeats, in which each tile recomputes what it needs from an earlier loop over the
+/// same tiles. No large value then outlives its loop.
 std::vector<OpId> repeat_tiles(const Program& program);
 
 }  // namespace refleet::detail

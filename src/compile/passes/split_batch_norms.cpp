@@ -1,3 +1,5 @@
+// Splits batch norm into a reduction, which finds the statistics, and elementwise ops. The CPU uses
+// our own kernel for the first, and a device with generated kernels uses ATen's.
 #include <ATen/ops/addcmul.h>
 #include <ATen/ops/batch_norm_update_stats.h>
 #include <ATen/ops/native_batch_norm.h>
@@ -5,7 +7,6 @@
 #include <algorithm>
 #include <array>
 #include <limits>
-#include <utility>
 #include <vector>
 
 #include "backend/backend.h"
@@ -21,9 +22,10 @@ constexpr int kTraining = 5;
 constexpr int kMomentum = 6;
 /// The input, the weight, the bias and both running statistics.
 constexpr std::size_t kAllTensors = 5;
-/// Our kernel runs along the elements that a sample has in a channel.
-constexpr std::int64_t kFewestPerPlane = 16;
+/// Our kernel vectorises over a plane: the elements that one sample has in one channel.
+constexpr std::int64_t kMinPlaneElements = 16;
 
+/// Views a vector with one entry for each channel so that it broadcasts against the norm's input.
 TensorRef by_channel(const Op& norm, TensorRef vector) {
   for (std::size_t axis = 2; axis < norm.operands[0].ref.meta.sizes.size(); ++axis) {
     vector.meta.sizes.push_back(1);
@@ -32,9 +34,9 @@ TensorRef by_channel(const Op& norm, TensorRef vector) {
   return vector;
 }
 
-bool suits_host(const Op& op) {
+bool can_use_own_statistics(const Op& op) {
   const TensorMeta& input = op.operands[0].ref.meta;
-  const auto is_host_float = [](const Operand& operand) {
+  const auto is_supported = [](const Operand& operand) {
     return supports(operand.device, Feature::kHandWrittenOps) &&
            operand.ref.meta.dtype == at::kFloat &&
            (operand.argument == 0 || operand.ref.meta.sizes.size() == 1);
@@ -43,12 +45,14 @@ bool suits_host(const Op& op) {
   // Two statistics in one storage would need the second write to follow the first.
   const auto statistics = std::ranges::count_if(
       op.operands, [](const Operand& operand) { return operand.argument > 2; });
-  return std::ranges::all_of(op.operands, is_host_float) && std::ssize(op.writes) == statistics &&
-         input.numel() >= kFewestPerPlane * input.sizes[0] * input.sizes[1] && input.numel() > 0 &&
-         same_layout(input, contiguous) && same_layout(op.results[0].meta, contiguous);
+  return std::ranges::all_of(op.operands, is_supported) && std::ssize(op.writes) == statistics &&
+         input.numel() >= kMinPlaneElements * input.sizes[0] * input.sizes[1] &&
+         input.numel() > 0 && same_layout(input, contiguous) &&
+         same_layout(op.results[0].meta, contiguous);
 }
 
-void append_for_host(Program& program, const Op& norm, OpProfiler& profiler, std::vector<Op>& ops) {
+void append_own_split(Program& program, const Op& norm, OpProfiler& profiler,
+                      std::vector<Op>& ops) {
   const TensorRef& input = norm.operands[0].ref;
   Op statistics =
       make_op(program, norm, "refleet::batch_statistics",
@@ -75,8 +79,8 @@ void append_for_host(Program& program, const Op& norm, OpProfiler& profiler, std
   take_over(apply, norm.results[0]);
 }
 
-/// Other layouts and sizes take another of CUDA's kernels, which keeps_bits() does not try.
-bool suits_device(const Program& program, const Op& op) {
+/// Other layouts and sizes take another of CUDA's kernels, which split_is_exact() does not try.
+bool can_use_aten_statistics(const Program& program, const Op& op) {
   const auto is_float_vector = [](const Operand& operand) {
     return operand.argument == 0 ||
            (operand.ref.meta.dtype == at::kFloat && operand.ref.meta.sizes.size() == 1 &&
@@ -93,12 +97,13 @@ bool suits_device(const Program& program, const Op& op) {
          same_layout(op.results[0].meta, input);
 }
 
-/// Compares the ops of append_for_device() with the whole, in float32, where any difference shows.
-bool keeps_bits(const Op& norm, c10::Device device) {
+/// Compares the ops of append_aten_split() with batch norm, in float32, where any difference shows.
+bool split_is_exact(const Op& norm, c10::Device device) {
   constexpr std::int64_t kChannels = 64;
   const KernelScope kernels;
   const auto sample = [&](c10::IntArrayRef sizes, int seed) {
-    return sample_tensor(device, contiguous_meta(at::kFloat, sizes), seed, /*is_hard=*/false);
+    return sample_tensor(device, contiguous_meta(at::kFloat, sizes), seed,
+                         /*with_edge_cases=*/false);
   };
   const double momentum = norm.call().arguments[kMomentum].toDouble();
   const double eps = norm.call().arguments.back().toDouble();
@@ -123,7 +128,7 @@ bool keeps_bits(const Op& norm, c10::Device device) {
   });
 }
 
-void append_for_device(Program& program, const Op& norm, std::vector<Op>& ops) {
+void append_aten_split(Program& program, const Op& norm, std::vector<Op>& ops) {
   const TensorRef& input = norm.operands[0].ref;
   const auto append = [&](std::string_view name, const std::vector<NewArgument>& arguments,
                           TensorMeta like) {
@@ -159,41 +164,20 @@ void append_for_device(Program& program, const Op& norm, std::vector<Op>& ops) {
 }  // namespace
 
 void split_batch_norms(Program& program, OpProfiler& profiler, bool exact) {
-  std::vector<Op> ops;
-  for (const Op& op : program.ops) {
-    const bool trains =
-        op.name() == "aten::native_batch_norm" && op.call().arguments[kTraining].toBool();
-    if (trains && !exact && suits_host(op)) {
-      append_for_host(program, op, profiler, ops);
-    } else if (trains && suits_device(program, op) && (!exact || keeps_bits(op, program.device))) {
-      append_for_device(program, op, ops);
-    } else {
-      ops.push_back(op);
+  replace_ops(program, [&](const Op& op, std::vector<Op>& ops) {
+    if (op.name() != "aten::native_batch_norm" || !op.call().arguments[kTraining].toBool()) {
+      return false;
     }
-  }
-  program.set_ops(std::move(ops));
-}
-
-void split_layer_norms(Program& program) {
-  std::vector<Op> ops;
-  for (Op& op : program.ops) {
-    const auto has = [&](std::size_t result) { return op.results[result].value != kNone; };
-    if (op.name() == "aten::native_layer_norm_backward" && has(0) && op.made.size() > 1) {
-      Op input = op;
-      input.call().arguments.back() = std::array{true, false, false};
-      input.results[1] = input.results[2] = {};
-      input.made = {op.results[0].value};
-      Op weights = op;
-      weights.call().arguments.back() = std::array{false, has(1), has(2)};
-      weights.results[0] = {};
-      std::erase(weights.made, input.made[0]);
-      weights.cost.is_estimated = input.cost.is_estimated = true;
-      ops.insert(ops.end(), {std::move(weights), std::move(input)});
-    } else {
-      ops.push_back(std::move(op));
+    if (!exact && can_use_own_statistics(op)) {
+      append_own_split(program, op, profiler, ops);
+      return true;
     }
-  }
-  program.set_ops(std::move(ops));
+    if (can_use_aten_statistics(program, op) && (!exact || split_is_exact(op, program.device))) {
+      append_aten_split(program, op, ops);
+      return true;
+    }
+    return false;
+  });
 }
 
 }  // namespace refleet::detail

@@ -1,12 +1,16 @@
-// What batch norm computes before it touches an element, so that the rest can be fused and
-// repeated.
+// Our float32 CPU kernels for normalizations: batch norm's statistics, so that the rest of batch
+// norm can be fused and recomputed, and a faster `_safe_softmax` with ATen's bits.
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/_softmax.h>
 #include <torch/library.h>
 
+#include <algorithm>
 #include <array>
 #include <cmath>
+#include <limits>
+#include <span>
 #include <tuple>
 
 #include "backend/cpu/multiversion.h"
@@ -23,8 +27,8 @@ struct Channel {
   std::int64_t plane;
 };
 
-template <typename Term>
-[[gnu::always_inline]] inline double sum_of(Channel channel, const Term& term) {
+template <typename Function>
+[[gnu::always_inline]] inline double sum_of(Channel channel, const Function& function) {
   std::array<double, kSumLanes> sums{};
   double total = 0;
   for (std::int64_t sample = 0; sample < channel.samples; ++sample) {
@@ -33,11 +37,11 @@ template <typename Term>
     for (; index + kSumLanes <= channel.plane; index += kSumLanes) {
 #pragma omp simd
       for (std::int64_t lane = 0; lane < kSumLanes; ++lane) {
-        sums[lane] += term(row[index + lane]);
+        sums[lane] += function(row[index + lane]);
       }
     }
     for (; index < channel.plane; ++index) {
-      total += term(row[index]);
+      total += function(row[index]);
     }
   }
   for (const double sum : sums) {
@@ -47,14 +51,14 @@ template <typename Term>
 }
 
 /// The mean, and the sum of squares about it.
-REFLEET_CLONED std::array<float, 2> moments(Channel channel) {
+REFLEET_MULTIVERSION std::array<float, 2> moments(Channel channel) {
   const auto count = static_cast<double>(channel.samples * channel.plane);
   const auto mean = static_cast<float>(sum_of(channel, [](float x) { return x; }) / count);
   const double squares = sum_of(channel, [mean](float x) { return (x - mean) * (x - mean); });
   return {mean, static_cast<float>(squares)};
 }
 
-float entry(const std::optional<at::Tensor>& vector, std::int64_t index, float otherwise) {
+float entry_or(const std::optional<at::Tensor>& vector, std::int64_t index, float otherwise) {
   return vector && vector->defined() ? vector->accessor<const float, 1>()[index] : otherwise;
 }
 
@@ -67,7 +71,7 @@ Statistics batch_statistics(const at::Tensor& input, const std::optional<at::Ten
   const std::int64_t channels = input.size(1);
   for (const std::optional<at::Tensor>& vector : {weight, bias}) {
     TORCH_CHECK(!vector || !vector->defined() || vector->numel() == channels,
-                "the weight and the bias need an entry for each channel");
+                "the weight and the bias need an entry_or for each channel");
   }
   const std::int64_t count = input.numel() / channels;
   const std::int64_t plane = count / input.size(0);
@@ -85,15 +89,35 @@ Statistics batch_statistics(const at::Tensor& input, const std::optional<at::Ten
       const double variance = squares / static_cast<float>(count);
       const auto inverse =
           static_cast<float>(variance + eps == 0 ? 0 : 1 / std::sqrt(variance + eps));
-      const float scale = inverse * entry(weight, channel, 1);
+      const float scale = inverse * entry_or(weight, channel, 1);
       const std::array numbers{mean, inverse, squares / static_cast<float>(count - 1), scale,
-                               std::fma(-mean, scale, entry(bias, channel, 0))};
+                               std::fma(-mean, scale, entry_or(bias, channel, 0))};
       for (std::size_t index = 0; index < results.size(); ++index) {
         results[index].mutable_data_ptr<float>()[channel] = numbers[index];
       }
     }
   });
   return std::tuple_cat(results);
+}
+
+/// A row of nothing but -inf gives zeros. ATen looks for those in three more passes, but only a row
+/// whose softmax is NaN can be one.
+at::Tensor safe_softmax(const at::Tensor& input, std::int64_t dim,
+                        std::optional<c10::ScalarType> dtype) {
+  TORCH_CHECK(
+      input.is_contiguous() && input.dim() > 0 && !dtype && (dim == -1 || dim == input.dim() - 1),
+      "the input must be contiguous, and the softmax along its last axis");
+  const at::Tensor result = at::_softmax(input, dim, /*half_to_float=*/false);
+  const std::span in(input.const_data_ptr<float>(), input.numel());
+  const std::span out(result.mutable_data_ptr<float>(), result.numel());
+  const auto width = static_cast<std::size_t>(input.size(-1));
+  const auto is_masked = [](float x) { return x == -std::numeric_limits<float>::infinity(); };
+  for (std::size_t first = 0; first < in.size(); first += width) {
+    if (std::isnan(out[first]) && std::ranges::all_of(in.subspan(first, width), is_masked)) {
+      std::ranges::fill(out.subspan(first, width), 0);
+    }
+  }
+  return result;
 }
 
 }  // namespace
@@ -103,6 +127,8 @@ TORCH_LIBRARY_FRAGMENT(refleet, library) {
       "batch_statistics(Tensor input, Tensor? weight, Tensor? bias, float eps) -> (Tensor mean, "
       "Tensor inverse_deviation, Tensor unbiased_variance, Tensor scale, Tensor shift)",
       torch::dispatch(c10::kCPU, &batch_statistics));
+  library.def("safe_softmax(Tensor self, int dim, ScalarType? dtype=None) -> Tensor",
+              torch::dispatch(c10::kCPU, &safe_softmax));
 }
 
 }  // namespace refleet::detail

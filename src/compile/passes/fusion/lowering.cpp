@@ -1,4 +1,4 @@
-#include "compile/passes/fusion/op_formulas.h"
+#include "compile/passes/fusion/lowering.h"
 
 #include <ATen/core/Reduction.h>
 #include <c10/core/WrapDimMinimal.h>
@@ -6,28 +6,26 @@
 #include <algorithm>
 #include <string_view>
 #include <unordered_map>
+#include <vector>
 
 #include "compile/passes/fusion/op_writer.h"
 #include "ir/editing.h"
 
 namespace refleet::detail {
 namespace {
+namespace lowering {
 
 using enum ScalarOp;
 
-/// Returns the node of the first result.
+/// A rule lowers one op, and returns the node of its first result.
 using Rule = int (*)(OpWriter&);
 
 constexpr int kBitsPerByte = 8;
 
-template <ScalarOp kOp>
-int unary(OpWriter& w) {
-  return w.step(kOp, w.argument(0));
-}
-
-template <ScalarOp kOp>
-int binary(OpWriter& w) {
-  return w.step(kOp, w.argument(0), w.argument(1));
+/// One scalar op on the arguments at these positions.
+template <ScalarOp kOp, int... kPositions>
+int direct(OpWriter& w) {
+  return w.step(kOp, w.argument(kPositions)...);
 }
 
 /// first + sign * alpha * second
@@ -46,7 +44,7 @@ int divide(OpWriter& w) {
   w.require(w.op().call().arguments.size() == 2);
   const std::optional<double> divisor = w.number(1);
   if (!divisor || w.rounding().division == kTrue) {
-    return binary<kDivide>(w);
+    return direct<kDivide, 0, 1>(w);
   }
   return w.step(
       kMultiply, w.argument(0),
@@ -74,7 +72,7 @@ int reciprocal(OpWriter& w) {
   return w.step(kDivide, w.constant(1), w.argument(0));
 }
 
-int add_product(OpWriter& w) {
+int addcmul(OpWriter& w) {
   const int left = w.argument(1);
   const int right = w.argument(2);
   return w.number(3) == 1
@@ -83,13 +81,13 @@ int add_product(OpWriter& w) {
 }
 
 int relu(OpWriter& w) {
-  const int positive = unary<kRelu>(w);
+  const int positive = direct<kRelu, 0>(w);
   return w.rounding().clears_sign_of_zero ? w.step(kAdd, positive, w.constant(0)) : positive;
 }
 
 int threshold_backward(OpWriter& w) {
   w.require(w.number(2) == 0);
-  return binary<kGate>(w);
+  return direct<kGate, 0, 1>(w);
 }
 
 int tanh_backward(OpWriter& w) {
@@ -103,28 +101,13 @@ int sigmoid_backward(OpWriter& w) {
                 y);
 }
 
-bool approximates(const OpWriter& w) {
-  return argument_named(w.op(), "approximate").toStringRef() == "tanh";
-}
-
+template <Rule kWithTanh, Rule kWithErf>
 int gelu(OpWriter& w) {
-  return approximates(w) ? unary<kGeluTanh>(w) : unary<kGelu>(w);
-}
-
-int gelu_backward(OpWriter& w) {
-  return approximates(w) ? binary<kGeluTanhBackward>(w) : binary<kGeluBackward>(w);
+  return argument_named(w.op(), "approximate").toStringRef() == "tanh" ? kWithTanh(w) : kWithErf(w);
 }
 
 int dropout_backward(OpWriter& w) {
-  return w.step(kMultiply, binary<kMultiply>(w), w.argument(2));
-}
-
-int where(OpWriter& w) {
-  return w.step(kSelect, w.argument(0), w.argument(1), w.argument(2));
-}
-
-int masked_fill(OpWriter& w) {
-  return w.step(kSelect, w.argument(1), w.argument(2), w.argument(0));
+  return w.step(kMultiply, direct<kMultiply, 0, 1>(w), w.argument(2));
 }
 
 int copy(OpWriter& w) {
@@ -137,8 +120,8 @@ int axis_of(const OpWriter& w) {
 }
 
 int cat(OpWriter& w) {
-  constexpr std::size_t kMostPieces = 8;
-  w.require(w.op().operands.size() <= kMostPieces);
+  constexpr std::size_t kMaxPieces = 8;
+  w.require(w.op().operands.size() <= kMaxPieces);
   FusedExpr::Range range{.axis = axis_of(w)};
   int whole = w.constant(0);
   for (const Operand& operand : w.op().operands) {
@@ -164,7 +147,7 @@ int slice_backward(OpWriter& w) {
                  {.axis = axis, .first = position("start"), .end = position("end")}, w.constant(0));
 }
 
-/// Its operand has one byte for each row.
+/// The operand has one byte for each row of 8 results.
 int unpack_bits(OpWriter& w) {
   w.require_rows(-1);
   return w.step(kBit, w.per_row(0), w.column());
@@ -186,33 +169,34 @@ int row_mean(OpWriter& w, int x) {
 
 template <bool kIsMean>
 int reduce(OpWriter& w) {
-  const bool has_dim = w.op().call().arguments.size() > 2 && w.op().call().arguments[1].isList() &&
-                       w.op().call().arguments[1].toListRef().size() == 1;
+  const std::vector<c10::IValue>& arguments = w.op().call().arguments;
+  const bool has_dim =
+      arguments.size() > 2 && arguments[1].isList() && arguments[1].toListRef().size() == 1;
   w.require(has_dim);
-  w.require_rows(has_dim ? w.op().call().arguments[1].toIntVector()[0] : -1);
+  w.require_rows(has_dim ? arguments[1].toIntVector()[0] : -1);
   return kIsMean ? row_mean(w, w.argument(0)) : w.step(kSum, w.argument(0));
 }
 
-int less_its_maximum(OpWriter& w) {
+int minus_row_max(OpWriter& w) {
   w.require_rows(axis_of(w));
   const int x = w.argument(0);
   return w.step(kSubtract, x, w.step(kMax, x));
 }
 
 int softmax(OpWriter& w) {
-  const int exponential = w.step(kExp, less_its_maximum(w));
+  const int exponential = w.step(kExp, minus_row_max(w));
   return w.step(kMultiply, exponential, w.step(kDivide, w.constant(1), w.step(kSum, exponential)));
 }
 
 int log_softmax(OpWriter& w) {
-  const int shifted = less_its_maximum(w);
+  const int shifted = minus_row_max(w);
   return w.step(kSubtract, shifted, w.step(kLog, w.step(kSum, w.step(kExp, shifted))));
 }
 
 int softmax_backward(OpWriter& w) {
   w.require_rows(axis_of(w));
   return w.step(kMultiply, w.argument(1),
-                w.step(kSubtract, w.argument(0), w.step(kSum, binary<kMultiply>(w))));
+                w.step(kSubtract, w.argument(0), w.step(kSum, direct<kMultiply, 0, 1>(w))));
 }
 
 int log_softmax_backward(OpWriter& w) {
@@ -235,7 +219,7 @@ int at_target(OpWriter& w, int target_position, int value) {
 int nll_loss(OpWriter& w) {
   w.require_rows(-1);
   w.require(argument_named(w.op(), "reduction").toInt() == at::Reduction::None);
-  return w.step(kSum, at_target(w, 1, unary<kNegate>(w)));
+  return w.step(kSum, at_target(w, 1, direct<kNegate, 0>(w)));
 }
 
 int nll_loss_backward(OpWriter& w) {
@@ -268,7 +252,7 @@ int layer_norm(OpWriter& w) {
   return w.operand(3) == nullptr ? scaled : w.step(kAdd, scaled, w.argument(3));
 }
 
-/// Only the input's gradient: the others are sums down the columns.
+/// Lowers only the input's gradient. The other two are sums down columns, which we cannot fuse.
 int layer_norm_backward(OpWriter& w) {
   constexpr int kWeight = 5;
   require_norm_of_rows(w);
@@ -284,42 +268,43 @@ int layer_norm_backward(OpWriter& w) {
 struct RuleEntry {
   Rule rule = nullptr;
   bool has_one_rounding = false;
-  /// Its iteration space is its first operand's, and not its result's.
+  /// The kernel iterates over the first operand's shape, and not the result's.
   bool reduces = false;
 };
 
-/// Null for an unknown op. One entry serves all overloads, in place or not.
+/// The op's rule, or null if it has none. One entry serves all overloads, in place or not.
 const RuleEntry* entry_for(const Op& op) {
   static const std::unordered_map<std::string_view, RuleEntry> entries{
       {"aten::add", {.rule = add<0, 1, 1>}},
       {"aten::sub", {.rule = add<0, 1, -1>}},
       {"aten::rsub", {.rule = add<1, 0, -1>}},
-      {"aten::mul", {.rule = binary<kMultiply>}},
+      {"aten::mul", {.rule = direct<kMultiply, 0, 1>}},
       {"aten::div", {.rule = divide}},
       {"aten::pow", {.rule = power}},
       {"aten::reciprocal", {.rule = reciprocal}},
-      {"aten::addcmul", {.rule = add_product}},
-      {"aten::neg", {.rule = unary<kNegate>}},
-      {"aten::exp", {.rule = unary<kExp>}},
-      {"aten::log", {.rule = unary<kLog>}},
-      {"aten::sqrt", {.rule = unary<kSqrt>}},
-      {"aten::rsqrt", {.rule = unary<kRsqrt>}},
-      {"aten::sin", {.rule = unary<kSin>}},
-      {"aten::cos", {.rule = unary<kCos>}},
-      {"aten::erf", {.rule = unary<kErf>}},
+      {"aten::addcmul", {.rule = addcmul}},
+      {"aten::neg", {.rule = direct<kNegate, 0>}},
+      {"aten::exp", {.rule = direct<kExp, 0>}},
+      {"aten::log", {.rule = direct<kLog, 0>}},
+      {"aten::sqrt", {.rule = direct<kSqrt, 0>}},
+      {"aten::rsqrt", {.rule = direct<kRsqrt, 0>}},
+      {"aten::sin", {.rule = direct<kSin, 0>}},
+      {"aten::cos", {.rule = direct<kCos, 0>}},
+      {"aten::erf", {.rule = direct<kErf, 0>}},
       {"aten::relu", {.rule = relu}},
       {"aten::threshold_backward", {.rule = threshold_backward}},
-      {"aten::tanh", {.rule = unary<kTanh>}},
+      {"aten::tanh", {.rule = direct<kTanh, 0>}},
       {"aten::tanh_backward", {.rule = tanh_backward}},
-      {"aten::sigmoid", {.rule = unary<kSigmoid>}},
+      {"aten::sigmoid", {.rule = direct<kSigmoid, 0>}},
       {"aten::sigmoid_backward", {.rule = sigmoid_backward}},
-      {"aten::silu", {.rule = unary<kSilu>}},
-      {"aten::silu_backward", {.rule = binary<kSiluBackward>}},
-      {"aten::gelu", {.rule = gelu}},
-      {"aten::gelu_backward", {.rule = gelu_backward}},
+      {"aten::silu", {.rule = direct<kSilu, 0>}},
+      {"aten::silu_backward", {.rule = direct<kSiluBackward, 0, 1>}},
+      {"aten::gelu", {.rule = gelu<direct<kGeluTanh, 0>, direct<kGelu, 0>>}},
+      {"aten::gelu_backward",
+       {.rule = gelu<direct<kGeluTanhBackward, 0, 1>, direct<kGeluBackward, 0, 1>>}},
       {"aten::native_dropout_backward", {.rule = dropout_backward}},
-      {"aten::where", {.rule = where}},
-      {"aten::masked_fill", {.rule = masked_fill}},
+      {"aten::where", {.rule = direct<kSelect, 0, 1, 2>}},
+      {"aten::masked_fill", {.rule = direct<kSelect, 1, 2, 0>}},
       {"aten::clone", {.rule = copy, .has_one_rounding = true}},
       {"aten::_to_copy", {.rule = copy, .has_one_rounding = true}},
       {"aten::cat", {.rule = cat, .has_one_rounding = true}},
@@ -342,27 +327,11 @@ const RuleEntry* entry_for(const Op& op) {
   return found == entries.end() ? nullptr : &found->second;
 }
 
+}  // namespace lowering
 }  // namespace
 
-const std::vector<Rounding>& Rounding::all() {
-  static const std::vector<Rounding> roundings = [] {
-    std::vector<Rounding> found;
-    constexpr unsigned kFlagCombinations = 16;
-    found.reserve(std::size_t{3} * kFlagCombinations);
-    for (unsigned index = 0; index < 3 * kFlagCombinations; ++index) {
-      found.push_back({.contracts = (index & 1U) == 0,
-                       .rounds_steps = (index & 2U) != 0,
-                       .rounds_numbers = (index & 4U) != 0,
-                       .division = static_cast<Division>(index / kFlagCombinations),
-                       .clears_sign_of_zero = (index & 8U) != 0});
-    }
-    return found;
-  }();
-  return roundings;
-}
-
-std::optional<BoundExpr> write_formula(const Op& op, bool exact, const Rounding& rounding) {
-  const RuleEntry* entry = entry_for(op);
+std::optional<BoundExpr> lower_op(const Op& op, bool exact, const Rounding& rounding) {
+  const lowering::RuleEntry* entry = lowering::entry_for(op);
   if (entry == nullptr || op.operands.empty() || op.results.empty() ||
       std::ranges::any_of(op.call().handle.schema().arguments(), &c10::Argument::is_out)) {
     return std::nullopt;
@@ -378,7 +347,7 @@ std::optional<BoundExpr> write_formula(const Op& op, bool exact, const Rounding&
 }
 
 bool has_one_rounding(const Op& op) {
-  return entry_for(op)->has_one_rounding;
+  return lowering::entry_for(op)->has_one_rounding;
 }
 
 }  // namespace refleet::detail

@@ -1,22 +1,22 @@
-#include "compile/passes/fusion/merging.h"
-
+// The second stage of fusion: merges kernels that touch the same large value.
 #include <algorithm>
 #include <set>
 #include <span>
 #include <utility>
 #include <vector>
 
-#include "compile/passes/fusion/composition.h"
+#include "compile/passes/fusion/fusion.h"
+#include "compile/passes/fusion/inlining.h"
 
 namespace refleet::detail {
 namespace {
 
-constexpr std::ptrdiff_t kFarthestPartner = 16;
-constexpr std::size_t kMostResults = 4;
+constexpr std::ptrdiff_t kMaxMergeDistance = 16;
+constexpr std::size_t kMaxMergedResults = 4;
 
-struct Entry {
+struct MergeCandidate {
   Op op;
-  std::optional<BoundExpr> formula;
+  std::optional<BoundExpr> bound;
 };
 
 bool reads_any(const Op& op, const std::set<ValueId>& values) {
@@ -24,24 +24,23 @@ bool reads_any(const Op& op, const std::set<ValueId>& values) {
       op.operands, [&](const Operand& operand) { return values.contains(operand.ref.value); });
 }
 
-class Merger {
+/// Takes the ops in order, and tries to merge each with those shortly before it.
+class KernelMerger {
  public:
-  Merger(Program& program, const Fusable& fusable)
+  KernelMerger(Program& program, const FusionPolicy& policy)
       : program_(program), uses_(program), reads_(program.values.size()) {
     for (const Op& op : program.ops) {
       count_reads(op, 1);
     }
     for (const Op& op : program.ops) {
-      append({.op = op, .formula = fusable.formula_of(program, uses_, op)});
+      append({.op = op, .bound = policy.lower(program, uses_, op)});
     }
   }
 
   std::vector<Op> take_ops() {
-    std::vector<Op> ops;
-    ops.reserve(entries_.size());
-    for (Entry& entry : entries_) {
-      ops.push_back(std::move(entry.op));
-    }
+    std::vector<Op> ops(entries_.size());
+    std::ranges::transform(entries_, ops.begin(),
+                           [](MergeCandidate& entry) { return std::move(entry.op); });
     return ops;
   }
 
@@ -54,23 +53,20 @@ class Merger {
     }
   }
 
-  void append(Entry entry) {
+  void append(MergeCandidate entry) {
     entries_.push_back(std::move(entry));
     std::ptrdiff_t later = std::ssize(entries_) - 1;
     for (std::ptrdiff_t earlier = later - 1;
-         entries_[later].formula && earlier >= 0 && later - earlier <= kFarthestPartner;
-         --earlier) {
+         entries_[later].bound && earlier >= 0 && later - earlier <= kMaxMergeDistance; --earlier) {
       if (const std::optional<std::ptrdiff_t> place = merge(earlier, later)) {
         earlier = later = *place;
       }
     }
   }
 
-  [[nodiscard]] bool is_large(ValueId value, const BoundExpr& formula) const {
-    return program_.values[value].bytes >= formula.expr.numel();
-  }
-
-  [[nodiscard]] bool are_partners(const Entry& earlier, const Entry& later) const {
+  /// Whether the two share a large value, and belong to the same tile and checkpointed segment.
+  [[nodiscard]] bool should_merge(const MergeCandidate& earlier,
+                                  const MergeCandidate& later) const {
     const Op& first = earlier.op;
     const Op& second = later.op;
     const auto is_marked = [](const Op& op) {
@@ -81,24 +77,23 @@ class Merger {
         (is_marked(first) && is_marked(second) &&
          first.source.recompute_id == second.source.recompute_id &&
          first.source.excluded_from_recompute == second.source.excluded_from_recompute);
-    return earlier.formula && first.source.tile == second.source.tile && keeps_marks &&
-           std::ranges::any_of(later.formula->inputs, [&](const BoundExpr::Input& input) {
-             return is_large(input.value, *earlier.formula) &&
-                    (earlier.formula->reads(input.value) ||
+    return earlier.bound && first.source.tile == second.source.tile && keeps_marks &&
+           std::ranges::any_of(later.bound->inputs, [&](const BoundExpr::Input& input) {
+             return program_.values[input.value].bytes >= earlier.bound->expr.numel() &&
+                    (earlier.bound->reads(input.value) ||
                      std::ranges::count(first.made, input.value) > 0);
            });
   }
 
-  /// Of the ops between the two, those that must follow the first. Nothing if the second needs one
-  /// of them, or if one cannot move.
+  /// For each op between the two, whether it must move after the merged kernel. Returns nothing if
+  /// the later kernel needs such an op, or if one cannot move.
   [[nodiscard]] std::optional<std::vector<bool>> find_followers(std::ptrdiff_t earlier,
                                                                 std::ptrdiff_t later) const {
     const std::vector<ValueId>& own = entries_[earlier].op.made;
     std::set<ValueId> late(own.begin(), own.end());
     std::vector<bool> follows;
     bool has_late_effect = false;
-    for (const auto& [op, formula] :
-         std::span(entries_).subspan(earlier + 1, later - earlier - 1)) {
+    for (const auto& [op, bound] : std::span(entries_).subspan(earlier + 1, later - earlier - 1)) {
       follows.push_back(reads_any(op, late) || (op.has_side_effect && has_late_effect));
       if (op.guard || (follows.back() && op.rng())) {
         return std::nullopt;
@@ -112,9 +107,10 @@ class Merger {
     return reads_any(entries_[later].op, late) ? std::nullopt : std::optional(follows);
   }
 
-  /// The first one's results that anything but the second needs.
-  [[nodiscard]] std::vector<ValueId> still_needed(const Entry& earlier, const Entry& later) const {
-    std::vector<ValueId> needed = earlier.formula->outputs;
+  /// The earlier kernel's results that something other than the later kernel needs.
+  [[nodiscard]] std::vector<ValueId> still_needed(const MergeCandidate& earlier,
+                                                  const MergeCandidate& later) const {
+    std::vector<ValueId> needed = earlier.bound->outputs;
     std::erase_if(needed, [&](ValueId value) {
       const auto reads_it = [&](const Operand& operand) { return operand.ref.value == value; };
       return !uses_.lasts[value] &&
@@ -123,16 +119,15 @@ class Merger {
     return needed;
   }
 
-  /// Returns where the merged kernel stands.
+  /// Returns the position of the merged kernel, or nothing if the two cannot merge.
   std::optional<std::ptrdiff_t> merge(std::ptrdiff_t earlier, std::ptrdiff_t later) {
-    const Entry& first = entries_[earlier];
-    Entry& second = entries_[later];
+    const MergeCandidate& first = entries_[earlier];
+    MergeCandidate& second = entries_[later];
     const auto follows =
-        are_partners(first, second) ? find_followers(earlier, later) : std::nullopt;
+        should_merge(first, second) ? find_followers(earlier, later) : std::nullopt;
     std::optional<BoundExpr> both =
-        follows ? merged(*second.formula, *first.formula, still_needed(first, second))
-                : std::nullopt;
-    if (!both || both->outputs.size() > kMostResults) {
+        follows ? merged(*second.bound, *first.bound, still_needed(first, second)) : std::nullopt;
+    if (!both || both->outputs.size() > kMaxMergedResults) {
       return std::nullopt;
     }
     // Recomputing one large result of forward must not need the inputs of another.
@@ -146,10 +141,10 @@ class Merger {
     count_reads(first.op, -1);
     count_reads(second.op, -1);
     count_reads(op, 1);
-    second = {.op = std::move(op), .formula = std::move(both)};
+    second = {.op = std::move(op), .bound = std::move(both)};
 
-    std::vector<Entry> order;
-    std::vector<Entry> followers;
+    std::vector<MergeCandidate> order;
+    std::vector<MergeCandidate> followers;
     for (std::ptrdiff_t index = earlier + 1; index < later; ++index) {
       ((*follows)[index - earlier - 1] ? followers : order).push_back(std::move(entries_[index]));
     }
@@ -163,15 +158,15 @@ class Merger {
 
   Program& program_;
   Uses uses_;
-  /// By value: how many operands refer to it.
+  /// For each value, how many operands refer to it.
   std::vector<std::ptrdiff_t> reads_;
-  std::vector<Entry> entries_;
+  std::vector<MergeCandidate> entries_;
 };
 
 }  // namespace
 
-void merge_kernels(Program& program, const Fusable& fusable) {
-  program.set_ops(Merger(program, fusable).take_ops());
+void fuse_multi_output(Program& program, const FusionPolicy& policy) {
+  program.set_ops(KernelMerger(program, policy).take_ops());
 }
 
 }  // namespace refleet::detail

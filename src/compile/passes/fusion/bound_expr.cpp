@@ -1,7 +1,8 @@
-#include "compile/passes/fusion/formula.h"
+#include "compile/passes/fusion/bound_expr.h"
 
 #include <algorithm>
 #include <bit>
+#include <functional>
 #include <utility>
 
 #include "backend/backend.h"
@@ -10,9 +11,10 @@
 namespace refleet::detail {
 namespace {
 
-template <typename Item>
-int index_after_adding(std::vector<Item>& items, const Item& item) {
-  const auto index = std::ranges::find(items, item) - items.begin();
+/// The index of `item`, which is appended unless an item with the same key is there.
+template <typename Item, typename Key = std::identity>
+int find_or_append(std::vector<Item>& items, const Item& item, Key key = {}) {
+  const auto index = std::ranges::find(items, key(item), key) - items.begin();
   if (index == std::ssize(items)) {
     items.push_back(item);
   }
@@ -29,11 +31,11 @@ std::optional<BoundExpr> BoundExpr::of_kernel(const Op& op) {
   if (fused_kernel_of(op) == nullptr) {
     return std::nullopt;
   }
-  BoundExpr formula{.expr = fused_kernel_of(op)->expr(), .outputs = op.made};
+  BoundExpr bound{.expr = fused_kernel_of(op)->expr(), .outputs = op.made};
   for (const Operand& operand : op.operands) {
-    formula.inputs.push_back({.value = operand.ref.value, .offset = operand.ref.meta.offset});
+    bound.inputs.push_back({.value = operand.ref.value, .offset = operand.ref.meta.offset});
   }
-  return formula;
+  return bound;
 }
 
 Op BoundExpr::to_kernel(const Program& program, const Op& like) const {
@@ -69,32 +71,24 @@ bool BoundExpr::needs_rows() const {
 }
 
 ExprBuilder::ExprBuilder(c10::IntArrayRef sizes, bool exact)
-    : formula_{.expr = {.sizes = c10::DimVector(sizes), .exact = exact}} {}
+    : bound_{.expr = {.sizes = c10::DimVector(sizes), .exact = exact}} {}
 
-int ExprBuilder::add(const FusedExpr::Node& node) {
-  return index_after_adding(formula_.expr.nodes, node);
-}
-
-bool ExprBuilder::is_whole(const FusedExpr::Range& range) const {
-  return range.first == 0 && range.end == sizes()[range.axis];
+int ExprBuilder::add_node(const FusedExpr::Node& node) {
+  return find_or_append(bound_.expr.nodes, node);
 }
 
 int ExprBuilder::constant(float number) {
-  std::vector<float>& constants = formula_.expr.constants;
-  // By its bits, to tell 0 from -0.
+  // Comparing bits tells 0 from -0.
   const auto bits = [](float x) { return std::bit_cast<std::uint32_t>(x); };
-  const auto index = std::ranges::find(constants, bits(number), bits) - constants.begin();
-  if (index == std::ssize(constants)) {
-    constants.push_back(number);
-  }
-  return add({.op = ScalarOp::kConstant, .index = static_cast<int>(index)});
+  return add_node(
+      {.op = ScalarOp::kConstant, .index = find_or_append(bound_.expr.constants, number, bits)});
 }
 
 int ExprBuilder::inside(const FusedExpr::Range& range) {
   if (is_empty(range) || is_whole(range)) {
     return constant(is_empty(range) ? 0 : 1);
   }
-  return add({.op = ScalarOp::kInside, .index = index_after_adding(formula_.expr.ranges, range)});
+  return add_node({.op = ScalarOp::kInside, .index = find_or_append(bound_.expr.ranges, range)});
 }
 
 int ExprBuilder::load(BoundExpr::Input input, c10::ScalarType dtype, c10::IntArrayRef strides,
@@ -102,48 +96,48 @@ int ExprBuilder::load(BoundExpr::Input input, c10::ScalarType dtype, c10::IntArr
   if (std::ranges::any_of(ranges, is_empty)) {
     return constant(0);
   }
-  FusedExpr& expr = formula_.expr;
+  FusedExpr& expr = bound_.expr;
   FusedExpr::Load load{.dtype = dtype, .strides = c10::DimVector(strides)};
   for (const FusedExpr::Range& range : ranges) {
     if (!is_whole(range)) {
-      load.ranges.push_back(index_after_adding(expr.ranges, range));
+      load.ranges.push_back(find_or_append(expr.ranges, range));
     }
   }
   int index = 0;
   while (index < std::ssize(expr.loads) &&
-         (expr.loads[index] != load || formula_.inputs[index] != input)) {
+         (expr.loads[index] != load || bound_.inputs[index] != input)) {
     ++index;
   }
   if (index == std::ssize(expr.loads)) {
     expr.loads.push_back(std::move(load));
-    formula_.inputs.push_back(input);
+    bound_.inputs.push_back(input);
   }
-  return add({.op = ScalarOp::kLoad, .dtype = dtype, .index = index});
+  return add_node({.op = ScalarOp::kLoad, .dtype = dtype, .index = index});
 }
 
 int ExprBuilder::apply(ScalarOp op, c10::ScalarType dtype, c10::ArrayRef<int> operands) {
   if (op == ScalarOp::kCopy &&
-      (dtype == c10::kFloat || dtype == formula_.expr.nodes[operands[0]].dtype)) {
+      (dtype == c10::kFloat || dtype == bound_.expr.nodes[operands[0]].dtype)) {
     return operands[0];
   }
-  return add({.op = op, .dtype = dtype, .operands = {operands.begin(), operands.end()}});
+  return add_node({.op = op, .dtype = dtype, .operands = {operands.begin(), operands.end()}});
 }
 
 int ExprBuilder::rounded(int node, c10::ScalarType dtype) {
-  const FusedExpr::Node known = formula_.expr.nodes[node];
-  const bool is_step = !known.operands.empty() && !is_reduction(known.op);
-  return is_step && known.dtype == c10::kFloat && c10::isFloatingType(dtype)
+  const FusedExpr::Node known = bound_.expr.nodes[node];
+  const bool is_elementwise = !known.operands.empty() && !is_reduction(known.op);
+  return is_elementwise && known.dtype == c10::kFloat && c10::isFloatingType(dtype)
              ? apply(known.op, dtype, known.operands)
              : apply(ScalarOp::kCopy, dtype, {node});
 }
 
 void ExprBuilder::add_result(int node, const TensorRef& ref, bool is_per_row) {
-  // The interpreter stores only what it has computed.
-  if (formula_.expr.nodes[node].operands.empty()) {
-    node = add({.op = ScalarOp::kCopy, .dtype = ref.meta.dtype, .operands = {node}});
+  // The interpreter can store only a node that it has computed, so a load or constant is copied.
+  if (bound_.expr.nodes[node].operands.empty()) {
+    node = add_node({.op = ScalarOp::kCopy, .dtype = ref.meta.dtype, .operands = {node}});
   }
-  formula_.expr.results.push_back({.node = node, .meta = ref.meta, .is_per_row = is_per_row});
-  formula_.outputs.push_back(ref.value);
+  bound_.expr.results.push_back({.node = node, .meta = ref.meta, .is_per_row = is_per_row});
+  bound_.outputs.push_back(ref.value);
 }
 
 }  // namespace refleet::detail

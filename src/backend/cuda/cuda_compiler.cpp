@@ -1,9 +1,11 @@
-#include "backend/cuda/nvrtc.h"
+#include "backend/cuda/cuda_compiler.h"
 
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/core/Allocator.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/ScopeExit.h>
 #include <c10/util/hash.h>
+#include <dlfcn.h>
 
 #include <algorithm>
 #include <array>
@@ -12,7 +14,6 @@
 #include <system_error>
 #include <vector>
 
-#include "backend/cuda/shared_library.h"
 #include "base/format.h"
 #include "base/whole_file.h"
 
@@ -21,7 +22,31 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::uint64_t kMostImageBytes = 64 << 20;
+constexpr std::uint64_t kMaxImageBytes = 64 << 20;
+
+/// One of a library's functions. All of those that we call return a status, where 0 is success.
+template <typename... Parameters>
+class LibraryFunction {
+ public:
+  LibraryFunction(void* library, const char* name)
+      : name_(name), function_(reinterpret_cast<int (*)(Parameters...)>(dlsym(library, name))) {
+    if (function_ == nullptr) {
+      throw KernelError(std::string("CUDA's libraries have no ") + name);
+    }
+  }
+
+  [[nodiscard]] int status_of(Parameters... arguments) const { return function_(arguments...); }
+
+  void operator()(Parameters... arguments) const {
+    if (const int status = function_(arguments...); status != 0) {
+      throw KernelError(std::string(name_) + " failed with status " + std::to_string(status));
+    }
+  }
+
+ private:
+  const char* name_;
+  int (*function_)(Parameters...);
+};
 
 /// Another release's `exp` or `erf` may differ from ATen's in the last bit, so torch's own folders
 /// come first.
@@ -117,7 +142,7 @@ class Nvrtc {
   Getter ptx_ = getter("nvrtcGetPTXSize", "nvrtcGetPTX");
 };
 
-/// Empty if the environment names none.
+/// Where compiled kernels are cached. The path is empty if the environment names no folder.
 fs::path cache_folder() {
   for (const auto& [variable, below] : {std::pair{"REFLEET_CACHE", "kernels"},
                                         {"XDG_CACHE_HOME", "refleet/kernels"},
@@ -129,12 +154,7 @@ fs::path cache_folder() {
   return {};
 }
 
-}  // namespace
-
-NvrtcOutput compile_with_nvrtc(const std::string& source, int architecture) {
-  return Nvrtc::instance().compile(source, architecture);
-}
-
+/// The compiled image, from the cache on disk if it is there.
 std::string cached_image(const std::string& source, int architecture) {
   const Nvrtc& nvrtc = Nvrtc::instance();
   const fs::path folder = cache_folder();
@@ -144,7 +164,7 @@ std::string cached_image(const std::string& source, int architecture) {
   // A file is its image's hash and then the image, since the driver would trust a damaged one.
   const auto hash_of = [](const std::string& image) { return c10::sha1(image).str(); };
   try {
-    const std::string stored = read_whole_file(file, kMostImageBytes);
+    const std::string stored = read_whole_file(file, kMaxImageBytes);
     const std::size_t end = stored.find('\n');
     if (std::string image = stored.substr(end + 1); stored.substr(0, end) == hash_of(image)) {
       return image;
@@ -160,6 +180,78 @@ std::string cached_image(const std::string& source, int architecture) {
                     error.what(), ". Set REFLEET_CACHE to a folder that can be written.");
   }
   return image;
+}
+
+/// The driver's numbers for the attributes that give the compute capability.
+constexpr int kMajorCapability = 75;
+constexpr int kMinorCapability = 76;
+
+void* open_driver() {
+  void* library = dlopen("libcuda.so.1", RTLD_NOW);
+  if (library == nullptr) {
+    throw KernelError("fused kernels need NVIDIA's driver, libcuda.so.1");
+  }
+  return library;
+}
+
+struct CudaDriver {
+  static const CudaDriver& instance() {
+    static const CudaDriver driver;
+    return driver;
+  }
+
+  /// A thread on which torch has not used the device yet has no context.
+  void in_context(void* context, c10::function_ref<void()> action) const {
+    push_context(context);
+    const auto pop = c10::make_scope_exit([&] { std::ignore = pop_context.status_of(&context); });
+    action();
+  }
+
+  void* library = open_driver();
+  LibraryFunction<int*, int> get_device{library, "cuDeviceGet"};
+  LibraryFunction<int*, int, int> get_attribute{library, "cuDeviceGetAttribute"};
+  LibraryFunction<void**, int> retain_context{library, "cuDevicePrimaryCtxRetain"};
+  LibraryFunction<void*> push_context{library, "cuCtxPushCurrent_v2"};
+  LibraryFunction<void**> pop_context{library, "cuCtxPopCurrent_v2"};
+  LibraryFunction<void**, const void*> load_module{library, "cuModuleLoadData"};
+  LibraryFunction<void**, void*, const char*> get_function{library, "cuModuleGetFunction"};
+  LibraryFunction<void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                  void*, const void* const*, void**>
+      launch{library, "cuLaunchKernel"};
+};
+
+}  // namespace
+
+NvrtcOutput compile_with_nvrtc(const std::string& source, int architecture) {
+  return Nvrtc::instance().compile(source, architecture);
+}
+
+Launcher compile_for_cuda(const std::string& source, c10::Device device) {
+  const CudaDriver& driver = CudaDriver::instance();
+  int handle = 0;
+  int major = 0;
+  int minor = 0;
+  void* context = nullptr;
+  void* function = nullptr;
+  driver.get_device(&handle, device.index());
+  driver.get_attribute(&major, kMajorCapability, handle);
+  driver.get_attribute(&minor, kMinorCapability, handle);
+  const std::string image = cached_image(source, (10 * major) + minor);
+  driver.retain_context(&context, handle);
+  driver.in_context(context, [&] {
+    void* module = nullptr;
+    driver.load_module(&module, image.c_str());
+    driver.get_function(&function, module, "fused");
+  });
+  return [&driver, device, context, function](const Launch& launch, auto /*inputs*/,
+                                              auto /*results*/) {
+    void* stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device).native_handle();
+    const std::array<const void*, 1> parameters{launch.words.data()};
+    driver.in_context(context, [&] {
+      driver.launch(function, launch.blocks, 1, 1, launch.threads_x, launch.threads_y, 1, 0, stream,
+                    parameters.data(), nullptr);
+    });
+  };
 }
 
 }  // namespace refleet::detail

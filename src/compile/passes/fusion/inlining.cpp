@@ -1,4 +1,4 @@
-#include "compile/passes/fusion/composition.h"
+#include "compile/passes/fusion/inlining.h"
 
 #include <c10/util/strides.h>
 
@@ -14,30 +14,30 @@ namespace {
 using Range = FusedExpr::Range;
 using Ranges = ExprBuilder::Ranges;
 
-/// More would not fit a GPU's registers, nor the interpreter's share of the first cache.
-constexpr std::size_t kMostNodes = 96;
-constexpr std::size_t kMostLoads = 16;
+/// A larger kernel would not fit a GPU's registers, nor the interpreter's share of the L1 cache.
+constexpr std::size_t kMaxFusedNodes = 96;
+constexpr std::size_t kMaxFusedLoads = 16;
 
-/// A formula's position along its axis j is origin[j], plus step times the position along each new
-/// axis whose target is j.
-struct Mapping {
+/// Expresses an expression's old axes in new ones. The position along old axis j is origin[j], plus
+/// `step` times the position along each new axis whose `target` is j.
+struct AxisMapping {
   struct Axis {
     int target = kNone;
     std::int64_t step = 1;
   };
 
-  static Mapping identity(std::size_t rank) {
-    Mapping mapping{.origin = c10::DimVector(rank)};
+  static AxisMapping identity(std::size_t rank) {
+    AxisMapping mapping{.origin = c10::DimVector(rank)};
     for (int axis = 0; std::cmp_less(axis, rank); ++axis) {
       mapping.axes.push_back({.target = axis});
     }
     return mapping;
   }
 
-  /// By new axis.
+  /// One for each new axis.
   c10::SmallVector<Axis, 5> axes;
   c10::DimVector origin;
-  /// Along the new axes. Elsewhere the positions are out of bounds.
+  /// The ranges of the new axes in which the old positions are in bounds.
   Ranges valid;
 };
 
@@ -45,13 +45,14 @@ bool has_range_on(const FusedExpr& expr, int axis) {
   return std::ranges::count(expr.ranges, axis, &Range::axis) > 0;
 }
 
-/// Copies the nodes that are asked for, and what they need.
-class Copier {
+/// Copies nodes, with all that they depend on, into an expression that has other axes.
+class NodeCopier {
  public:
-  /// Gives the node that takes a load's place, or kNone.
+  /// Returns the node that replaces a load, or kNone to copy the load.
   using Substitute = std::function<int(int load)>;
 
-  Copier(const BoundExpr& from, Mapping mapping, ExprBuilder& to, Substitute substitute = {})
+  NodeCopier(const BoundExpr& from, AxisMapping mapping, ExprBuilder& to,
+             Substitute substitute = {})
       : from_(from),
         mapping_(std::move(mapping)),
         to_(to),
@@ -91,11 +92,11 @@ class Copier {
     return to_.apply(node.op, node.dtype, operands);
   }
 
-  /// At most one new axis runs along the range's, in steps of 1.
+  /// The range in the new axes. At most one of them may map to its axis, and with a step of 1.
   [[nodiscard]] Range mapped(const Range& range) const {
     const std::int64_t first = range.first - mapping_.origin[range.axis];
     const std::int64_t end = range.end - mapping_.origin[range.axis];
-    const auto* found = std::ranges::find(mapping_.axes, range.axis, &Mapping::Axis::target);
+    const auto* found = std::ranges::find(mapping_.axes, range.axis, &AxisMapping::Axis::target);
     if (found == mapping_.axes.end()) {
       return {.end = first <= 0 && end > 0 ? to_.sizes()[0] : 0};
     }
@@ -133,67 +134,68 @@ class Copier {
   }
 
   const BoundExpr& from_;
-  Mapping mapping_;
+  AxisMapping mapping_;
   ExprBuilder& to_;
   Substitute substitute_;
   std::vector<int> copies_;
 };
 
-BoundExpr remapped(const BoundExpr& formula, c10::IntArrayRef sizes, Mapping mapping) {
-  ExprBuilder builder(sizes, formula.expr.exact);
-  return Copier(formula, std::move(mapping), builder).copy_results();
+BoundExpr remapped(const BoundExpr& bound, c10::IntArrayRef sizes, AxisMapping mapping) {
+  ExprBuilder builder(sizes, bound.expr.exact);
+  return NodeCopier(bound, std::move(mapping), builder).copy_results();
 }
 
-/// Makes two axes of one, the second of size `inner`. False if that cannot be.
-bool split(BoundExpr& formula, int axis, std::int64_t inner) {
-  c10::DimVector sizes = formula.expr.sizes;
+/// Splits an axis in two, the second of size `inner`. Returns whether that was possible.
+bool split_axis(BoundExpr& bound, int axis, std::int64_t inner) {
+  c10::DimVector sizes = bound.expr.sizes;
   if (inner <= 1 || sizes[axis] <= inner || sizes[axis] % inner != 0 ||
-      has_range_on(formula.expr, axis) || (axis + 1 == std::ssize(sizes) && formula.needs_rows())) {
+      has_range_on(bound.expr, axis) || (axis + 1 == std::ssize(sizes) && bound.needs_rows())) {
     return false;
   }
-  Mapping mapping = Mapping::identity(sizes.size());
+  AxisMapping mapping = AxisMapping::identity(sizes.size());
   mapping.axes.insert(mapping.axes.begin() + axis, {.target = axis, .step = inner});
   sizes[axis] /= inner;
   sizes.insert(sizes.begin() + axis + 1, inner);
-  formula = remapped(formula, sizes, std::move(mapping));
+  bound = remapped(bound, sizes, std::move(mapping));
   return true;
 }
 
-/// Gives each element a row of its own, along which nothing changes.
-void add_rows(BoundExpr& formula, std::int64_t columns) {
-  c10::DimVector sizes = formula.expr.sizes;
-  Mapping mapping = Mapping::identity(sizes.size());
+/// Appends an axis along which nothing changes, so that each element becomes a row.
+void add_rows(BoundExpr& bound, std::int64_t columns) {
+  c10::DimVector sizes = bound.expr.sizes;
+  AxisMapping mapping = AxisMapping::identity(sizes.size());
   mapping.axes.emplace_back();
   sizes.push_back(columns);
-  formula = remapped(formula, sizes, std::move(mapping));
-  for (FusedExpr::Result& result : formula.expr.results) {
+  bound = remapped(bound, sizes, std::move(mapping));
+  for (FusedExpr::Result& result : bound.expr.results) {
     result.is_per_row = true;
   }
 }
 
-/// Gives `reader` rows as long as those of `producer`. False if that cannot be.
+/// Gives `reader` rows as long as those of `producer`. Returns whether that was possible.
 bool align_rows(BoundExpr& reader, const BoundExpr& producer) {
   const std::int64_t columns = producer.expr.sizes.back();
   if (!reader.needs_rows() && reader.expr.numel() * columns == producer.expr.numel()) {
     add_rows(reader, columns);
   }
   return reader.expr.sizes.back() == columns ||
-         split(reader, static_cast<int>(reader.expr.sizes.size()) - 1, columns);
+         split_axis(reader, static_cast<int>(reader.expr.sizes.size()) - 1, columns);
 }
 
-/// How one load of a reader runs through the axes of the result that it loads.
-struct Fit {
-  std::optional<Mapping> mapping;
-  /// With no mapping: an axis of the reader that spans several, and the size of the innermost.
+/// How a reader's load maps to the axes of the producer whose result it loads.
+struct LoadFit {
+  std::optional<AxisMapping> mapping;
+  /// If there is no mapping yet, splitting this axis of the reader at `inner` may give one.
   int axis = kNone;
   std::int64_t inner = 0;
 };
 
-Fit fit_addresses(const BoundExpr& reader, int index, c10::IntArrayRef sizes) {
+/// Matches each stride of a load to an axis of the dense tensor of `sizes` that the load reads.
+LoadFit fit_addresses(const BoundExpr& reader, int index, c10::IntArrayRef sizes) {
   const FusedExpr::Load& load = reader.expr.loads[index];
   const c10::DimVector extents = reader.expr.meta_of(load).sizes;
   const c10::DimVector dense = c10::contiguous_strides(sizes);
-  Mapping mapping{.axes = decltype(Mapping::axes)(extents.size())};
+  AxisMapping mapping{.axes = decltype(AxisMapping::axes)(extents.size())};
   for (std::size_t target = 0; target < sizes.size(); ++target) {
     mapping.origin.push_back(reader.inputs[index].offset / dense[target] % sizes[target]);
   }
@@ -223,10 +225,10 @@ Fit fit_addresses(const BoundExpr& reader, int index, c10::IntArrayRef sizes) {
 }
 
 /// Whether the producer's ranges and rows are still ranges and rows along the reader's axes.
-bool keeps_structure(const Mapping& mapping, const BoundExpr& producer) {
+bool keeps_structure(const AxisMapping& mapping, const BoundExpr& producer) {
   const auto is_one_axis = [&](int target) {
     int count = 0;
-    for (const Mapping::Axis& axis : mapping.axes) {
+    for (const AxisMapping::Axis& axis : mapping.axes) {
       count += axis.target != target ? 0 : axis.step == 1 ? 1 : 2;
     }
     return count <= 1;
@@ -239,47 +241,47 @@ bool keeps_structure(const Mapping& mapping, const BoundExpr& producer) {
            std::ranges::count(mapping.valid, readers_last, &Range::axis) == 0));
 }
 
-Fit fit(const BoundExpr& reader, int index, const BoundExpr& producer,
-        const FusedExpr::Result& result) {
+LoadFit fit_load(const BoundExpr& reader, int index, const BoundExpr& producer,
+                 const FusedExpr::Result& result) {
   const c10::IntArrayRef sizes = producer.expr.sizes;
   const FusedExpr::Load& load = reader.expr.loads[index];
   if (load.dtype != result.meta.dtype || (result.is_per_row && load.strides.back() != 0)) {
     return {};
   }
-  Fit found =
+  LoadFit found =
       fit_addresses(reader, index, sizes.slice(0, sizes.size() - (result.is_per_row ? 1 : 0)));
   if (found.mapping && result.is_per_row) {
     found.mapping->axes.back().target = static_cast<int>(sizes.size()) - 1;
     found.mapping->origin.push_back(0);
   }
-  return !found.mapping || keeps_structure(*found.mapping, producer) ? found : Fit();
+  return !found.mapping || keeps_structure(*found.mapping, producer) ? found : LoadFit();
 }
 
-const FusedExpr::Result* result_for(const BoundExpr& formula, ValueId value) {
-  const auto found = std::ranges::find(formula.outputs, value);
-  return found == formula.outputs.end() ? nullptr
-                                        : &formula.expr.results[found - formula.outputs.begin()];
+const FusedExpr::Result* result_for(const BoundExpr& bound, ValueId value) {
+  const auto found = std::ranges::find(bound.outputs, value);
+  return found == bound.outputs.end() ? nullptr
+                                      : &bound.expr.results[found - bound.outputs.begin()];
 }
 
 }  // namespace
 
-BoundExpr permuted(const BoundExpr& formula, std::span<const int> order) {
-  Mapping mapping{.origin = c10::DimVector(order.size())};
+BoundExpr permuted(const BoundExpr& bound, std::span<const int> order) {
+  AxisMapping mapping{.origin = c10::DimVector(order.size())};
   c10::DimVector sizes;
   for (const int axis : order) {
     mapping.axes.push_back({.target = axis});
-    sizes.push_back(formula.expr.sizes[axis]);
+    sizes.push_back(bound.expr.sizes[axis]);
   }
-  return remapped(formula, sizes, std::move(mapping));
+  return remapped(bound, sizes, std::move(mapping));
 }
 
-BoundExpr simplified(const BoundExpr& formula) {
-  const FusedExpr& expr = formula.expr;
-  Mapping mapping{.origin = c10::DimVector(expr.sizes.size())};
+BoundExpr simplified(const BoundExpr& bound) {
+  const FusedExpr& expr = bound.expr;
+  AxisMapping mapping{.origin = c10::DimVector(expr.sizes.size())};
   c10::DimVector sizes;
   for (int axis = 0; axis < std::ssize(expr.sizes); ++axis) {
     const bool is_last = axis + 1 == std::ssize(expr.sizes);
-    const bool is_row = is_last && formula.needs_rows();
+    const bool is_row = is_last && bound.needs_rows();
     if (expr.sizes[axis] == 1 && !is_row && !(is_last && sizes.empty())) {
       continue;
     }
@@ -296,21 +298,22 @@ BoundExpr simplified(const BoundExpr& formula) {
       sizes.push_back(expr.sizes[axis]);
     }
   }
-  return remapped(formula, sizes, std::move(mapping));
+  return remapped(bound, sizes, std::move(mapping));
 }
 
 std::optional<BoundExpr> inlined(BoundExpr reader, const BoundExpr& producer) {
   if (producer.needs_rows() && !align_rows(reader, producer)) {
     return std::nullopt;
   }
-  std::vector<std::optional<Mapping>> mappings;
+  std::vector<std::optional<AxisMapping>> mappings;
   while (mappings.size() < reader.inputs.size()) {
     const auto index = static_cast<int>(mappings.size());
     const FusedExpr::Result* result = result_for(producer, reader.inputs[index].value);
-    const Fit found = result == nullptr ? Fit() : fit(reader, index, producer, *result);
+    const LoadFit found =
+        result == nullptr ? LoadFit() : fit_load(reader, index, producer, *result);
     if (result == nullptr || found.mapping) {
       mappings.push_back(found.mapping);
-    } else if (found.axis != kNone && split(reader, found.axis, found.inner)) {
+    } else if (found.axis != kNone && split_axis(reader, found.axis, found.inner)) {
       mappings.clear();
     } else {
       return std::nullopt;
@@ -318,26 +321,27 @@ std::optional<BoundExpr> inlined(BoundExpr reader, const BoundExpr& producer) {
   }
   ExprBuilder builder(reader.expr.sizes, reader.expr.exact);
   const auto substitute = [&](int index) {
-    const std::optional<Mapping>& mapping = mappings[index];
-    return mapping ? Copier(producer, *mapping, builder)
+    const std::optional<AxisMapping>& mapping = mappings[index];
+    return mapping ? NodeCopier(producer, *mapping, builder)
                          .copy(result_for(producer, reader.inputs[index].value)->node)
                    : kNone;
   };
-  BoundExpr whole =
-      simplified(Copier(reader, Mapping::identity(reader.expr.sizes.size()), builder, substitute)
-                     .copy_results());
-  const bool fits = whole.expr.nodes.size() <= kMostNodes && whole.inputs.size() <= kMostLoads;
+  BoundExpr whole = simplified(
+      NodeCopier(reader, AxisMapping::identity(reader.expr.sizes.size()), builder, substitute)
+          .copy_results());
+  const bool fits =
+      whole.expr.nodes.size() <= kMaxFusedNodes && whole.inputs.size() <= kMaxFusedLoads;
   return fits ? std::optional(std::move(whole)) : std::nullopt;
 }
 
 std::optional<BoundExpr> merged(BoundExpr later, const BoundExpr& earlier,
-                                std::span<const ValueId> kept) {
+                                std::span<const ValueId> stored) {
   if ((earlier.needs_rows() && !align_rows(later, earlier)) ||
       later.expr.numel() != earlier.expr.numel()) {
     return std::nullopt;
   }
   ExprBuilder builder(std::move(later));
-  for (const ValueId value : kept) {
+  for (const ValueId value : stored) {
     const auto& [node, meta, is_per_row] = *result_for(earlier, value);
     c10::DimVector strides = c10::contiguous_strides(builder.sizes());
     for (std::int64_t& stride : strides) {
@@ -347,7 +351,7 @@ std::optional<BoundExpr> merged(BoundExpr later, const BoundExpr& earlier,
                        {.value = value, .meta = meta}, is_per_row);
   }
   BoundExpr both = builder.finish();
-  // The first result is the one that can take an input's place.
+  // Only the first result can overwrite an input, so the largest goes first.
   std::vector<FusedExpr::Result>& results = both.expr.results;
   const auto largest =
       std::ranges::max_element(

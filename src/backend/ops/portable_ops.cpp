@@ -1,14 +1,58 @@
-// Ops that tiled and fused programs need, on any device.
+// The ops that passes put into programs and that run on any device.
 #include <ATen/core/Tensor.h>
+#include <ATen/core/stack.h>
 #include <ATen/ops/_assert_async.h>
 #include <ATen/ops/addmm.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/empty_strided.h>
+#include <ATen/ops/ones.h>
 #include <torch/library.h>
+
+#include <vector>
+
+#include "backend/backend.h"
 
 namespace refleet::detail {
 namespace {
 
-/// Each part goes to the box of the result that starts at its offset.
+/// Runs a FusedKernel. The overload `out` takes a third argument, which receives the first result.
+void fused(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
+  FusedKernel* kernel = fused_kernel_in(arguments[1]);
+  const std::vector<at::Tensor> inputs = arguments[0].toTensorVector();
+  TORCH_CHECK(kernel != nullptr && inputs.size() == kernel->expr().loads.size(),
+              "the kernel does not suit these inputs");
+  std::vector<at::Tensor> results;
+  if (arguments.size() > 2) {
+    results.push_back(arguments[2].toTensor());
+  }
+  for (const FusedExpr::Result& result :
+       std::span(kernel->expr().results).subspan(results.size())) {
+    results.push_back(
+        make_tensor(allocate_storage(kernel->device(), result.meta.extent_bytes()), result.meta));
+  }
+  kernel->run(inputs, results);
+  torch::jit::drop(*stack, arguments.size());
+  stack->emplace_back(results);
+}
+
+constexpr std::int64_t kBitsPerByte = 8;
+
+at::Tensor bit_values(c10::Device device) {
+  const auto bytes = at::dtype(at::kByte).device(device);
+  return at::ones({kBitsPerByte}, bytes).bitwise_left_shift(at::arange(kBitsPerByte, bytes));
+}
+
+/// Packs each row of 8 booleans into a byte. Fusion normally replaces this kernel and the next.
+at::Tensor pack_bits(const at::Tensor& mask) {
+  return mask.mul(bit_values(mask.device())).sum(-1, /*keepdim=*/false, at::kByte);
+}
+
+at::Tensor unpack_bits(const at::Tensor& packed) {
+  return packed.unsqueeze(-1).bitwise_and(bit_values(packed.device())).ne(0);
+}
+
+/// Joins the parts of a tiled result. Each goes to the box that starts at its offset.
 at::Tensor assemble(at::TensorList parts, c10::IntArrayRef offsets, c10::IntArrayRef size,
                     c10::IntArrayRef stride) {
   TORCH_CHECK(!parts.empty() && parts.size() == offsets.size(), "each part needs an offset");
@@ -22,7 +66,7 @@ at::Tensor assemble(at::TensorList parts, c10::IntArrayRef offsets, c10::IntArra
 /// What nll_loss divides its sum by.
 at::Tensor total_weight(const at::Tensor& target, const std::optional<at::Tensor>& weight,
                         std::int64_t ignore_index, c10::ScalarType dtype) {
-  // Among bytes, -100 would be 156.
+  // As a byte, an ignore_index of -100 would equal class 156.
   const at::Tensor classes = target.to(at::kLong);
   const at::Tensor counts = classes.ne(ignore_index);
   if (!weight || !weight->defined()) {
@@ -48,6 +92,14 @@ at::Tensor& add_product(at::Tensor& sum, const at::Tensor& left, const at::Tenso
 
 TORCH_LIBRARY_FRAGMENT(refleet, library) {
   constexpr auto kAnyDevice = c10::DispatchKey::CompositeExplicitAutograd;
+  for (const char* schema :
+       {"fused(Tensor[] inputs, Capsule kernel) -> Tensor[]",
+        "fused.out(Tensor[] inputs, Capsule kernel, *, Tensor(a!) out) -> Tensor[]"}) {
+    library.def(schema,
+                torch::dispatch(kAnyDevice, torch::CppFunction::makeFromBoxedFunction<&fused>()));
+  }
+  library.def("pack_bits(Tensor mask) -> Tensor", torch::dispatch(kAnyDevice, &pack_bits));
+  library.def("unpack_bits(Tensor packed) -> Tensor", torch::dispatch(kAnyDevice, &unpack_bits));
   library.def("assemble(Tensor[] parts, int[] offsets, int[] size, int[] stride) -> Tensor",
               torch::dispatch(kAnyDevice, &assemble));
   library.def(
