@@ -44,10 +44,7 @@ c10::intrusive_ptr<FusedKernel> Backend::kernel_for(FusedExpr expr, c10::Device 
 
 const Backend& backend_for(c10::Device device) {
   static const CpuBackend cpu;
-  if (device.is_cpu()) {
-    return cpu;
-  }
-  return accelerator_backend(device.type());
+  return device.is_cpu() ? static_cast<const Backend&>(cpu) : accelerator_backend(device.type());
 }
 
 void register_compiler(c10::DeviceType type, Compiler compiler) {

@@ -1,6 +1,5 @@
 // Everything that differs between types of device sits behind one interface, Backend: timing,
-// memory accounting and fused kernels. Passes ask `supports(device, feature)`, never for the
-// device's type.
+// memory accounting and fused kernels. Passes ask `supports(device, feature)`, not `is_cpu()`.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -85,8 +84,7 @@ class Backend {
   [[nodiscard]] virtual std::unique_ptr<MemoryMeter> start_meter(
       c10::Device device, std::int64_t resident_bytes, std::shared_ptr<BlockPool> pool) const = 0;
   [[nodiscard]] virtual std::int64_t available_bytes(c10::Device device) const = 0;
-  /// Returns a caching allocator's free segments to the device, if they and `bytes` more could pass
-  /// `limit` together.
+  /// Empties a caching allocator's cache if that and `bytes` more could pass `limit` together.
   virtual void trim_cache(c10::Device /*device*/, std::int64_t /*bytes*/,
                           std::int64_t /*limit*/) const {}
   /// Call before a step. Replaces a caching allocator's free segments with `segments`, in ascending

@@ -1,6 +1,5 @@
 #include "backend/fused_expr.h"
 
-#include <c10/util/accumulate.h>
 #include <c10/util/strides.h>
 
 #include <algorithm>
@@ -19,14 +18,6 @@ std::string_view name_of(ScalarOp op) {
   // clang-format on
   static_assert(kNames.size() == static_cast<std::size_t>(ScalarOp::kMax) + 1);
   return kNames.at(static_cast<std::size_t>(op));
-}
-
-std::int64_t FusedExpr::numel() const {
-  return c10::multiply_integers(sizes);
-}
-
-bool FusedExpr::reduces() const {
-  return std::ranges::any_of(nodes, is_reduction, &Node::op);
 }
 
 bool FusedExpr::is_by_row() const {

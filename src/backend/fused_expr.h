@@ -9,7 +9,9 @@
 #include <c10/core/ScalarType.h>
 #include <c10/util/DimVector.h>
 #include <c10/util/SmallVector.h>
+#include <c10/util/accumulate.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -19,16 +21,14 @@
 
 namespace refleet::detail {
 
-/// Every op computes in float32, and a boolean is 0 or 1. Code relies on the order of this list.
+/// Every op computes in float32, on operands a, b and c. A boolean is 0 or 1. Code relies on the
+/// order of this list.
 enum class ScalarOp : std::uint8_t {
   kLoad,
-  /// An element of a packed mask (ops/mask_packing.h), read in the order of the results.
-  kMask,
+  kMask,  ///< An element of a packed mask (ops/mask_packing.h), read in the order of the results.
   kConstant,
-  /// The position along the last axis.
-  kColumn,
-  /// Whether the element lies in a range.
-  kInside,
+  kColumn,  ///< The position along the last axis.
+  kInside,  ///< Whether the position lies in a range.
 
   kCopy,
   kNegate,
@@ -37,16 +37,12 @@ enum class ScalarOp : std::uint8_t {
   kSubtract,
   kMultiply,
   kDivide,
-  /// a, or 0 where b <= 0. Here and below, a, b and c are the operands.
-  kGate,
-  /// a * b + c, rounded once.
-  kMultiplyAdd,
+  kGate,         ///< a, or 0 where b <= 0.
+  kMultiplyAdd,  ///< a * b + c, rounded once.
 
   kEqual,
-  /// b where a is not 0, and else c.
-  kSelect,
-  /// Bit number b of a.
-  kBit,
+  kSelect,  ///< b where a is not 0, and else c.
+  kBit,     ///< Bit number b of a.
   kExp,
   kLog,
   kSqrt,
@@ -118,8 +114,8 @@ struct FusedExpr {
     bool is_per_row = false;
   };
 
-  [[nodiscard]] std::int64_t numel() const;
-  [[nodiscard]] bool reduces() const;
+  [[nodiscard]] std::int64_t numel() const { return c10::multiply_integers(sizes); }
+  [[nodiscard]] bool reduces() const { return std::ranges::any_of(nodes, is_reduction, &Node::op); }
   /// Whether the expression reduces, or has a result with one element for each row.
   [[nodiscard]] bool is_by_row() const;
   /// Whether element k of the input is read for element k of the results, and for no other.

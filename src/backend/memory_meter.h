@@ -34,9 +34,8 @@ class Reclaimer {
   virtual void before_allocation(std::int64_t bytes, c10::function_ref<void()> allocate) = 0;
 };
 
-/// Counts what has been allocated on a device since the meter was made, less what of that is freed.
-/// On the CPU it counts this thread and its kernels' workers; on a device, every thread. Meters may
-/// nest.
+/// Counts the bytes allocated on a device since the meter was made and not yet freed. On the CPU it
+/// counts this thread and its kernels' workers; on a device, every thread. Meters may nest.
 class MemoryMeter {
  public:
   /// Memory that the C library or a device's allocator holds free goes back to the system when it

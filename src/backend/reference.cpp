@@ -1,5 +1,6 @@
 #include "backend/reference.h"
 
+#include <ATen/ceil_div.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
@@ -21,7 +22,7 @@ namespace refleet::detail {
 namespace {
 
 /// Shrinking keeps sizes and strides modulo this, since that decides a kernel's vector width.
-constexpr std::int64_t kMaxVectorWidth = 8;
+constexpr std::int64_t kMaxWidth = 8;
 constexpr std::int64_t kSampleColumns = 512;
 constexpr std::int64_t kSampleRows = 3;
 
@@ -101,9 +102,8 @@ void shrink_axis(FusedExpr& expr, int axis) {
   const bool is_last = axis + 1 == std::ssize(expr.sizes);
   for (auto end = std::next(ends.begin()); end != ends.end(); ++end) {
     const std::int64_t length = end->first - std::prev(end)->first;
-    end->second =
-        std::prev(end)->second +
-        std::min(length, is_last ? kSampleColumns + (length % kMaxVectorWidth) : kSampleRows);
+    end->second = std::prev(end)->second +
+                  std::min(length, is_last ? kSampleColumns + (length % kMaxWidth) : kSampleRows);
   }
   for (FusedExpr::Range& range : expr.ranges) {
     if (range.axis == axis) {
@@ -156,8 +156,7 @@ FusedExpr shrunk(const FusedExpr& expr) {
     for (std::size_t axis = load.strides.size(); axis-- > 0;) {
       std::int64_t& stride = load.strides[axis];
       if (stride > 1) {
-        stride = ((extent + kMaxVectorWidth - 1) / kMaxVectorWidth * kMaxVectorWidth) +
-                 (stride % kMaxVectorWidth);
+        stride = at::round_up(extent, kMaxWidth) + (stride % kMaxWidth);
       }
       extent += stride * (small.sizes[axis] - 1);
     }

@@ -21,7 +21,7 @@ class Segments {
     std::int64_t segment_bytes = 0;
   };
 
-  /// The best fit among free blocks, or else a new segment if that is at most `free_bytes` bytes.
+  /// The best fit among free blocks, or else a new segment if that is at most `free_bytes`.
   std::optional<Block> take(std::int64_t bytes, std::int64_t stream, std::int64_t free_bytes);
   void give_back(Block block);
   void release_free_segments();

@@ -1,7 +1,6 @@
 // The CPU's memory meter. While any meter lives, a counting allocator sits in front of torch's.
 #include <ATen/Parallel.h>
 #include <c10/core/CPUAllocator.h>
-#include <c10/util/Exception.h>
 
 #include <algorithm>
 #include <atomic>

@@ -1,6 +1,7 @@
 #include "backend/cpu/layerwise_kernels.h"
 
 #include <ATen/Parallel.h>
+#include <ATen/ceil_div.h>
 
 #include <algorithm>
 #include <array>
@@ -23,9 +24,7 @@ constexpr std::int64_t kStrip = 256;
 constexpr std::int64_t kPrefetchDistance = 512;
 constexpr std::int64_t kCachedDirections = 128 * kNormBlock;
 
-/// The squares of both norms, while they are being summed.
-using Squares = Norms;
-
+/// Sums the squares of the weight and of the direction. A total holds both norms squared.
 class LaneSums {
  public:
   /// Adds at most kNormLanes elements of each.
@@ -42,7 +41,7 @@ class LaneSums {
     }
   }
 
-  [[nodiscard]] Squares total() const {
+  [[nodiscard]] Norms total() const {
     return {.weight = std::accumulate(weights_.begin(), weights_.end(), 0.0),
             .direction = std::accumulate(directions_.begin(), directions_.end(), 0.0)};
   }
@@ -64,7 +63,7 @@ class LaneSums {
 }
 
 // The loops take their operands by value: the compiler then knows that no store changes them.
-REFLEET_MULTIVERSION Squares measure_lars(LarsPasses lars, std::int64_t begin, std::int64_t end) {
+REFLEET_MULTIVERSION Norms measure_lars(LarsPasses lars, std::int64_t begin, std::int64_t end) {
   LaneSums sums;
   for (std::int64_t row = begin; row < end; row += kNormLanes) {
     prefetch(row, lars.size, lars.weight, lars.gradient);
@@ -90,13 +89,12 @@ REFLEET_MULTIVERSION void move_lars(LarsPasses lars, float rate, std::int64_t be
          (lamb.weight_decay * weight);
 }
 
-REFLEET_MULTIVERSION Squares measure_lamb(LambPasses lamb, std::int64_t begin, std::int64_t end) {
+REFLEET_MULTIVERSION Norms measure_lamb(LambPasses lamb, std::int64_t begin, std::int64_t end) {
   LaneSums sums;
   std::array<float, kStrip> uncached{};
   for (std::int64_t strip = begin; strip < end; strip += kStrip) {
     const std::int64_t stop = std::min(end, strip + kStrip);
-    float* directions =
-        begin < kCachedDirections ? lamb.cached_directions + strip : uncached.data();
+    float* directions = begin < kCachedDirections ? lamb.cache + strip : uncached.data();
 #pragma omp simd
     for (std::int64_t i = strip; i < stop; ++i) {
       const float gradient = lamb.gradient[i];
@@ -119,7 +117,7 @@ REFLEET_MULTIVERSION void move_lamb(LambPasses lamb, float rate, std::int64_t be
   if (begin < kCachedDirections) {
 #pragma omp simd
     for (std::int64_t i = begin; i < end; ++i) {
-      lamb.weight[i] -= rate * lamb.cached_directions[i];
+      lamb.weight[i] -= rate * lamb.cache[i];
     }
     return;
   }
@@ -129,31 +127,28 @@ REFLEET_MULTIVERSION void move_lamb(LambPasses lamb, float rate, std::int64_t be
   }
 }
 
-std::int64_t blocks_in(std::int64_t size) {
-  return (size + kNormBlock - 1) / kNormBlock;
-}
-
 template <typename Passes, typename Loop>
 Norms measure_blocks(const Passes& passes, Loop loop) {
-  std::vector<Squares> sums(blocks_in(passes.size));
+  std::vector<Norms> sums(at::ceil_div(passes.size, kNormBlock));
   at::parallel_for(0, std::ssize(sums), kNormBlocksPerTask, [&](auto first, auto end) {
     for (std::int64_t block = first; block < end; ++block) {
       sums[block] =
           loop(passes, block * kNormBlock, std::min(passes.size, (block + 1) * kNormBlock));
     }
   });
-  Squares total;
-  for (const Squares& sum : sums) {
-    total.weight += sum.weight;
-    total.direction += sum.direction;
+  Norms squares;
+  for (const Norms& sum : sums) {
+    squares.weight += sum.weight;
+    squares.direction += sum.direction;
   }
-  return {.weight = std::sqrt(total.weight), .direction = std::sqrt(total.direction)};
+  return {.weight = std::sqrt(squares.weight), .direction = std::sqrt(squares.direction)};
 }
 
 /// Goes backwards, to start with the blocks that measuring left in each thread's cache.
 template <typename Passes, typename Loop>
 void move_blocks(const Passes& passes, float rate, Loop loop) {
-  at::parallel_for(0, blocks_in(passes.size), kNormBlocksPerTask, [&](auto first, auto end) {
+  const std::int64_t blocks = at::ceil_div(passes.size, kNormBlock);
+  at::parallel_for(0, blocks, kNormBlocksPerTask, [&](auto first, auto end) {
     for (std::int64_t block = end - 1; block >= first; --block) {
       loop(passes, rate, block * kNormBlock, std::min(passes.size, (block + 1) * kNormBlock));
     }

@@ -44,7 +44,7 @@ struct LambPasses {
   float correction2 = 0;
   float eps = 0;
   float weight_decay = 0;
-  float* cached_directions = direction_cache();
+  float* cache = direction_cache();
 
   /// Also advances both moments.
   [[nodiscard]] Norms measure() const;

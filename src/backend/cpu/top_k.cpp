@@ -2,6 +2,7 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
+#include <ATen/ceil_div.h>
 #include <ATen/ops/arange.h>
 
 #include <algorithm>
@@ -61,7 +62,7 @@ REFLEET_MULTIVERSION void scan_block(Values values, std::int64_t block, Key low,
 }
 
 std::int64_t blocks_in(Values values) {
-  return (std::ssize(values) + kScanBlock - 1) / kScanBlock;
+  return at::ceil_div(std::ssize(values), kScanBlock);
 }
 
 Positions all_above(Values values, Key threshold) {

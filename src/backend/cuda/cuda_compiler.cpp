@@ -48,8 +48,7 @@ class LibraryFunction {
   int (*function_)(Parameters...);
 };
 
-/// Another release's `exp` or `erf` may differ from ATen's in the last bit, so torch's own folders
-/// come first.
+/// Prefers torch's own NVRTC: another release's `exp` or `erf` may differ from ATen's in a bit.
 void* open_nvrtc() {
   Dl_info c10{};
   dladdr(reinterpret_cast<void*>(&c10::GetAllocator), &c10);
@@ -125,10 +124,6 @@ class Nvrtc {
     LibraryFunction<void*, char*> bytes;
   };
 
-  Getter getter(const char* size, const char* bytes) const {
-    return {.size = {library_, size}, .bytes = {library_, bytes}};
-  }
-
   void* library_ = open_nvrtc();
   LibraryFunction<int*, int*> version_{library_, "nvrtcVersion"};
   LibraryFunction<int*> count_architectures_{library_, "nvrtcGetNumSupportedArchs"};
@@ -137,9 +132,10 @@ class Nvrtc {
       create_{library_, "nvrtcCreateProgram"};
   LibraryFunction<void*, int, const char* const*> compile_{library_, "nvrtcCompileProgram"};
   LibraryFunction<void**> destroy_{library_, "nvrtcDestroyProgram"};
-  Getter log_ = getter("nvrtcGetProgramLogSize", "nvrtcGetProgramLog");
-  Getter cubin_ = getter("nvrtcGetCUBINSize", "nvrtcGetCUBIN");
-  Getter ptx_ = getter("nvrtcGetPTXSize", "nvrtcGetPTX");
+  Getter log_{.size = {library_, "nvrtcGetProgramLogSize"},
+              .bytes = {library_, "nvrtcGetProgramLog"}};
+  Getter cubin_{.size = {library_, "nvrtcGetCUBINSize"}, .bytes = {library_, "nvrtcGetCUBIN"}};
+  Getter ptx_{.size = {library_, "nvrtcGetPTXSize"}, .bytes = {library_, "nvrtcGetPTX"}};
 };
 
 /// Where compiled kernels are cached. The path is empty if the environment names no folder.
@@ -154,7 +150,45 @@ fs::path cache_folder() {
   return {};
 }
 
-/// The compiled image, from the cache on disk if it is there.
+/// The driver's numbers for the attributes that give the compute capability.
+constexpr int kMajorCapability = 75;
+constexpr int kMinorCapability = 76;
+
+void* open_driver() {
+  void* library = dlopen("libcuda.so.1", RTLD_NOW);
+  if (library == nullptr) {
+    throw KernelError("fused kernels need NVIDIA's driver, libcuda.so.1");
+  }
+  return library;
+}
+
+struct CudaDriver {
+  /// A thread on which torch has not used the device yet has no context.
+  void in_context(void* context, c10::function_ref<void()> action) const {
+    push_context(context);
+    const auto pop = c10::make_scope_exit([&] { std::ignore = pop_context.status_of(&context); });
+    action();
+  }
+
+  void* library = open_driver();
+  LibraryFunction<int*, int> get_device{library, "cuDeviceGet"};
+  LibraryFunction<int*, int, int> get_attribute{library, "cuDeviceGetAttribute"};
+  LibraryFunction<void**, int> retain_context{library, "cuDevicePrimaryCtxRetain"};
+  LibraryFunction<void*> push_context{library, "cuCtxPushCurrent_v2"};
+  LibraryFunction<void**> pop_context{library, "cuCtxPopCurrent_v2"};
+  LibraryFunction<void**, const void*> load_module{library, "cuModuleLoadData"};
+  LibraryFunction<void**, void*, const char*> get_function{library, "cuModuleGetFunction"};
+  LibraryFunction<void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                  void*, const void* const*, void**>
+      launch{library, "cuLaunchKernel"};
+};
+
+}  // namespace
+
+NvrtcOutput compile_with_nvrtc(const std::string& source, int architecture) {
+  return Nvrtc::instance().compile(source, architecture);
+}
+
 std::string cached_image(const std::string& source, int architecture) {
   const Nvrtc& nvrtc = Nvrtc::instance();
   const fs::path folder = cache_folder();
@@ -182,52 +216,8 @@ std::string cached_image(const std::string& source, int architecture) {
   return image;
 }
 
-/// The driver's numbers for the attributes that give the compute capability.
-constexpr int kMajorCapability = 75;
-constexpr int kMinorCapability = 76;
-
-void* open_driver() {
-  void* library = dlopen("libcuda.so.1", RTLD_NOW);
-  if (library == nullptr) {
-    throw KernelError("fused kernels need NVIDIA's driver, libcuda.so.1");
-  }
-  return library;
-}
-
-struct CudaDriver {
-  static const CudaDriver& instance() {
-    static const CudaDriver driver;
-    return driver;
-  }
-
-  /// A thread on which torch has not used the device yet has no context.
-  void in_context(void* context, c10::function_ref<void()> action) const {
-    push_context(context);
-    const auto pop = c10::make_scope_exit([&] { std::ignore = pop_context.status_of(&context); });
-    action();
-  }
-
-  void* library = open_driver();
-  LibraryFunction<int*, int> get_device{library, "cuDeviceGet"};
-  LibraryFunction<int*, int, int> get_attribute{library, "cuDeviceGetAttribute"};
-  LibraryFunction<void**, int> retain_context{library, "cuDevicePrimaryCtxRetain"};
-  LibraryFunction<void*> push_context{library, "cuCtxPushCurrent_v2"};
-  LibraryFunction<void**> pop_context{library, "cuCtxPopCurrent_v2"};
-  LibraryFunction<void**, const void*> load_module{library, "cuModuleLoadData"};
-  LibraryFunction<void**, void*, const char*> get_function{library, "cuModuleGetFunction"};
-  LibraryFunction<void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
-                  void*, const void* const*, void**>
-      launch{library, "cuLaunchKernel"};
-};
-
-}  // namespace
-
-NvrtcOutput compile_with_nvrtc(const std::string& source, int architecture) {
-  return Nvrtc::instance().compile(source, architecture);
-}
-
 Launcher compile_for_cuda(const std::string& source, c10::Device device) {
-  const CudaDriver& driver = CudaDriver::instance();
+  static const CudaDriver driver;
   int handle = 0;
   int major = 0;
   int minor = 0;
@@ -243,8 +233,7 @@ Launcher compile_for_cuda(const std::string& source, c10::Device device) {
     driver.load_module(&module, image.c_str());
     driver.get_function(&function, module, "fused");
   });
-  return [&driver, device, context, function](const Launch& launch, auto /*inputs*/,
-                                              auto /*results*/) {
+  return [device, context, function](const Launch& launch, auto /*inputs*/, auto /*results*/) {
     void* stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device).native_handle();
     const std::array<const void*, 1> parameters{launch.words.data()};
     driver.in_context(context, [&] {

@@ -16,10 +16,13 @@ struct NvrtcOutput {
   std::string log;
 };
 
-/// `architecture` is 90 for sm_90. This needs no GPU. Throws KernelError.
+/// `architecture` is 90 for sm_90. This and cached_image() need no GPU, and throw KernelError.
 NvrtcOutput compile_with_nvrtc(const std::string& source, int architecture);
 
-/// CUDA's Compiler. It caches images on disk, and the kernel stays loaded until the process ends.
+/// The compiled image, from the cache on disk if it is there.
+std::string cached_image(const std::string& source, int architecture);
+
+/// CUDA's Compiler. The kernel stays loaded until the process ends.
 Launcher compile_for_cuda(const std::string& source, c10::Device device);
 
 }  // namespace refleet::detail

@@ -1,5 +1,6 @@
 #include "backend/ops/mask_packing.h"
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>
@@ -9,11 +10,12 @@
 #include <array>
 #include <atomic>
 #include <bit>
+#include <cmath>
 #include <functional>
+#include <mutex>
 #include <numeric>
 
 #include "backend/backend.h"
-#include "backend/cpu/bulk_draws.h"
 #include "backend/cpu/multiversion.h"
 
 namespace refleet::detail {
@@ -153,12 +155,103 @@ at::Tensor pack_positive(const at::Tensor& tensor) {
   return with_value(pack<std::uint32_t>(tensor, at::kFloat, &pack_positive_block), 1);
 }
 
+// MT19937's parameters, from Matsumoto and Nishimura (1998).
+constexpr int kMtWords = 624;
+constexpr int kMtMiddle = 397;
+constexpr int kMantissaBits = 53;
+
+[[gnu::always_inline]] inline std::uint32_t twisted(std::uint32_t own, std::uint32_t next,
+                                                    std::uint32_t middle) {
+  const std::uint32_t joined = (own & 0x8000'0000U) | (next & 0x7fff'ffffU);
+  return middle ^ (joined >> 1U) ^ ((0U - (joined & 1U)) & 0x9908'b0dfU);
+}
+
+REFLEET_MULTIVERSION void renew(std::uint32_t* words) {
+  for (int index = 0; index < kMtWords - kMtMiddle; ++index) {
+    words[index] = twisted(words[index], words[index + 1], words[index + kMtMiddle]);
+  }
+  for (int index = kMtWords - kMtMiddle; index < kMtWords - 1; ++index) {
+    words[index] = twisted(words[index], words[index + 1], words[index + kMtMiddle - kMtWords]);
+  }
+  words[kMtWords - 1] = twisted(words[kMtWords - 1], words[0], words[kMtMiddle - 1]);
+}
+
+REFLEET_MULTIVERSION void temper(const std::uint32_t* words, std::span<std::uint32_t> numbers) {
+#pragma omp simd
+  for (std::size_t index = 0; index < numbers.size(); ++index) {
+    std::uint32_t number = words[index] ^ (words[index] >> 11U);
+    number ^= (number << 7U) & 0x9d2c'5680U;
+    number ^= (number << 15U) & 0xefc6'0000U;
+    numbers[index] = number ^ (number >> 18U);
+  }
+}
+
+/// Two numbers, the high one first, make the mantissa of a uniform double.
+REFLEET_MULTIVERSION void compare_to_threshold(const std::uint32_t* numbers, std::int64_t threshold,
+                                               std::span<std::uint32_t> outcomes) {
+  constexpr std::uint32_t kHighBits = (1U << (kMantissaBits - 32U)) - 1;
+  const auto high = static_cast<std::uint32_t>(threshold >> 32);
+  const auto low = static_cast<std::uint32_t>(threshold);
+#pragma omp simd
+  for (std::size_t index = 0; index < outcomes.size(); ++index) {
+    const std::uint32_t carry = numbers[(2 * index) + 1] < low ? 1 : 0;
+    outcomes[index] = (numbers[2 * index] & kHighBits) < high + carry ? 1 : 0;
+  }
+}
+
+/// Draws the outcomes of ATen's serial Bernoulli kernel faster, by running the generator's Mersenne
+/// twister on whole vectors. Locks the generator, and leaves it in the state that ATen would.
+class BulkDraws {
+ public:
+  static constexpr std::size_t kMaxAtOnce = 1024;
+
+  BulkDraws(const std::optional<at::Generator>& generator, double probability)
+      : generator_(*at::get_generator_or_default<at::CPUGeneratorImpl>(
+            generator, at::detail::getDefaultCPUGenerator())),
+        lock_(generator_.mutex_),
+        engine_(generator_.engine().data()),
+        threshold_(static_cast<std::int64_t>(std::ceil(std::ldexp(probability, kMantissaBits)))) {}
+  BulkDraws(const BulkDraws&) = delete;
+  BulkDraws& operator=(const BulkDraws&) = delete;
+
+  ~BulkDraws() {
+    at::mt19937 engine;
+    engine.set_data(engine_);
+    generator_.set_engine(engine);
+  }
+
+  /// Fills at most kMaxAtOnce outcomes with ones and zeros.
+  void fill(std::span<std::uint32_t> outcomes) {
+    std::array<std::uint32_t, 2 * kMaxAtOnce> numbers;
+    for (auto rest = std::span(numbers).first(2 * outcomes.size()); !rest.empty();) {
+      // ATen's count of the words left is one too high.
+      if (engine_.left_ == 1) {
+        renew(engine_.state_.data());
+        engine_.left_ = kMtWords + 1;
+        engine_.next_ = 0;
+      }
+      const int count = std::min(engine_.left_ - 1, static_cast<int>(rest.size()));
+      temper(engine_.state_.data() + engine_.next_, rest.first(count));
+      engine_.left_ -= count;
+      engine_.next_ += count;
+      rest = rest.subspan(count);
+    }
+    compare_to_threshold(numbers.data(), threshold_, outcomes);
+  }
+
+ private:
+  at::CPUGeneratorImpl& generator_;
+  std::scoped_lock<std::mutex> lock_;
+  at::mt19937_data_pod engine_;
+  std::int64_t threshold_;
+};
+
 /// ATen draws the same bits for every dtype, and integers without a second buffer.
 at::Tensor draw_mask(std::int64_t numel, double keep, double divisor,
                      const std::optional<at::Generator>& generator) {
   TORCH_CHECK(numel >= 0 && keep >= 0 && keep <= 1, "cannot keep a share of ", keep);
   const float value = 1 / static_cast<float>(divisor);
-  if (!BulkDraws::matches_aten()) {
+  if (!can_draw_in_bulk()) {
     const at::Tensor drawn = at::detail::empty_cpu({numel}, at::kInt);
     drawn.bernoulli_(keep, generator);
     return with_value(pack<std::uint32_t>(drawn, at::kFloat, &pack_drawn), value);
@@ -203,6 +296,27 @@ TORCH_LIBRARY_FRAGMENT(refleet, library) {
       torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, &draw_mask));
   library.def("unpack_mask(Tensor packed, int first, int numel) -> Tensor",
               torch::dispatch(c10::kCPU, &unpack_mask));
+}
+
+bool can_draw_in_bulk() {
+  static const bool answer = [] {
+    constexpr double kProbability = 0.6;
+    constexpr std::int64_t kCount = 64 * BulkDraws::kMaxAtOnce;
+    const at::Generator ours = at::detail::createCPUGenerator(1);
+    const at::Generator theirs = ours.clone();
+    const at::Tensor expected = at::detail::empty_cpu({kCount}, at::kFloat);
+    expected.bernoulli_(kProbability, theirs);
+    std::array<std::uint32_t, BulkDraws::kMaxAtOnce> outcomes{};
+    for (std::int64_t first = 0; first < kCount; first += BulkDraws::kMaxAtOnce) {
+      BulkDraws(ours, kProbability).fill(outcomes);
+      if (!std::equal(outcomes.begin(), outcomes.end(), expected.const_data_ptr<float>() + first)) {
+        return false;
+      }
+    }
+    return ours.get<at::CPUGeneratorImpl>()->random() ==
+           theirs.get<at::CPUGeneratorImpl>()->random();
+  }();
+  return answer;
 }
 
 bool is_packable_mask(const TensorMeta& meta, c10::Device device, std::int64_t storage_bytes) {

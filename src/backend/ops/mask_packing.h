@@ -19,6 +19,10 @@ inline constexpr std::int64_t kMinPackedBytes = 16 << 10;
 /// Whether pack_mask can pack a mask that lies in a storage of this size, and that is worth it.
 bool is_packable_mask(const TensorMeta& meta, c10::Device device, std::int64_t storage_bytes);
 
+/// Whether draw_mask can use its fast path, which needs no temporary. That is so if ATen draws with
+/// the generator's own Mersenne twister; with MKL it may seed another.
+bool can_draw_in_bulk();
+
 /// The size of a mask once it is packed. The packed tensor has the mask's dtype.
 std::int64_t packed_mask_numel(std::int64_t numel, c10::ScalarType dtype);
 

@@ -1,6 +1,5 @@
-// Packs values that backward needs and that hold little information, such as masks. A pack op and
-// an unpack op follow the producer, so the planner can keep the small form and repeat the
-// unpacking.
+// Packs values that backward needs and that hold little information, such as masks. Ops to pack and
+// unpack follow the producer, so the planner can keep the small value and unpack it again.
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -8,7 +7,6 @@
 #include <vector>
 
 #include "backend/backend.h"
-#include "backend/cpu/bulk_draws.h"
 #include "backend/ops/mask_packing.h"
 #include "compile/passes/passes.h"
 #include "ir/editing.h"
@@ -16,7 +14,7 @@
 namespace refleet::detail {
 namespace {
 
-/// The time of BulkDraws, as a share of that of ATen's Bernoulli kernel.
+/// The time of drawing in bulk, as a share of that of ATen's Bernoulli kernel.
 constexpr double kBulkShareOfTime = 0.2;
 
 /// Whether the op overwrites all of one mask that is worth packing, and so makes `made[0]`.
@@ -125,8 +123,7 @@ void append_packed_indices(Program& program, const Op& pool, Op& reader, OpProfi
   ops.insert(ops.end(), {std::move(narrow), std::move(restore)});
 }
 
-/// Packs a boolean mask. Both directions are cheap only once fusion turns them into generated
-/// kernels.
+/// Packs a boolean mask. Both directions are cheap only once they become generated kernels.
 void append_packed_flags(Program& program, const Op& op, const TensorRef& mask, Op& reader,
                          std::vector<Op>& ops) {
   constexpr std::int64_t kBitsPerByte = 8;
@@ -170,10 +167,9 @@ void draw_packed_masks(Program& program) {
         {numel, draw->call().arguments[1], scale.call().arguments[1], draw->call().arguments[2]});
     packing.call().rng = draw->call().rng;
     packing.call().rng->argument = static_cast<int>(packing.call().arguments.size()) - 1;
-    packing.cost =
-        BulkDraws::matches_aten()
-            ? OpCost{.seconds = kBulkShareOfTime * draw->cost.seconds}
-            : OpCost{.seconds = draw->cost.seconds, .temporary_bytes = mask.meta.extent_bytes()};
+    packing.cost = can_draw_in_bulk() ? OpCost{.seconds = kBulkShareOfTime * draw->cost.seconds}
+                                      : OpCost{.seconds = draw->cost.seconds,
+                                               .temporary_bytes = mask.meta.extent_bytes()};
     scale = make_unpack(program, scale, add_packed_result(program, packing, mask.meta), numel);
     take_over(scale, mask);
     program.ops[draw - program.ops.data()] = std::move(packing);

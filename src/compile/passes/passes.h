@@ -44,8 +44,7 @@ void fold_guards(Program& program);
 /// Precomputes small results that depend on no input. Larger ones would hold memory between steps.
 void fold_constants(Program& program);
 
-/// Draws float32 dropout masks on the CPU straight into one bit for each element, which is also
-/// faster.
+/// Draws float32 dropout masks on the CPU straight into one bit each, which is also faster.
 void draw_packed_masks(Program& program);
 
 /// Lets the planner keep values in fewer bits, with no loss: other dropout masks, the signs that
@@ -55,8 +54,7 @@ void pack_saved_values(Program& program, OpProfiler& profiler);
 /// Stops an op that needs only an operand's shape from keeping that operand's data alive.
 void drop_unread_operands(Program& program);
 
-/// Makes a convolution's gradients for its input and its weight two ops, so that the second can
-/// wait.
+/// Splits a convolution's gradients for input and weight into two ops, so the second can wait.
 void split_convolutions(Program& program, OpProfiler& profiler);
 
 /// Splits training-mode batch norm into its statistics and elementwise ops, which can be fused and

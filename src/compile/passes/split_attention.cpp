@@ -1,4 +1,6 @@
 // Cuts causal attention on the CPU into blocks of positions, leaving out those above the diagonal.
+#include <ATen/ceil_div.h>
+
 #include <algorithm>
 #include <limits>
 #include <string_view>
@@ -11,11 +13,11 @@ namespace refleet::detail {
 namespace {
 
 constexpr std::string_view kCpuAttention = "aten::_scaled_dot_product_flash_attention_for_cpu";
-constexpr std::int64_t kAttentionBlock = 128;
+constexpr std::int64_t kSeqBlock = 128;
 /// Past this, the kernel's own blocks skip most of the work.
 constexpr std::int64_t kLongestSequence = 1024;
 /// Tensors are batch x heads x positions x features.
-constexpr int kPositionAxis = 2;
+constexpr int kSeqAxis = 2;
 
 bool is_splittable(const Op& op) {
   if (!op.name().starts_with(kCpuAttention) || !is_pure(op) ||
@@ -23,11 +25,11 @@ bool is_splittable(const Op& op) {
       op.operands.size() != (op.name() == kCpuAttention ? 3 : 6)) {
     return false;
   }
-  const std::int64_t length = op.operands[0].ref.meta.sizes[kPositionAxis];
-  return length >= 2 * kAttentionBlock && length <= kLongestSequence &&
+  const std::int64_t length = op.operands[0].ref.meta.sizes[kSeqAxis];
+  return length >= 2 * kSeqBlock && length <= kLongestSequence &&
          std::ranges::all_of(op.operands, [&](const Operand& operand) {
            const TensorMeta& meta = operand.ref.meta;
-           return meta.dtype == at::kFloat && meta.sizes[kPositionAxis] == length;
+           return meta.dtype == at::kFloat && meta.sizes[kSeqAxis] == length;
          });
 }
 
@@ -45,19 +47,19 @@ class AttentionSplitter {
         profiler_(profiler),
         op_(op),
         ops_(ops),
-        length_(op.operands[0].ref.meta.sizes[kPositionAxis]),
+        length_(op.operands[0].ref.meta.sizes[kSeqAxis]),
         parts_(op.results.size()) {}
 
   /// Each block of queries attends to the keys up to its own end.
   void forward() {
-    const std::int64_t width = (length_ + kAttentionBlock - 1) / kAttentionBlock * kAttentionBlock;
-    const TensorRef hidden =
-        append("aten::full", {std::vector{kAttentionBlock, width},
-                              -std::numeric_limits<double>::infinity(), at::kFloat});
-    const TensorRef mask = append("aten::triu", {hidden, width - kAttentionBlock + 1});
-    for (std::int64_t first = 0; first < length_; first += kAttentionBlock) {
-      const std::int64_t end = std::min(first + kAttentionBlock, length_);
-      const std::int64_t shift = width - kAttentionBlock - first;
+    const std::int64_t width = at::round_up(length_, kSeqBlock);
+    const TensorRef hidden = append(
+        "aten::full",
+        {std::vector{kSeqBlock, width}, -std::numeric_limits<double>::infinity(), at::kFloat});
+    const TensorRef mask = append("aten::triu", {hidden, width - kSeqBlock + 1});
+    for (std::int64_t first = 0; first < length_; first += kSeqBlock) {
+      const std::int64_t end = std::min(first + kSeqBlock, length_);
+      const std::int64_t shift = width - kSeqBlock - first;
       append(kCpuAttention,
              {positions(0, first, end), positions(1, 0, end), positions(2, 0, end), 0.0, false,
               slice(slice(mask, 0, 0, end - first), 1, shift, shift + end),
@@ -71,11 +73,9 @@ class AttentionSplitter {
   /// Each block of keys takes the queries from its own start on, so the kernel's causal mask fits.
   void backward() {
     TensorRef queries;
-    for (std::int64_t first = 0; first < length_; first += kAttentionBlock) {
+    for (std::int64_t first = 0; first < length_; first += kSeqBlock) {
       const auto rest = [&](int operand) { return positions(operand, first, length_); };
-      const auto block = [&](int operand) {
-        return positions(operand, first, first + kAttentionBlock);
-      };
+      const auto block = [&](int operand) { return positions(operand, first, first + kSeqBlock); };
       const TensorRef part =
           append(op_.name(), {rest(0), rest(1), block(2), block(3), rest(4), rest(5), 0.0, true,
                               c10::IValue(), argument_named(op_, "scale")});
@@ -84,8 +84,7 @@ class AttentionSplitter {
         queries = part;
       } else {
         queries.value =
-            append("aten::add_.Tensor", {slice(queries, kPositionAxis, first, length_), part})
-                .value;
+            append("aten::add_.Tensor", {slice(queries, kSeqAxis, first, length_), part}).value;
       }
     }
     parts_[0] = {queries};
@@ -96,7 +95,7 @@ class AttentionSplitter {
 
  private:
   [[nodiscard]] TensorRef positions(int operand, std::int64_t first, std::int64_t end) const {
-    return slice(op_.operands[operand].ref, kPositionAxis, first, end);
+    return slice(op_.operands[operand].ref, kSeqAxis, first, end);
   }
 
   TensorRef append(std::string_view name, const std::vector<NewArgument>& arguments) {
@@ -113,7 +112,7 @@ class AttentionSplitter {
     const TensorMeta& whole = op_.results[result].meta;
     std::vector<std::int64_t> offsets(parts_[result].size());
     for (std::size_t block = 1; block < offsets.size(); ++block) {
-      offsets[block] = offsets[block - 1] + (kAttentionBlock * whole.strides[kPositionAxis]);
+      offsets[block] = offsets[block - 1] + (kSeqBlock * whole.strides[kSeqAxis]);
     }
     take_over(ops_.emplace_back(make_op(program_, op_, "refleet::assemble",
                                         {parts_[result], offsets, c10::IntArrayRef(whole.sizes),
@@ -138,7 +137,11 @@ void split_causal_attention(Program& program, OpProfiler& profiler) {
       return false;
     }
     AttentionSplitter splitter(program, profiler, op, ops);
-    op.name() == kCpuAttention ? splitter.forward() : splitter.backward();
+    if (op.name() == kCpuAttention) {
+      splitter.forward();
+    } else {
+      splitter.backward();
+    }
     return true;
   });
 }

@@ -170,13 +170,13 @@ void split_batch_norms(Program& program, OpProfiler& profiler, bool exact) {
     }
     if (!exact && can_use_own_statistics(op)) {
       append_own_split(program, op, profiler, ops);
-      return true;
-    }
-    if (can_use_aten_statistics(program, op) && (!exact || split_is_exact(op, program.device))) {
+    } else if (can_use_aten_statistics(program, op) &&
+               (!exact || split_is_exact(op, program.device))) {
       append_aten_split(program, op, ops);
-      return true;
+    } else {
+      return false;
     }
-    return false;
+    return true;
   });
 }
 

@@ -27,8 +27,7 @@ bool makes_both_gradients(const Op& op) {
   return mask[0] && mask[1] && std::ssize(op.made) == (mask[2] ? 3 : 2);
 }
 
-/// The op with only the results in `mask`, or nothing if the kernel then gives other results or
-/// other strides.
+/// The op with only the results in `mask`, unless the kernel then gives other results or strides.
 std::optional<Op> part_of(const Op& op, std::array<bool, 3> mask, OpProfiler& profiler) {
   Op part = op;
   part.call().arguments[kOutputMask] = mask;

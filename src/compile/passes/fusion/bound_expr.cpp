@@ -70,9 +70,6 @@ bool BoundExpr::needs_rows() const {
          std::ranges::count(expr.nodes, ScalarOp::kColumn, &FusedExpr::Node::op) > 0;
 }
 
-ExprBuilder::ExprBuilder(c10::IntArrayRef sizes, bool exact)
-    : bound_{.expr = {.sizes = c10::DimVector(sizes), .exact = exact}} {}
-
 int ExprBuilder::add_node(const FusedExpr::Node& node) {
   return find_or_append(bound_.expr.nodes, node);
 }

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "backend/fused_expr.h"
@@ -39,7 +40,8 @@ class ExprBuilder {
  public:
   using Ranges = c10::SmallVector<FusedExpr::Range, 2>;
 
-  ExprBuilder(c10::IntArrayRef sizes, bool exact);
+  ExprBuilder(c10::IntArrayRef sizes, bool exact)
+      : bound_{.expr = {.sizes = c10::DimVector(sizes), .exact = exact}} {}
   explicit ExprBuilder(BoundExpr start) : bound_(std::move(start)) {}
 
   [[nodiscard]] const c10::DimVector& sizes() const { return bound_.expr.sizes; }
@@ -64,5 +66,21 @@ class ExprBuilder {
 
   BoundExpr bound_;
 };
+
+// The functions below are defined in inlining.cpp.
+
+/// The same expression with its axes reordered. `order` lists them from the outermost in.
+BoundExpr permuted(const BoundExpr& bound, std::span<const int> order);
+
+/// The same expression with adjacent axes joined where possible, and without unused nodes.
+BoundExpr simplified(const BoundExpr& bound);
+
+/// `reader`, computing the results of `producer` wherever it used to load them. Returns nothing if
+/// their axes cannot be mapped, or if the kernel would be too large.
+std::optional<BoundExpr> inlined(BoundExpr reader, const BoundExpr& producer);
+
+/// Like inlined(), but the kernel also stores those results of `earlier` that are in `stored`.
+std::optional<BoundExpr> merged(BoundExpr later, const BoundExpr& earlier,
+                                std::span<const ValueId> stored);
 
 }  // namespace refleet::detail

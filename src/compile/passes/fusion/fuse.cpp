@@ -82,8 +82,7 @@ void insert_class_checks(Program& program, const Program& unfused) {
       losses.push_back(&op);
     }
   }
-  std::vector<Op> ops;
-  for (Op& op : program.ops) {
+  replace_ops(program, [&](const Op& op, std::vector<Op>& ops) {
     std::erase_if(losses, [&](const Op* loss) {
       const TensorRef& target = loss->operands[1].ref;
       if (fused_kernel_of(op) == nullptr || !BoundExpr::of_kernel(op).value().reads(target.value)) {
@@ -94,9 +93,8 @@ void insert_class_checks(Program& program, const Program& unfused) {
           {target, loss->operands[0].ref.meta.sizes[1], argument_named(*loss, "ignore_index")}));
       return true;
     });
-    ops.push_back(std::move(op));
-  }
-  program.set_ops(std::move(ops));
+    return false;
+  });
 }
 
 }  // namespace

@@ -3,8 +3,8 @@
 //   %2 = silu(%0)
 //   %3 = mul(%2, %1)    becomes    %3 = fused<silu mul>(%0, %1)
 //
-// Each op is first lowered to a fused expression (lowering.h). The two stages below then choose
-// which expressions to combine (inlining.h), and the device's backend turns each into a kernel.
+// Each op is first lowered to a fused expression (lowering.h). The two stages below choose which
+// expressions to combine (inlining.cpp), and the device's backend turns each into a kernel.
 #pragma once
 
 #include <optional>
@@ -34,8 +34,7 @@ struct FusionPolicy {
 void fuse_producers(Program& program, const FusionPolicy& policy);
 
 /// Merges nearby kernels that touch the same large value into one with several results, so that the
-/// value is read once. Ops in between that need the first kernel's results move after the merged
-/// one.
+/// value is read once. Ops in between that need the first kernel's results move after it.
 void fuse_multi_output(Program& program, const FusionPolicy& policy);
 
 }  // namespace refleet::detail

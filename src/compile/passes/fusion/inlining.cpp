@@ -1,5 +1,6 @@
-#include "compile/passes/fusion/inlining.h"
-
+// Combines fused expressions. Each has its own axes: if the producer is x[a, b] = exp(y[a, b]) and
+// a reader loads x[j, i], then the reader must compute exp(y[j, i]). Views are only strides here,
+// so the mapping a = j, b = i is found from addresses.
 #include <c10/util/strides.h>
 
 #include <algorithm>
@@ -7,6 +8,8 @@
 #include <numeric>
 #include <utility>
 #include <vector>
+
+#include "compile/passes/fusion/bound_expr.h"
 
 namespace refleet::detail {
 namespace {
@@ -160,23 +163,19 @@ bool split_axis(BoundExpr& bound, int axis, std::int64_t inner) {
   return true;
 }
 
-/// Appends an axis along which nothing changes, so that each element becomes a row.
-void add_rows(BoundExpr& bound, std::int64_t columns) {
-  c10::DimVector sizes = bound.expr.sizes;
-  AxisMapping mapping = AxisMapping::identity(sizes.size());
-  mapping.axes.emplace_back();
-  sizes.push_back(columns);
-  bound = remapped(bound, sizes, std::move(mapping));
-  for (FusedExpr::Result& result : bound.expr.results) {
-    result.is_per_row = true;
-  }
-}
-
 /// Gives `reader` rows as long as those of `producer`. Returns whether that was possible.
 bool align_rows(BoundExpr& reader, const BoundExpr& producer) {
   const std::int64_t columns = producer.expr.sizes.back();
   if (!reader.needs_rows() && reader.expr.numel() * columns == producer.expr.numel()) {
-    add_rows(reader, columns);
+    // The reader has one element for each row. Append an axis along which nothing changes.
+    c10::DimVector sizes = reader.expr.sizes;
+    AxisMapping mapping = AxisMapping::identity(sizes.size());
+    mapping.axes.emplace_back();
+    sizes.push_back(columns);
+    reader = remapped(reader, sizes, std::move(mapping));
+    for (FusedExpr::Result& result : reader.expr.results) {
+      result.is_per_row = true;
+    }
   }
   return reader.expr.sizes.back() == columns ||
          split_axis(reader, static_cast<int>(reader.expr.sizes.size()) - 1, columns);

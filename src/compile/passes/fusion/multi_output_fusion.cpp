@@ -1,12 +1,12 @@
 // The second stage of fusion: merges kernels that touch the same large value.
 #include <algorithm>
+#include <ranges>
 #include <set>
 #include <span>
 #include <utility>
 #include <vector>
 
 #include "compile/passes/fusion/fusion.h"
-#include "compile/passes/fusion/inlining.h"
 
 namespace refleet::detail {
 namespace {
@@ -27,20 +27,18 @@ bool reads_any(const Op& op, const std::set<ValueId>& values) {
 /// Takes the ops in order, and tries to merge each with those shortly before it.
 class KernelMerger {
  public:
-  KernelMerger(Program& program, const FusionPolicy& policy)
-      : program_(program), uses_(program), reads_(program.values.size()) {
-    for (const Op& op : program.ops) {
+  explicit KernelMerger(const Program& program)
+      : program_(program), uses_(program), reads_(program.values.size()) {}
+
+  std::vector<Op> run(const FusionPolicy& policy) {
+    for (const Op& op : program_.ops) {
       count_reads(op, 1);
     }
-    for (const Op& op : program.ops) {
-      append({.op = op, .bound = policy.lower(program, uses_, op)});
+    for (const Op& op : program_.ops) {
+      append({.op = op, .bound = policy.lower(program_, uses_, op)});
     }
-  }
-
-  std::vector<Op> take_ops() {
     std::vector<Op> ops(entries_.size());
-    std::ranges::transform(entries_, ops.begin(),
-                           [](MergeCandidate& entry) { return std::move(entry.op); });
+    std::ranges::move(entries_ | std::views::transform(&MergeCandidate::op), ops.begin());
     return ops;
   }
 
@@ -69,15 +67,13 @@ class KernelMerger {
                                   const MergeCandidate& later) const {
     const Op& first = earlier.op;
     const Op& second = later.op;
-    const auto is_marked = [](const Op& op) {
-      return !op.source.in_backward && op.source.recompute_id != kNone;
+    const auto segment_of = [](const OpSource& source) {
+      const bool is_marked = !source.in_backward && source.recompute_id != kNone;
+      return is_marked ? std::pair(source.recompute_id, source.excluded_from_recompute)
+                       : std::pair(kNone, false);
     };
-    const bool keeps_marks =
-        (!is_marked(first) && !is_marked(second)) ||
-        (is_marked(first) && is_marked(second) &&
-         first.source.recompute_id == second.source.recompute_id &&
-         first.source.excluded_from_recompute == second.source.excluded_from_recompute);
-    return earlier.bound && first.source.tile == second.source.tile && keeps_marks &&
+    return earlier.bound && first.source.tile == second.source.tile &&
+           segment_of(first.source) == segment_of(second.source) &&
            std::ranges::any_of(later.bound->inputs, [&](const BoundExpr::Input& input) {
              return program_.values[input.value].bytes >= earlier.bound->expr.numel() &&
                     (earlier.bound->reads(input.value) ||
@@ -156,7 +152,7 @@ class KernelMerger {
     return place;
   }
 
-  Program& program_;
+  const Program& program_;
   Uses uses_;
   /// For each value, how many operands refer to it.
   std::vector<std::ptrdiff_t> reads_;
@@ -166,7 +162,7 @@ class KernelMerger {
 }  // namespace
 
 void fuse_multi_output(Program& program, const FusionPolicy& policy) {
-  program.set_ops(KernelMerger(program, policy).take_ops());
+  program.set_ops(KernelMerger(program).run(policy));
 }
 
 }  // namespace refleet::detail

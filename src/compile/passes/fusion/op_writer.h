@@ -13,7 +13,6 @@
 #include <utility>
 #include <vector>
 
-#include "compile/passes/fusion/inlining.h"
 #include "compile/passes/fusion/lowering.h"
 #include "ir/editing.h"
 

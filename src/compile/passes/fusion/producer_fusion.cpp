@@ -6,7 +6,6 @@
 
 #include "backend/backend.h"
 #include "compile/passes/fusion/fusion.h"
-#include "compile/passes/fusion/inlining.h"
 
 namespace refleet::detail {
 namespace {

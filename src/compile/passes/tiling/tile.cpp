@@ -1,5 +1,4 @@
-// The tiling pass: replaces each op of a tile group (see tile_groups.h) with one piece for each
-// tile.
+// The tiling pass: replaces each op of a tile group (tile_groups.h) with a piece for each tile.
 #include <algorithm>
 #include <unordered_map>
 #include <utility>
@@ -34,8 +33,7 @@ bool takes_any_strides(const Op& op) {
 }
 
 /// Each tiled result is also assembled whole under its old id, which is dead code if all readers
-/// use the parts. So correctness rests on axes_of() alone, and the groups decide only what is
-/// gained.
+/// use the parts. So correctness rests on axes_of() alone, and the groups decide only the gain.
 class Tiler {
  public:
   Tiler(Program& program, OpProfiler& profiler)

@@ -1,5 +1,7 @@
 #include "compile/passes/tiling/tile_groups.h"
 
+#include <ATen/ceil_div.h>
+
 #include <algorithm>
 #include <cmath>
 #include <map>
@@ -18,10 +20,6 @@ constexpr std::int64_t kRowMultiple = 16;
 
 /// The number of rows if the first one, two, ... axes count as rows: [2, 3, 5] gives {2, 6, 30}.
 using RowCounts = std::vector<std::int64_t>;
-
-std::int64_t divided_up(std::int64_t number, std::int64_t divisor) {
-  return (number + divisor - 1) / divisor;
-}
 
 /// The op's axes in the order of the value's storage, outermost first, for as long as a range along
 /// them is contiguous in that storage.
@@ -73,8 +71,7 @@ struct TileGroup {
     return found;
   }
 
-  /// Ops may see the same rows through different shapes, such as [batch, tokens] and [batch *
-  /// tokens].
+  /// Ops may see the same rows in different shapes, such as [b, t] and [b * t].
   std::set<RowCounts> views;
   std::int64_t largest_bytes = 0;
 };
@@ -91,8 +88,8 @@ std::vector<RowRange> cut_rows(const RowCounts& levels, std::int64_t wanted) {
   const auto level = std::min(std::ranges::lower_bound(levels, wanted), levels.end() - 1);
   const std::int64_t outer = *(level - 1);
   const std::int64_t inner = *level / outer;
-  std::int64_t length = divided_up(inner, divided_up(wanted, outer));
-  length = length > 2 * kRowMultiple ? divided_up(length, kRowMultiple) * kRowMultiple : length;
+  std::int64_t length = at::ceil_div(inner, at::ceil_div(wanted, outer));
+  length = length > 2 * kRowMultiple ? at::round_up(length, kRowMultiple) : length;
   std::vector<RowRange> ranges;
   for (std::int64_t start = 0; start < *level; start += inner) {
     for (std::int64_t first = 0; first < inner; first += length) {

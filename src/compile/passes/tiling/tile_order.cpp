@@ -4,7 +4,6 @@
 #include <limits>
 #include <unordered_map>
 #include <utility>
-#include <vector>
 
 namespace refleet::detail {
 namespace {

@@ -7,8 +7,7 @@
 
 namespace refleet::detail {
 
-/// Reorders the pieces of ops a and b from a0 a1 b0 b1 to a0 b0 a1 b1, as far as dependencies
-/// allow.
+/// Reorders the pieces of ops a and b from a0 a1 b0 b1 to a0 b0 a1 b1, where dependencies allow.
 void order_by_tile(Program& program);
 
 /// An order with repeats, in which each tile recomputes what it needs from an earlier loop over the
