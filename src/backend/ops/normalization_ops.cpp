@@ -71,7 +71,7 @@ Statistics batch_statistics(const at::Tensor& input, const std::optional<at::Ten
   const std::int64_t channels = input.size(1);
   for (const std::optional<at::Tensor>& vector : {weight, bias}) {
     TORCH_CHECK(!vector || !vector->defined() || vector->numel() == channels,
-                "the weight and the bias need an entry_or for each channel");
+                "the weight and the bias need an entry for each channel");
   }
   const std::int64_t count = input.numel() / channels;
   const std::int64_t plane = count / input.size(0);
