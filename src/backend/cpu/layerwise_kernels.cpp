@@ -1,6 +1,7 @@
 #include "backend/cpu/layerwise_kernels.h"
 
 #include <ATen/Parallel.h>
+#include <ATen/ceil_div.h>
 
 #include <algorithm>
 #include <array>
@@ -21,13 +22,9 @@ constexpr std::int64_t kNormBlocksPerTask = 2;
 // LAMB sums a strip's squares apart from its divisions, which would otherwise hold them up.
 constexpr std::int64_t kStrip = 256;
 constexpr std::int64_t kPrefetchDistance = 512;
-constexpr std::int64_t kKeptDirections = 128 * kNormBlock;
+constexpr std::int64_t kCachedDirections = 128 * kNormBlock;
 
-struct Squares {
-  double weight = 0;
-  double direction = 0;
-};
-
+/// Sums the squares of the weight and of the direction. A total holds both norms squared.
 class LaneSums {
  public:
   /// Adds at most kNormLanes elements of each.
@@ -44,7 +41,7 @@ class LaneSums {
     }
   }
 
-  [[nodiscard]] Squares total() const {
+  [[nodiscard]] Norms total() const {
     return {.weight = std::accumulate(weights_.begin(), weights_.end(), 0.0),
             .direction = std::accumulate(directions_.begin(), directions_.end(), 0.0)};
   }
@@ -66,7 +63,7 @@ class LaneSums {
 }
 
 // The loops take their operands by value: the compiler then knows that no store changes them.
-REFLEET_CLONED Squares measure_lars(LarsPasses lars, std::int64_t begin, std::int64_t end) {
+REFLEET_MULTIVERSION Norms measure_lars(LarsPasses lars, std::int64_t begin, std::int64_t end) {
   LaneSums sums;
   for (std::int64_t row = begin; row < end; row += kNormLanes) {
     prefetch(row, lars.size, lars.weight, lars.gradient);
@@ -75,7 +72,8 @@ REFLEET_CLONED Squares measure_lars(LarsPasses lars, std::int64_t begin, std::in
   return sums.total();
 }
 
-REFLEET_CLONED void move_lars(LarsPasses lars, float rate, std::int64_t begin, std::int64_t end) {
+REFLEET_MULTIVERSION void move_lars(LarsPasses lars, float rate, std::int64_t begin,
+                                    std::int64_t end) {
 #pragma omp simd
   for (std::int64_t i = begin; i < end; ++i) {
     const float direction = lars.gradient[i] + (lars.weight_decay * lars.weight[i]);
@@ -91,12 +89,12 @@ REFLEET_CLONED void move_lars(LarsPasses lars, float rate, std::int64_t begin, s
          (lamb.weight_decay * weight);
 }
 
-REFLEET_CLONED Squares measure_lamb(LambPasses lamb, std::int64_t begin, std::int64_t end) {
+REFLEET_MULTIVERSION Norms measure_lamb(LambPasses lamb, std::int64_t begin, std::int64_t end) {
   LaneSums sums;
-  std::array<float, kStrip> passing{};
+  std::array<float, kStrip> uncached{};
   for (std::int64_t strip = begin; strip < end; strip += kStrip) {
     const std::int64_t stop = std::min(end, strip + kStrip);
-    float* directions = begin < kKeptDirections ? lamb.kept + strip : passing.data();
+    float* directions = begin < kCachedDirections ? lamb.cache + strip : uncached.data();
 #pragma omp simd
     for (std::int64_t i = strip; i < stop; ++i) {
       const float gradient = lamb.gradient[i];
@@ -114,11 +112,12 @@ REFLEET_CLONED Squares measure_lamb(LambPasses lamb, std::int64_t begin, std::in
   return sums.total();
 }
 
-REFLEET_CLONED void move_lamb(LambPasses lamb, float rate, std::int64_t begin, std::int64_t end) {
-  if (begin < kKeptDirections) {
+REFLEET_MULTIVERSION void move_lamb(LambPasses lamb, float rate, std::int64_t begin,
+                                    std::int64_t end) {
+  if (begin < kCachedDirections) {
 #pragma omp simd
     for (std::int64_t i = begin; i < end; ++i) {
-      lamb.weight[i] -= rate * lamb.kept[i];
+      lamb.weight[i] -= rate * lamb.cache[i];
     }
     return;
   }
@@ -128,31 +127,28 @@ REFLEET_CLONED void move_lamb(LambPasses lamb, float rate, std::int64_t begin, s
   }
 }
 
-std::int64_t blocks_in(std::int64_t size) {
-  return (size + kNormBlock - 1) / kNormBlock;
-}
-
 template <typename Passes, typename Loop>
 Norms measure_blocks(const Passes& passes, Loop loop) {
-  std::vector<Squares> sums(blocks_in(passes.size));
+  std::vector<Norms> sums(at::ceil_div(passes.size, kNormBlock));
   at::parallel_for(0, std::ssize(sums), kNormBlocksPerTask, [&](auto first, auto end) {
     for (std::int64_t block = first; block < end; ++block) {
       sums[block] =
           loop(passes, block * kNormBlock, std::min(passes.size, (block + 1) * kNormBlock));
     }
   });
-  Squares total;
-  for (const Squares& sum : sums) {
-    total.weight += sum.weight;
-    total.direction += sum.direction;
+  Norms squares;
+  for (const Norms& sum : sums) {
+    squares.weight += sum.weight;
+    squares.direction += sum.direction;
   }
-  return {.weight = std::sqrt(total.weight), .direction = std::sqrt(total.direction)};
+  return {.weight = std::sqrt(squares.weight), .direction = std::sqrt(squares.direction)};
 }
 
 /// Goes backwards, to start with the blocks that measuring left in each thread's cache.
 template <typename Passes, typename Loop>
 void move_blocks(const Passes& passes, float rate, Loop loop) {
-  at::parallel_for(0, blocks_in(passes.size), kNormBlocksPerTask, [&](auto first, auto end) {
+  const std::int64_t blocks = at::ceil_div(passes.size, kNormBlock);
+  at::parallel_for(0, blocks, kNormBlocksPerTask, [&](auto first, auto end) {
     for (std::int64_t block = end - 1; block >= first; --block) {
       loop(passes, rate, block * kNormBlock, std::min(passes.size, (block + 1) * kNormBlock));
     }
@@ -161,10 +157,10 @@ void move_blocks(const Passes& passes, float rate, Loop loop) {
 
 }  // namespace
 
-float* room_for_directions() {
-  thread_local const auto room =
-      std::make_unique_for_overwrite<std::array<float, kKeptDirections>>();
-  return room->data();
+float* direction_cache() {
+  thread_local const auto cache =
+      std::make_unique_for_overwrite<std::array<float, kCachedDirections>>();
+  return cache->data();
 }
 
 Norms LarsPasses::measure() const {
