@@ -19,7 +19,7 @@ _MOST_SECONDS_FOR_A_TEST = 180
 
 
 def _command(report: Path, seconds: float, arguments: list[str]) -> list[str]:
-    folder = ROOT / "tests" / "python"
+    folder = ROOT / "tests" / "python" / "backend"
     files = sorted(str(path) for pattern in PATTERNS for path in folder.glob(pattern))
     command = [sys.executable, "-m", "pytest", *files, f"--junit-xml={report}", "--tb=short"]
     if importlib.util.find_spec("xdist"):

@@ -6,7 +6,7 @@ import torch
 import refleet as fleet
 from devices import DEVICE, IS_SIMULATED, accelerator
 
-pytest.register_assert_rewrite("harness", "regions")
+pytest.register_assert_rewrite("command_line", "harness", "regions")
 
 
 def pytest_collection_modifyitems(items):
@@ -60,3 +60,9 @@ def reentrant(request):
 @pytest.fixture
 def region(reentrant):
     return functools.partial(fleet.recompute, use_reentrant=reentrant)
+
+
+@pytest.fixture
+def no_rng_streams_left():
+    yield
+    fleet.get_rng_state_tracker().reset()

@@ -1,0 +1,119 @@
+"""The generated source: what NVRTC makes of it, and what happens when it cannot be used."""
+
+import importlib
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import refleet as fleet
+from devices import IS_SIMULATED
+
+pytestmark = pytest.mark.sim
+kernels = importlib.import_module("simulated_device.kernels") if IS_SIMULATED else None
+
+WORKLOADS = """
+import workloads
+for name in ("llama-1b", "gpt2-124m", "vit", "resnet50-224"):
+    workload = workloads.build(name, "sim", small=True)
+    for exact, budget in ((True, None), (False, "60%")):
+        step = fleet.compile(workload.loss, workload.model, budget, exact=exact, fallback=False)
+        step.prepare(*workload.batch(0))
+        assert "Runs on ATen" not in str(step.report()), step.report()
+print("\\0".join(set(kernels.sources)))
+"""
+
+WITH_REWRITTEN_SOURCE = """
+import warnings
+from harness import Twins
+kernels.rewrite = {rewrite}
+def loss_fn(model, x):
+    return model((model(x) - 1) * x + 2).relu().mul(3).sum()
+with warnings.catch_warnings(record=True) as caught:
+    twins = Twins(lambda: torch.nn.Linear(8, 8, device="sim"), loss_fn)
+    twins.train(lambda: torch.randn(4, 8, device="sim"))
+print(len(caught), caught[0].message, twins.step.report(), twins.step.program)
+"""
+
+
+def in_new_process(script):
+    """A process compiles each source only once."""
+    start = f"import sys; sys.path[:0] = {sys.path}\n"
+    start += "import torch, refleet as fleet; from simulated_device import kernels\n"
+    return subprocess.check_output([sys.executable, "-c", start + script], text=True)
+
+
+@pytest.fixture
+def nvrtc():
+    if "Install NVRTC" in kernels.compile_with_nvrtc("", 80):
+        pytest.skip("needs NVRTC")
+
+
+def test_the_cache_keeps_an_image_and_replaces_a_damaged_one(nvrtc, tmp_path, monkeypatch):
+    monkeypatch.setenv("REFLEET_CACHE", str(tmp_path))
+    source = 'extern "C" __global__ void fused() {}'
+    size = kernels.cached_image_bytes(source)
+    (file,) = (tmp_path / "kernels").iterdir()
+    whole, first = file.read_bytes(), file.stat().st_ino
+    assert (kernels.cached_image_bytes(source), file.stat().st_ino) == (size, first)
+    for damaged in (whole[:-100], b""):
+        file.write_bytes(damaged)
+        assert (kernels.cached_image_bytes(source), file.read_bytes()) == (size, whole)
+
+
+def test_the_workloads_kernels_compile_with_no_spills_and_vector_loads(nvrtc):
+    sources = in_new_process(WORKLOADS).split("\0")
+    assert len(sources) > 20
+    vectorized = 0
+    for source in sources:
+        body = source.split('extern "C"')[1]
+        for architecture in (80, 90):
+            output = kernels.compile_with_nvrtc(source, architecture)
+            # CUDA's own sine and cosine keep a table on the stack, for huge arguments.
+            assert " 0 bytes stack frame" in output or re.search("op_(sin|cos)", body), output
+            assert "0 bytes spill stores, 0 bytes spill loads" in output
+            if "kWidth = 8" in source and re.search(r"load_vector.*const (bf16|f32)", body):
+                assert re.search(r"ld\.global(\.nc)?\.(v4\.[ubf]32|v2\.[ub]64)", output), body
+                vectorized += 1
+    assert vectorized > len(sources)
+
+
+def test_with_no_compiler_the_step_runs_on_aten_and_says_so_once():
+    output = in_new_process(WITH_REWRITTEN_SOURCE.format(rewrite="lambda source: None"))
+    assert re.match(r"1 refleet runs ATen's ops .* has no compiler", output)
+    assert "Runs on ATen's ops, because the simulated device has no compiler" in output
+    assert "refleet::fused" not in output
+
+
+def test_a_kernel_that_differs_is_not_used_but_the_others_are():
+    rewrite = "lambda source: source.replace('__fsub_rn(x, y)', '__fsub_rn(x, y * 1.000001f)')"
+    output = in_new_process(WITH_REWRITTEN_SOURCE.format(rewrite=rewrite))
+    assert re.match(r"1 refleet runs ATen's ops .* differs from ATen's ops", output)
+    assert "aten::sub" in output
+    assert "refleet::fused" in output
+
+
+def test_other_sizes_and_numbers_need_no_new_kernel():
+    model = torch.nn.Linear(64, 64, device="sim", dtype=torch.bfloat16)
+    step = fleet.compile(lambda x, scale: (F.silu(model(x)) * scale).sum(), model, exact=False)
+    counts = []
+    for rows, scale in ((64, 0.3), (65, 0.3), (131, 0.7)):
+        step(torch.randn(rows, 64).to("sim", torch.bfloat16), scale)
+        counts.append(len(kernels.sources))
+    assert "refleet::fused" in step.program
+    assert len(set(counts)) == 1
+
+
+@pytest.mark.parametrize("no_device_faults", [None])
+def test_a_class_that_does_not_exist_is_an_error(no_device_faults):
+    model = torch.nn.Linear(8, 16, device="sim")
+    step = fleet.compile(lambda x, y: F.cross_entropy(model(x), y), model, exact=False)
+    x, y = torch.randn(4, 8, device="sim"), torch.tensor([1, 2, -100, 15], device="sim")
+    for _ in range(3):
+        step(x, y)
+    assert "aten::nll_loss" not in step.program
+    with pytest.raises(RuntimeError, match="neither one of its classes"):
+        step(x, y + 1).item()
