@@ -6,7 +6,7 @@ import torch
 import refleet as fleet
 from devices import DEVICE
 from harness import assert_same
-from ranks import on_ranks
+from rank_pool import on_ranks
 from resumable import ALONE, STRATEGIES, Run
 
 pytestmark = [pytest.mark.device, pytest.mark.usefixtures("deterministic", "no_rng_streams_left")]

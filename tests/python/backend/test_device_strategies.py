@@ -7,7 +7,7 @@ import torch
 
 import refleet as fleet
 from devices import DEVICE
-from ranks import on_ranks
+from rank_pool import on_ranks
 from training import assert_same_weights, batch, error_of, net, optimize
 
 pytestmark = pytest.mark.device

@@ -11,7 +11,7 @@ from torch import nn
 import refleet as fleet
 from devices import DEVICE, accelerator
 from harness import Twins, assert_same, mlp, rows, squared, state_of
-from ranks import on_ranks
+from rank_pool import on_ranks
 from refleet import _cuda_graphs
 from regions import assert_equals_plain
 from training import batch, error_of, net, optimize

@@ -10,7 +10,7 @@ import torch
 import refleet as fleet
 from allocations import allocator_peak
 from harness import assert_same, mlp, rows, seed_all, squared, state_of
-from ranks import on_ranks
+from rank_pool import on_ranks
 from refused_steps import REFUSED_AT_ONCE
 from training import optimize
 

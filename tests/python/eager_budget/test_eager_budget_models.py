@@ -13,7 +13,7 @@ from allocations import allocator_peak
 from architectures import ARCHITECTURES, VOCABULARY, loss
 from dynamic_models import DYNAMIC, llama, tokens
 from harness import assert_same, mlp, rows, squared, state_of
-from ranks import on_ranks, process_group
+from rank_pool import on_ranks, process_group
 from scopes import ScopeTwins, train_step
 
 

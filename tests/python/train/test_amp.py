@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import refleet as fleet
 from harness import assert_same
 from paths import FIXTURES
-from ranks import on_ranks
+from rank_pool import on_ranks
 from training import (
     Vector,
     assert_same_weights,

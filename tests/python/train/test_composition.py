@@ -8,7 +8,7 @@ import torch
 
 import refleet as fleet
 from harness import assert_same, state_of
-from ranks import on_ranks
+from rank_pool import on_ranks
 from reference import Reference
 from training import batch, error_of, is_same_on_all_ranks, strategy_of
 

@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import refleet as fleet
 from allocations import allocator_peak
 from harness import assert_same, mlp, rows, squared, state_of
-from ranks import on_ranks, process_group
+from rank_pool import on_ranks, process_group
 from training import (
     Vector,
     assert_close_weights,

@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import refleet as fleet
-from ranks import on_ranks
+from rank_pool import on_ranks
 from reference import Reference
 from training import (
     Vector,

@@ -10,7 +10,7 @@ from torch.distributed.optim import PostLocalSGDOptimizer
 from torch.testing import assert_close
 
 from harness import assert_same, mlp, rows, squared
-from ranks import on_ranks, process_group
+from rank_pool import on_ranks, process_group
 from training import (
     Vector,
     assert_close_weights,

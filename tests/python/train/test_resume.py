@@ -14,7 +14,7 @@ import torch
 import refleet as fleet
 from harness import assert_same, state_of
 from paths import FIXTURES
-from ranks import on_ranks
+from rank_pool import on_ranks
 from resumable import ALONE, STEPS, STRATEGIES, Run
 from training import Vector, optimize
 
