@@ -1,4 +1,13 @@
+"""Settings and fixtures for all Python tests.
+
+The folders mirror src/. Tests import shared code from support/ and from the repository's bench/
+by module name, so every file in these folders needs a name of its own.
+"""
+
 import functools
+import gc
+import os
+import re
 
 import pytest
 import torch
@@ -7,6 +16,29 @@ import refleet as fleet
 from devices import DEVICE, IS_SIMULATED, accelerator
 
 pytest.register_assert_rewrite("command_line", "harness", "regions")
+
+
+def pytest_configure():
+    """One thread is cheapest for small tensors. Tests of parallel kernels use `two_threads`."""
+    torch.set_num_threads(int(os.environ.setdefault("OMP_NUM_THREADS", "1")))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector from scanning torch's and transformers' modules over and over."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_ignore_collect(collection_path):
+    """The simulated device's run does not import files that have no test for it."""
+    if IS_SIMULATED and collection_path.match("test_*.py"):
+        return not re.search(r"\bmark\.(device|sim)\b", collection_path.read_text()) or None
+    return None
 
 
 def pytest_collection_modifyitems(items):
@@ -31,6 +63,15 @@ def deterministic(monkeypatch):
     torch.use_deterministic_algorithms(True)
     yield
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def two_threads():
+    # Here, so that pytest has been told to rewrite the module's assertions.
+    from harness import threads
+
+    with threads(2):
+        yield
 
 
 @pytest.fixture(autouse=IS_SIMULATED)

@@ -6,12 +6,14 @@ import re
 import resource
 from pathlib import Path
 
+import pytest
 import torch
 
 import refleet as fleet
 from allocations import allocator_peak
 from harness import Twins, assert_same, mlp, rows, squared
 
+pytestmark = pytest.mark.usefixtures("two_threads")
 MIB = 1 << 20
 
 

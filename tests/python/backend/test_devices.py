@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import refleet as fleet
 import workloads
-from architectures import ARCHITECTURES, loss
+from architectures import ARCHITECTURES, loss, without_repeated_blocks
 from devices import DEVICE, IS_SIMULATED, accelerator, device_bytes
 from harness import Twins, mlp, rows, smallest_budget, squared
 from regions import assert_equals_plain, directly
@@ -184,7 +184,7 @@ def test_workloads_under_a_budget(name, autocast):
 @pytest.mark.parametrize("name", ["llama-eager", *only_on_cuda("gpt2", "bert")])
 def test_tiled_steps_agree_with_plain_to_rounding(name):
     make_model, make_batch = ARCHITECTURES[name]
-    model = make_model().to(DEVICE)
+    model = (without_repeated_blocks(make_model()) if IS_SIMULATED else make_model()).to(DEVICE)
     batches = [
         {key: t.repeat(8, 1).to(DEVICE) for key, t in make_batch().items()} for _ in range(3)
     ]

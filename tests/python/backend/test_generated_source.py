@@ -1,9 +1,11 @@
-"""The generated source: what NVRTC makes of it, and what happens when it cannot be used."""
+"""The generated source: what NVRTC makes of it, and what happens when it cannot be used.
+
+A process compiles each source only once, so tests that must see it compiled run in a new one.
+"""
 
 import importlib
 import re
-import subprocess
-import sys
+import warnings
 
 import pytest
 import torch
@@ -11,39 +13,11 @@ import torch.nn.functional as F
 
 import refleet as fleet
 from devices import IS_SIMULATED
+from harness import Twins
+from rank_pool import run_in_new_processes
 
 pytestmark = pytest.mark.sim
 kernels = importlib.import_module("simulated_device.kernels") if IS_SIMULATED else None
-
-WORKLOADS = """
-import workloads
-for name in ("llama-1b", "gpt2-124m", "vit", "resnet50-224"):
-    workload = workloads.build(name, "sim", small=True)
-    for exact, budget in ((True, None), (False, "60%")):
-        step = fleet.compile(workload.loss, workload.model, budget, exact=exact, fallback=False)
-        step.prepare(*workload.batch(0))
-        assert "Runs on ATen" not in str(step.report()), step.report()
-print("\\0".join(set(kernels.sources)))
-"""
-
-WITH_REWRITTEN_SOURCE = """
-import warnings
-from harness import Twins
-kernels.rewrite = {rewrite}
-def loss_fn(model, x):
-    return model((model(x) - 1) * x + 2).relu().mul(3).sum()
-with warnings.catch_warnings(record=True) as caught:
-    twins = Twins(lambda: torch.nn.Linear(8, 8, device="sim"), loss_fn)
-    twins.train(lambda: torch.randn(4, 8, device="sim"))
-print(len(caught), caught[0].message, twins.step.report(), twins.step.program)
-"""
-
-
-def in_new_process(script):
-    """A process compiles each source only once."""
-    start = f"import sys; sys.path[:0] = {sys.path}\n"
-    start += "import torch, refleet as fleet; from simulated_device import kernels\n"
-    return subprocess.check_output([sys.executable, "-c", start + script], text=True)
 
 
 @pytest.fixture
@@ -64,8 +38,17 @@ def test_the_cache_keeps_an_image_and_replaces_a_damaged_one(nvrtc, tmp_path, mo
         assert (kernels.cached_image_bytes(source), file.read_bytes()) == (size, whole)
 
 
-def test_the_workloads_kernels_compile_with_no_spills_and_vector_loads(nvrtc):
-    sources = in_new_process(WORKLOADS).split("\0")
+def check_the_workloads_kernels(_):
+    # Here, so that the other tests' processes need not import transformers.
+    import workloads
+
+    for name in ("llama-1b", "gpt2-124m", "vit", "resnet50-224"):
+        workload = workloads.build(name, "sim", small=True)
+        for exact, budget in ((True, None), (False, "60%")):
+            step = fleet.compile(workload.loss, workload.model, budget, exact=exact, fallback=False)
+            step.prepare(*workload.batch(0))
+            assert "Runs on ATen" not in str(step.report()), step.report()
+    sources = set(kernels.sources)
     assert len(sources) > 20
     vectorized = 0
     for source in sources:
@@ -81,19 +64,45 @@ def test_the_workloads_kernels_compile_with_no_spills_and_vector_loads(nvrtc):
     assert vectorized > len(sources)
 
 
-def test_with_no_compiler_the_step_runs_on_aten_and_says_so_once():
-    output = in_new_process(WITH_REWRITTEN_SOURCE.format(rewrite="lambda source: None"))
+def test_the_workloads_kernels_compile_with_no_spills_and_vector_loads(nvrtc):
+    run_in_new_processes(check_the_workloads_kernels)
+
+
+def train_with_sources_rewritten(rewrite):
+    """Returns the number of warnings, the first of them, the report and the program, as text."""
+
+    def loss_fn(model, x):
+        return model((model(x) - 1) * x + 2).relu().mul(3).sum()
+
+    kernels.rewrite = rewrite
+    with warnings.catch_warnings(record=True, action="always", category=RuntimeWarning) as caught:
+        twins = Twins(lambda: torch.nn.Linear(8, 8, device="sim"), loss_fn)
+        twins.train(lambda: torch.randn(4, 8, device="sim"))
+    return f"{len(caught)} {caught[0].message} {twins.step.report()} {twins.step.program}"
+
+
+def check_with_no_compiler(_):
+    output = train_with_sources_rewritten(lambda source: None)
     assert re.match(r"1 refleet runs ATen's ops .* has no compiler", output)
     assert "Runs on ATen's ops, because the simulated device has no compiler" in output
     assert "refleet::fused" not in output
 
 
-def test_a_kernel_that_differs_is_not_used_but_the_others_are():
-    rewrite = "lambda source: source.replace('__fsub_rn(x, y)', '__fsub_rn(x, y * 1.000001f)')"
-    output = in_new_process(WITH_REWRITTEN_SOURCE.format(rewrite=rewrite))
+def test_with_no_compiler_the_step_runs_on_aten_and_says_so_once():
+    run_in_new_processes(check_with_no_compiler)
+
+
+def check_with_a_wrong_subtraction(_):
+    output = train_with_sources_rewritten(
+        lambda source: source.replace("__fsub_rn(x, y)", "__fsub_rn(x, y * 1.000001f)")
+    )
     assert re.match(r"1 refleet runs ATen's ops .* differs from ATen's ops", output)
     assert "aten::sub" in output
     assert "refleet::fused" in output
+
+
+def test_a_kernel_that_differs_is_not_used_but_the_others_are():
+    run_in_new_processes(check_with_a_wrong_subtraction)
 
 
 def test_other_sizes_and_numbers_need_no_new_kernel():

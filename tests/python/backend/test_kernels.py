@@ -123,6 +123,7 @@ LAYOUTS = [
 SHAPES = [(3, 5, 301), (67, 41, 3), (4, 16, 64), (2, 33, 130), (1, 8, 520)]
 
 
+@pytest.mark.usefixtures("two_threads")
 @pytest.mark.parametrize("device", ["cpu", ON_DEVICE])
 @pytest.mark.parametrize("seed", range(12))
 def test_views_and_broadcasts_keep_atens_bits(device, seed):

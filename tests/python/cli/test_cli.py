@@ -182,5 +182,9 @@ def test_a_signal_saves_and_the_run_resumes_as_if_unbroken(stop, tmp_path):
     resumed = refleet(*flags, "--steps", steps, "--resume", tmp_path / "state")
     unbroken = refleet(*flags, "--steps", steps)
     assert resumed.stdout.split("Loss over")[1] == unbroken.stdout.split("Loss over")[1]
-    assert_fails(refleet(*flags, "--resume", tmp_path), "there is no file")
-    assert_fails(refleet(*flags, "--save", tmp_path / "text" / "state"), "Not a directory")
+
+
+def test_train_refuses_a_folder_that_it_cannot_use(tmp_path):
+    (tmp_path / "file").touch()
+    assert_fails(refleet("train", "--resume", tmp_path), "there is no file")
+    assert_fails(refleet("train", "--save", tmp_path / "file" / "state"), "Not a directory")

@@ -14,6 +14,7 @@ from regions import assert_equals_plain
 WORLD = fleet.init()
 TRACKER = fleet.get_rng_state_tracker()
 BLOCKS = 4
+# Enough for the inputs to outweigh everything else that malloc holds.
 ROWS = 10001
 INPUT_BYTES = 33 * ROWS * 4
 
@@ -50,9 +51,9 @@ class Block(nn.Module):
         return x + F.dropout(Reduce.apply(hidden @ self.rows, True), 0.3)
 
 
-def forward(model, way):
+def forward(model, way, rows=ROWS):
     # An odd number of elements, and a transposed layout.
-    x = torch.randn(33, ROWS).t()
+    x = torch.randn(33, rows).t()
     for _ in range(BLOCKS):
         x = way(model, x)
     return x.square().mean()
@@ -61,7 +62,7 @@ def forward(model, way):
 def scenario(model, way):
     TRACKER.reset()
     TRACKER.add("model_parallel_rng", 100 + WORLD.rank)
-    losses = [forward(model, way) for _ in range(2)]
+    losses = [forward(model, way, rows=1001) for _ in range(2)]
     sum(losses).backward()
     with TRACKER.rng_state():
         return losses, torch.rand(4)

@@ -21,7 +21,11 @@ def test_tensor_parallel_block_under_torchrun():
         *("--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"),
         Path(__file__).with_name("tensor_parallel.py"),
     ]
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    environment = {
+        **os.environ,
+        "GLOO_SOCKET_IFNAME": "lo",
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
     result = subprocess.run(
         command, env=environment, capture_output=True, text=True, timeout=300, check=False
     )
@@ -36,6 +40,7 @@ def test_alone_the_world_is_a_group_of_one():
     assert_same(world.all_gather(x), torch.ones(1, 3))
 
 
+@pytest.mark.usefixtures("no_rng_streams_left")
 def test_named_stream_keeps_its_progress_and_leaves_the_main_one_alone():
     tracker = fleet.get_rng_state_tracker()
     tracker.reset()

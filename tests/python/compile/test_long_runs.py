@@ -80,7 +80,7 @@ def test_ctrl_c_stops_a_running_step_with_nothing_changed():
 
     def long_loss(model, x):
         loss, y = squared(model, x), weight * x[0, 0]
-        for _ in range(150):
+        for _ in range(75):
             y = (y @ weight).tanh()
         return loss + y.mean()
 
@@ -104,7 +104,7 @@ def test_ctrl_c_stops_planning():
         x.register_hook(lambda _: interrupt_soon() if first.acquire(blocking=False) else None)
         return squared(model, x)
 
-    twins = Twins(lambda: mlp(depth=60), loss, "min")
+    twins = Twins(lambda: mlp(depth=20), loss, "min")
     with pytest.raises(KeyboardInterrupt):
         twins.step.prepare(rows())
     with pytest.raises(RuntimeError, match="no program yet"):

@@ -17,6 +17,7 @@ import refleet as fleet
 from allocations import allocator_bytes, allocator_peak
 from harness import assert_same, mlp, rows, squared, state_of
 from random_programs import SIDE, RandomProgram, run
+from rank_pool import on_ranks, process_group
 from scopes import ScopeTwins, train_step
 
 
@@ -424,3 +425,17 @@ def test_an_op_after_backward_still_raises_budget_error():
         loss.backward()
         loss.item()
     assert caught.value.smallest_bytes > 10 << 10
+
+
+@pytest.mark.parametrize("bucket_view", [False, True])
+@on_ranks(2)
+def test_under_pytorchs_ddp(world, bucket_view):
+    def make_model():
+        return nn.parallel.DistributedDataParallel(
+            mlp(depth=8), process_group=process_group(world), gradient_as_bucket_view=bucket_view
+        )
+
+    torch.manual_seed(world.rank)
+    twins = ScopeTwins(make_model, train_step(squared), [rows(1024) for _ in range(4)])
+    # Gloo's thread may be the one that frees the broadcast buffers.
+    assert all(report.recomputed_ops > 0 for report in twins.train(unseen_bytes=4096))

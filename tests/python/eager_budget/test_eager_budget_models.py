@@ -6,14 +6,12 @@ import pytest
 import torch
 import torch.utils.checkpoint
 import transformers as hf
-from torch import nn
 
 import refleet as fleet
 from allocations import allocator_peak
 from architectures import ARCHITECTURES, VOCABULARY, loss
 from dynamic_models import DYNAMIC, llama, tokens
-from harness import assert_same, mlp, rows, squared, state_of
-from rank_pool import on_ranks, process_group
+from harness import assert_same, mlp, rows, state_of
 from scopes import ScopeTwins, train_step
 
 
@@ -27,6 +25,7 @@ def test_half_the_plain_peak(name):
         assert report.plain_peak_bytes == pytest.approx(plain_peak, rel=0.03)
 
 
+@pytest.mark.usefixtures("two_threads")
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_other_architectures_at_their_smallest(name):
     make_model, make_batch = ARCHITECTURES[name]
@@ -95,17 +94,3 @@ def test_inside_transformers_trainer(around, tmp_path):
             hf.Trainer(model, options, train_dataset=data).train()
     assert_same(state_of(model), expected)
     assert budget.report().recomputed_ops > 0
-
-
-@pytest.mark.parametrize("bucket_view", [False, True])
-@on_ranks(2)
-def test_under_pytorchs_ddp(world, bucket_view):
-    def make_model():
-        return nn.parallel.DistributedDataParallel(
-            mlp(depth=8), process_group=process_group(world), gradient_as_bucket_view=bucket_view
-        )
-
-    torch.manual_seed(world.rank)
-    twins = ScopeTwins(make_model, train_step(squared), [rows(1024) for _ in range(4)])
-    # Gloo's thread may be the one that frees the broadcast buffers.
-    assert all(report.recomputed_ops > 0 for report in twins.train(unseen_bytes=4096))

@@ -64,6 +64,9 @@ def test_the_page_names_modules_as_text_and_offers_other_budgets(step, tmp_path)
     assert budgets[0] <= 1.1 * report.peak_bytes < budgets[-1] <= report.plain_peak_bytes
 
 
-def test_a_path_that_cannot_be_written_is_named(step, tmp_path):
+def test_a_path_that_cannot_be_written_is_named(tmp_path):
+    model = nn.Linear(4, 4)
+    step = fleet.compile(lambda x: model(x).sum(), model)
+    step(torch.ones(4))
     with pytest.raises(OSError, match="missing"):
         step.report().save_html(tmp_path / "missing" / "plan.html")

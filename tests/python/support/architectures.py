@@ -101,3 +101,14 @@ ARCHITECTURES = {
 
 def loss(model, batch):
     return model(**batch).loss
+
+
+def without_repeated_blocks(model):
+    """Keeps the first of each pair of equal blocks. Planning takes time for every op."""
+    for blocks in list(model.modules()):
+        if (
+            isinstance(blocks, torch.nn.ModuleList)
+            and [*map(type, blocks)] == [type(blocks[0])] * 2
+        ):
+            del blocks[1]
+    return model

@@ -1,5 +1,6 @@
 """Runs a compiled step beside plain PyTorch and compares all that a step changes."""
 
+import contextlib
 import copy
 import random
 import re
@@ -29,6 +30,17 @@ def assert_same(actual, expected, what="result"):
             assert_same(*pair, f"{what}[{index}]")
     else:
         assert actual == expected, what
+
+
+@contextlib.contextmanager
+def threads(count):
+    """Runs torch's CPU kernels on `count` threads. Another count may round differently."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def seed_all(seed):

@@ -1,8 +1,13 @@
-"""Runs a test on several real processes, which are kept between tests."""
+"""Runs a test on several real processes.
+
+They are forked from a server that has already imported torch, so starting one is cheap.
+"""
 
 import atexit
+import contextlib
 import datetime
 import functools
+import gc
 import importlib
 import inspect
 import multiprocessing
@@ -30,47 +35,54 @@ def process_group(world):
     return _process_groups[world.size]
 
 
-def _serve(rank, store, pipe):
+def _join(rank, ranks, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=SECONDS / 2)
-    dist.init_process_group("gloo", f"file://{store}", timeout, MOST_RANKS, rank)
-    for size in range(2, MOST_RANKS + 1):
+    dist.init_process_group("gloo", f"file://{store}", timeout, ranks, rank)
+    for size in range(2, ranks + 1):
         _process_groups[size] = dist.new_group(list(range(size)), timeout)
         if IS_SIMULATED and rank < size:
             accelerator.add_backend(_process_groups[size])
+
+
+def _serve(rank, ranks, store, pipe):
+    gc.freeze()
+    torch.set_num_threads(1)
+    if ranks > 1:
+        _join(rank, ranks, store)
     while True:
         module, name, size, arguments = pipe.recv()
         try:
-            test = getattr(importlib.import_module(module), name).on_one_rank
+            test = getattr(importlib.import_module(module), name)
+            world = fleet.Group(_process_groups[size]) if size > 1 else None
             torch.manual_seed(1234)
             with warnings.catch_warnings():
                 warnings.simplefilter("error", RuntimeWarning)
-                test(fleet.Group(_process_groups[size]), **arguments)
+                getattr(test, "on_one_rank", test)(world, **arguments)
             pipe.send(None)
         except BaseException:
             pipe.send(f"on rank {rank}:\n{traceback.format_exc()}")
 
 
 class _Pool:
-    def __init__(self):
+    def __init__(self, ranks):
         context = multiprocessing.get_context("forkserver")
         # Making an optimizer imports torch._dynamo, which takes seconds.
         context.set_forkserver_preload(["torch._dynamo", "refleet", "pytest"])
         self.folder = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
-        for rank in range(MOST_RANKS):
+        for rank in range(ranks):
             ours, theirs = context.Pipe()
-            arguments = (rank, f"{self.folder.name}/store", theirs)
+            arguments = (rank, ranks, f"{self.folder.name}/store", theirs)
             self.processes.append(context.Process(target=_serve, args=arguments, daemon=True))
             self.processes[-1].start()
             self.pipes.append(ours)
         atexit.register(self.close)
 
-    def first_failure(self, job, size):
+    def first_failure(self, test, size, arguments):
         waiting = self.pipes[:size]
         for pipe in waiting:
-            pipe.send(job)
+            pipe.send((test.__module__, test.__name__, size, arguments))
         while waiting:
             ready = multiprocessing.connection.wait(waiting, SECONDS)
             if not ready:
@@ -90,16 +102,27 @@ class _Pool:
         self.folder.cleanup()
 
 
-_pool = functools.cache(_Pool)
+@functools.cache
+def _pool():
+    return _Pool(MOST_RANKS)
+
+
+def run_in_new_processes(function, size=1, **arguments):
+    """Calls `function(world, **arguments)` in processes that have run nothing else.
+
+    `world` is their group, or None if there is only one.
+    """
+    with contextlib.closing(_Pool(size)) as pool:
+        if failure := pool.first_failure(function, size, arguments):
+            pytest.fail(failure, pytrace=False)
 
 
 def on_ranks(*sizes):
-    """The test's first argument is its group. It runs once for each size."""
+    """Runs a test once for each size, on processes that tests share. It takes its group first."""
 
     def decorate(test):
         def run(world_size, **arguments):
-            job = (test.__module__, test.__name__, world_size, arguments)
-            if failure := _pool().first_failure(job, world_size):
+            if failure := _pool().first_failure(test, world_size, arguments):
                 _pool().close()
                 _pool.cache_clear()
                 pytest.fail(failure, pytrace=False)

@@ -1,9 +1,6 @@
-"""A run with every kind of state, which a test can stop anywhere. As a script, it resumes runs."""
+"""A run with every kind of state, which a test can stop anywhere."""
 
-import pickle
 import random
-import sys
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -53,6 +50,8 @@ class Run:
         if name == "budget":
             self.step = fleet.compile(self.loss, self.model, optimizer=self.optimizer).weighted
         self.device, self.done = device, 0
+        # Only a budget needs large activations, to have something to recompute.
+        self.rows = 256 if name == "budget" else 16
 
     def loss(self, x):
         return (self.model(x).float() - x[:, :4]).square().mean()
@@ -65,7 +64,7 @@ class Run:
     def train(self, until=STEPS):
         for self.done in range(self.done + 1, until + 1):  # noqa: B020
             with fleet.get_rng_state_tracker().rng_state("own"):
-                x = torch.randn(256, WIDTH, device=self.device) * (1 + np.random.rand())
+                x = torch.randn(self.rows, WIDTH, device=self.device) * (1 + np.random.rand())
             self.step(random.randint(1, 9), x)
             if self.optimizer.stats().updated:
                 self.scheduler.step()
@@ -83,19 +82,3 @@ class Run:
 
     def outcome(self):
         return state_of(self.model), repr(self.optimizer.stats()), random.random(), np.random.rand()
-
-
-def resume_all(root, rank, size):
-    """Finishes each run in root/STRATEGY/STEP, and leaves its outcome there."""
-    torch.set_num_threads(1)
-    world = None
-    if size > 1:
-        torch.distributed.init_process_group("gloo", f"file://{root}/store", None, size, rank)
-        world = fleet.Group(torch.distributed.group.WORLD)
-    for folder in sorted(root.glob("*/*")):
-        outcome = Run(folder.parent.name, world, seed=1).load(folder).train().outcome()
-        (folder / f"outcome {rank}").write_bytes(pickle.dumps(outcome))
-
-
-if __name__ == "__main__":
-    resume_all(Path(sys.argv[1]), *map(int, sys.argv[2:]))

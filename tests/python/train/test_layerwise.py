@@ -10,8 +10,10 @@ import torch
 from torch.testing import assert_close
 
 import refleet as fleet
+from harness import threads
 from paths import FIXTURES
 
+pytestmark = pytest.mark.usefixtures("two_threads")
 PADDLE = json.loads((FIXTURES / "paddle_numbers.json").read_text())
 
 
@@ -123,13 +125,10 @@ def test_a_weight_larger_than_lambs_buffer_for_directions():
 
 def test_the_thread_count_changes_no_bit(kind):
     start, gradients = torch.randn(200_003), torch.randn(3, 200_003)
-    before, results = torch.get_num_threads(), []
-    try:
-        for threads in (1, 2, 3):
-            torch.set_num_threads(threads)
+    results = []
+    for count in (1, 2, 3):
+        with threads(count):
             results.append(train(kind([start.clone()], lr=0.1), gradients))
-    finally:
-        torch.set_num_threads(before)
     assert all(torch.equal(result, results[0]) for result in results)
 
 

@@ -3,19 +3,16 @@
 import copy
 import itertools
 import pickle
-import subprocess
-import sys
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
 
 import refleet as fleet
-from harness import assert_same, state_of
+from harness import assert_same, state_of, threads
 from paths import FIXTURES
-from rank_pool import on_ranks
-from resumable import ALONE, STEPS, STRATEGIES, Run
+from rank_pool import on_ranks, run_in_new_processes
+from resumable import ALONE, STEPS, STRATEGIES, WIDTH, Run
 from training import Vector, optimize
 
 FIXTURE = FIXTURES / "state_format_1"
@@ -23,36 +20,38 @@ FIXTURE = FIXTURES / "state_format_1"
 pytestmark = pytest.mark.usefixtures("no_rng_streams_left")
 
 
-def check_every_stop(names, world, root):
-    rank, size = (world.rank, world.size) if world else (0, 1)
-    expected = {}
+def outcome_file(world, folder):
+    return folder / f"outcome {world.rank if world else 0}"
+
+
+def save_at_every_step(world, names, root):
+    """Leaves the states in root/STRATEGY/STEP, and the unbroken run's outcome beside them."""
     for name in names:
         run = Run(name, world)
         for stop in range(STEPS):
             run.train(stop).save(root / name / str(stop))
-        expected[name] = run.train().outcome()
+        expected = run.train().outcome()
         assert name != "merge, amp, lamb" or run.optimizer.stats().skipped_steps > 0
-        assert_same(Run(name, world).train().outcome(), expected[name], "saving changed the run")
-    script = Path(__file__).with_name("resumable.py")
-    subprocess.run([sys.executable, script, root, str(rank), str(size)], check=True, timeout=110)
+        assert_same(Run(name, world).train().outcome(), expected, "saving changed the run")
+        outcome_file(world, root / name).write_bytes(pickle.dumps(expected))
+
+
+def resume_from_every_step(world, names, root):
     for name, stop in itertools.product(names, range(STEPS)):
-        found = pickle.loads((root / name / str(stop) / f"outcome {rank}").read_bytes())
-        assert_same(found, expected[name], f"{name}, from step {stop}")
+        found = Run(name, world, seed=1).load(root / name / str(stop)).train().outcome()
+        expected = pickle.loads(outcome_file(world, root / name).read_bytes())
+        assert_same(found, expected, f"{name}, from step {stop}")
 
 
 def test_from_every_step_in_a_new_process(tmp_path):
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        check_every_stop(ALONE, None, tmp_path)
-    finally:
-        torch.set_num_threads(threads)
+    with threads(1):
+        save_at_every_step(None, ALONE, tmp_path)
+    run_in_new_processes(resume_from_every_step, names=ALONE, root=tmp_path)
 
 
-@on_ranks(2)
-def test_from_every_step_in_two_new_processes(world, tmp_path):
-    check_every_stop(STRATEGIES, world, tmp_path)
-    fleet.get_rng_state_tracker().reset()
+def test_from_every_step_in_two_new_processes(tmp_path):
+    for half in (save_at_every_step, resume_from_every_step):
+        run_in_new_processes(half, 2, names=list(STRATEGIES), root=tmp_path)
 
 
 @pytest.mark.parametrize("name", ["merge, amp, lamb", "pure float16"])
@@ -64,7 +63,7 @@ def test_state_dict_alone(name, tmp_path):
     for each in (run, other):
         torch.manual_seed(5)
         for _ in range(3):
-            each.step(1, torch.randn(256, 128))
+            each.step(1, torch.randn(each.rows, WIDTH))
     assert_same(other.model.state_dict(), run.model.state_dict())
 
 
@@ -73,7 +72,9 @@ def test_recomputation_may_be_switched_between_runs(tmp_path, monkeypatch):
     run.save(tmp_path)
     expected = run.train().outcome()
     monkeypatch.setitem(STRATEGIES, "merge", {"gradient_merge": {"k_steps": 2}})
-    assert_same(Run("merge", seed=1).load(tmp_path).train().outcome(), expected)
+    switched = Run("merge", seed=1)
+    switched.rows = run.rows
+    assert_same(switched.load(tmp_path).train().outcome(), expected)
 
 
 @on_ranks(2)

@@ -17,6 +17,7 @@ from torch import nn
 
 import refleet as fleet
 from harness import assert_same, mlp, rows, squared, state_of
+from rank_pool import run_in_new_processes
 from training import optimize
 
 FILE = "state.safetensors"
@@ -130,27 +131,33 @@ def save_for_ever(folder, model, ready):
         ready.send(None)
 
 
-@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
-def test_two_hundred_kills_each_leave_a_whole_state(tmp_path):
-    model, choose, drafts = (
-        nn.Sequential(*(nn.Linear(96, 96) for _ in range(8))),
-        random.Random(0),
-        0,
-    )
-    context = multiprocessing.get_context("fork")
+def kill_two_hundred_savers(_, folder):
+    model = nn.Sequential(*(nn.Linear(96, 96) for _ in range(8)))
+    choose, drafts = random.Random(0), 0
     for _ in range(200):
-        ours, theirs = context.Pipe()
-        saver = context.Process(target=save_for_ever, args=(tmp_path, model, theirs))
-        saver.start()
-        assert ours.poll(60)
-        time.sleep(choose.random() / 200)
-        saver.kill()
-        saver.join()
-        drafts += len(os.listdir(tmp_path)) - 1
-        assert len(os.listdir(tmp_path)) <= 2
-        number = fleet.load(tmp_path, model)["number"]
+        ours, theirs = multiprocessing.Pipe()
+        if (saver := os.fork()) == 0:
+            try:
+                ours.close()
+                save_for_ever(folder, model, theirs)
+            finally:
+                os._exit(1)
+        try:
+            assert ours.poll(60)
+            time.sleep(choose.random() / 200)
+        finally:
+            os.kill(saver, signal.SIGKILL)
+            os.waitpid(saver, 0)
+        drafts += len(os.listdir(folder)) - 1
+        assert len(os.listdir(folder)) <= 2
+        number = fleet.load(folder, model)["number"]
         assert all((weight == number).all() for weight in model.parameters())
     assert drafts > 0
+
+
+def test_two_hundred_kills_each_leave_a_whole_state(tmp_path):
+    # A new process is small, so it forks faster than pytest's.
+    run_in_new_processes(kill_two_hundred_savers, folder=tmp_path)
 
 
 def test_a_disk_that_fills_at_any_point_leaves_the_old_state(tmp_path):

@@ -7,6 +7,7 @@ from torch import nn
 import refleet as fleet
 from harness import assert_same
 
+pytestmark = pytest.mark.usefixtures("two_threads")
 VALUES = {
     "Scalar": 0.75,
     "number": 0.75,

@@ -11,6 +11,8 @@ import refleet as fleet
 from allocations import allocator_peak
 from harness import Twins, convolutions, mlp, rows, squared
 
+pytestmark = pytest.mark.usefixtures("two_threads")
+
 
 def weighted(*shape):
     return nn.ParameterList([torch.randn(shape)])

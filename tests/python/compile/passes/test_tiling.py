@@ -11,7 +11,7 @@ from torch import nn
 
 import refleet as fleet
 from allocations import allocator_peak
-from architectures import ARCHITECTURES, loss
+from architectures import ARCHITECTURES, loss, without_repeated_blocks
 from harness import (
     assert_same,
     convolutions,
@@ -73,7 +73,8 @@ def train(model, loss_fn, make_batch, budget, steps=3):
 @pytest.mark.parametrize("name", sorted(ARCHITECTURES.keys() - {"swin", "convnext"}))
 def test_architectures(name):
     make_model, make_batch = ARCHITECTURES[name]
-    model = make_model()
+    # These two cover what passes from block to block: T5 shares its position bias.
+    model = make_model() if name in ("llama-eager", "t5") else without_repeated_blocks(make_model())
     budget = smallest_budget(lambda batch: loss(model, batch), model, make_batch())
     program = train(model, loss, make_batch, budget, 2).program
     # In the others, what is left whole sets the floor, so the untiled variant may win.
@@ -99,6 +100,7 @@ LOSSES = {
 }
 
 
+@pytest.mark.usefixtures("two_threads")
 @pytest.mark.parametrize("name", LOSSES)
 def test_logits_never_exist_whole_not_even_while_compiling(name):
     count = 1021
@@ -122,6 +124,7 @@ def test_a_batch_with_no_label_gives_nan_as_in_torch():
         step(torch.randn(512, 16), torch.full((512,), 1000))
 
 
+@pytest.mark.usefixtures("two_threads")
 def test_one_long_sequence_with_its_attention_scores():
     config = {"hidden_size": 32, "intermediate_size": 256, "num_attention_heads": 2}
     model = hf.LlamaForCausalLM(
@@ -228,6 +231,7 @@ def test_awkward_operands(name):
     train(model, lambda m, x: after(m, m[0](x)), lambda: torch.randn(512, 8), budget)
 
 
+@pytest.mark.usefixtures("two_threads")
 def test_split_batch_norm_keeps_its_statistics():
     model = convolutions(torch.contiguous_format)
     plain = copy.deepcopy(model)
@@ -238,6 +242,7 @@ def test_split_batch_norm_keeps_its_statistics():
     torch.testing.assert_close(state_of(model), state_of(plain))
 
 
+@pytest.mark.usefixtures("two_threads")
 @pytest.mark.parametrize("length", [256, 301])
 def test_causal_attention_in_blocks(length):
     def loss_fn(model, x):
