@@ -32,14 +32,14 @@ DraftFile::DraftFile(const fs::path& path) : target_(path) {
   std::error_code ignored;
   const fs::file_status old = fs::status(path, ignored);
   if (fs::exists(old) && !fs::is_regular_file(old)) {
-    require((file_ = std::fopen(path.c_str(), "wbe")) != nullptr);
+    check_errno((file_ = std::fopen(path.c_str(), "wbe")) != nullptr);
     return;
   }
   target_ = fs::exists(old) ? fs::canonical(path) : path;
   std::random_device random;
   draft_ = target_.parent_path() / format("{}{:x}{:x}", kDraftPrefix, random(), random());
-  require((file_ = std::fopen(draft_.c_str(), "wbxe")) != nullptr);
-  // It shows that the writer is alive.
+  check_errno((file_ = std::fopen(draft_.c_str(), "wbxe")) != nullptr);
+  // The lock tells remove_abandoned() that the writer is alive.
   flock(fileno(file_), LOCK_EX);
   if (fs::exists(old)) {
     fs::permissions(draft_, old.permissions(), ignored);
@@ -66,7 +66,7 @@ void DraftFile::remove_abandoned(const fs::path& folder) {
   }
 }
 
-void DraftFile::require(bool succeeded) const {
+void DraftFile::check_errno(bool succeeded) const {
   if (!succeeded) {
     const int error = errno;
     throw std::system_error(error, std::generic_category(),
@@ -75,14 +75,14 @@ void DraftFile::require(bool succeeded) const {
 }
 
 void DraftFile::write(std::string_view bytes) {
-  require(bytes.empty() || std::fwrite(bytes.data(), 1, bytes.size(), file_) == bytes.size());
+  check_errno(bytes.empty() || std::fwrite(bytes.data(), 1, bytes.size(), file_) == bytes.size());
 }
 
 void DraftFile::commit() {
   // Pipes and devices answer fsync with EINVAL.
-  require(std::fflush(file_) == 0 && (fsync(fileno(file_)) == 0 || errno == EINVAL));
+  check_errno(std::fflush(file_) == 0 && (fsync(fileno(file_)) == 0 || errno == EINVAL));
   if (!draft_.empty()) {
-    require(std::rename(draft_.c_str(), target_.c_str()) == 0);
+    check_errno(std::rename(draft_.c_str(), target_.c_str()) == 0);
     draft_.clear();
     with_descriptor(target_.parent_path() / ".", fsync);
   }

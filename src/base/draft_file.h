@@ -1,4 +1,4 @@
-// A file that takes another's place only once it is whole and on the disk.
+// Replaces a file atomically: writes a temporary file (the draft), syncs it, and renames it.
 #pragma once
 
 #include <cstdio>
@@ -7,7 +7,7 @@
 
 namespace refleet::detail {
 
-/// Everything throws std::system_error. Links are followed, and permissions kept.
+/// Failures throw std::system_error. A symlink is followed, and the old permissions are kept.
 class DraftFile {
  public:
   explicit DraftFile(const std::filesystem::path& path);
@@ -23,10 +23,10 @@ class DraftFile {
   void commit();
 
  private:
-  void require(bool succeeded) const;
+  void check_errno(bool succeeded) const;
 
   std::filesystem::path target_;
-  /// Empty for a pipe or a device, which a rename would replace with a plain file.
+  /// Empty if the target is a pipe or a device. Those are written directly, not replaced.
   std::filesystem::path draft_;
   std::FILE* file_ = nullptr;
 };

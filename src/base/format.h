@@ -1,4 +1,4 @@
-// std::format, at a small part of its compile time.
+// A format() that works like std::format but compiles much faster.
 #pragma once
 
 #include <string>
@@ -29,7 +29,7 @@ std::string format_checked(std::string_view pattern, formatting::format_args arg
 
 }  // namespace detail
 
-/// As std::format. It is an object so that argument-dependent lookup does not also find that one.
+/// An object, not a function, so that argument-dependent lookup does not also find std::format.
 inline constexpr auto format = []<typename... Arguments>(detail::FormatString<Arguments...> pattern,
                                                          Arguments&&... arguments) {
   return detail::format_checked({pattern.get().data(), pattern.get().size()},

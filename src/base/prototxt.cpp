@@ -10,9 +10,9 @@
 namespace refleet::detail::prototxt {
 namespace {
 
-constexpr int kDeepest = 16;
+constexpr int kMaxNesting = 16;
 constexpr std::string_view kWordEnds = " \t\n\v\f#:,;={}<>[]\"'";
-/// What follows a backslash, and what that stands for.
+/// A backslash and a letter of kEscapes stand for the same position of kEscaped.
 constexpr std::string_view kEscapes = "abfnrtv\\\"'?";
 constexpr std::string_view kEscaped = "\a\b\f\n\r\t\v\\\"'?";
 
@@ -34,15 +34,16 @@ bool take_sign(std::string_view& word) {
   return is_negative;
 }
 
+/// Empty unless the whole word is a number that fits the type.
 template <class Number, class... Base>
-std::optional<Number> whole_word_as(std::string_view word, Base... base) {
+std::optional<Number> parse_number(std::string_view word, Base... base) {
   Number number{};
   const char* last = std::to_address(word.end());
   const auto [end, error] = std::from_chars(std::to_address(word.begin()), last, number, base...);
   return error == std::errc() && end == last ? std::optional(number) : std::nullopt;
 }
 
-std::string escaped(std::string_view text, bool keeps_unicode) {
+std::string quote_string(std::string_view text, bool keeps_unicode) {
   std::string literal = "\"";
   for (const char letter : text) {
     const auto byte = static_cast<unsigned char>(letter);
@@ -109,15 +110,15 @@ class Parser {
       return {line_, format("expected {}, but the file ends", wanted)};
     }
     const std::string_view found = next_word().empty() ? rest_.substr(0, 1) : next_word();
-    std::string_view advice;
+    std::string_view hint;
     if (is_digit(found[0])) {
-      advice = ". Write numbers as in 1000.5, and lists as in [1, 2]";
+      hint = ". Write numbers as in 1000.5, and lists as in [1, 2]";
     } else if (std::ranges::any_of(found, [](unsigned char byte) { return byte > 0x7F; })) {
-      advice = ". Outside strings and comments, write only ASCII: plain spaces and quotes";
+      hint = ". Outside strings and comments, write only ASCII: plain spaces and quotes";
     } else if (found.starts_with('/')) {
-      advice = ". Comments start with #";
+      hint = ". Comments start with #";
     }
-    return {line_, format("expected {}, but found {}{}", wanted, excerpt(found), advice)};
+    return {line_, format("expected {}, but found {}{}", wanted, excerpt(found), hint)};
   }
 
   Entry entry(int depth) {
@@ -153,7 +154,7 @@ class Parser {
       read_group(value, depth + 1);
     } else if (is_at("\"'")) {
       value.kind = Entry::Kind::kString;
-      // Neighbouring strings are one.
+      // Adjacent string literals join, as in C.
       while (is_at("\"'")) {
         read_string(value.text);
       }
@@ -171,8 +172,8 @@ class Parser {
   }
 
   void read_group(Entry& group, int depth) {
-    if (depth > kDeepest) {
-      throw Error(line_, format("groups are nested deeper than the limit of {}", kDeepest));
+    if (depth > kMaxNesting) {
+      throw Error(line_, format("groups are nested deeper than the limit of {}", kMaxNesting));
     }
     group.kind = Entry::Kind::kGroup;
     const std::string_view closer = take(1) == "{" ? "}" : ">";
@@ -204,7 +205,7 @@ class Parser {
       const std::string_view digits = base == 8 ? "01234567" : "0123456789abcdefABCDEF";
       const std::string_view found =
           take(std::min(rest_.substr(0, most).find_first_not_of(digits), most));
-      const auto code = whole_word_as<std::uint32_t>(found, base);
+      const auto code = parse_number<std::uint32_t>(found, base);
       if (found.size() < fewest || !code || *code > largest) {
         throw Error(line_, format("the backslash before {} starts no valid escape. Write \\\\ "
                                   "for a backslash",
@@ -214,7 +215,7 @@ class Parser {
     };
     if (rest_.starts_with('u') || rest_.starts_with('U')) {
       const std::size_t length = take(1) == "u" ? 4 : 8;
-      append_utf8(text, number(16, length, length, 0x10FFFF));
+      text += to_utf8(number(16, length, length, 0x10FFFF));
     } else if (rest_.starts_with('x')) {
       take(1);
       text += static_cast<char>(number(16, 1, 2, 0xFF));
@@ -244,10 +245,8 @@ std::optional<bool> to_bool(std::string_view word) {
   if (word == "true" || word == "True" || word == "t" || word == "1") {
     return true;
   }
-  if (word == "false" || word == "False" || word == "f" || word == "0") {
-    return false;
-  }
-  return std::nullopt;
+  const bool is_false = word == "false" || word == "False" || word == "f" || word == "0";
+  return is_false ? std::optional(false) : std::nullopt;
 }
 
 std::optional<int> to_int(std::string_view word) {
@@ -257,7 +256,7 @@ std::optional<int> to_int(std::string_view word) {
     word.remove_prefix(2);
     base = 16;
   }
-  const auto size = whole_word_as<std::uint32_t>(word, base);
+  const auto size = parse_number<std::uint32_t>(word, base);
   if (!size || !std::in_range<int>(sign * *size)) {
     return std::nullopt;
   }
@@ -270,20 +269,20 @@ std::optional<double> to_real(std::string_view word) {
   if (word.starts_with('-') || (word.size() > 1 && word[0] == '0' && is_digit(word[1]))) {
     return std::nullopt;
   }
-  auto size = whole_word_as<double>(word);
+  auto size = parse_number<double>(word);
   if (!size && (word.ends_with('f') || word.ends_with('F'))) {
-    size = whole_word_as<double>(word.substr(0, word.size() - 1));
+    size = parse_number<double>(word.substr(0, word.size() - 1));
   }
   return size ? std::optional(sign * *size) : std::nullopt;
 }
 
 std::string string_literal(std::string_view text) {
-  return escaped(text, is_utf8(text));
+  return quote_string(text, is_utf8(text));
 }
 
 std::string excerpt(std::string_view text) {
   constexpr std::size_t kLongest = 60;
-  return escaped(text.substr(0, kLongest), false) + (text.size() > kLongest ? "..." : "");
+  return quote_string(text.substr(0, kLongest), false) + (text.size() > kLongest ? "..." : "");
 }
 
 }  // namespace refleet::detail::prototxt

@@ -1,4 +1,4 @@
-// The syntax of protobuf's text format. It knows no keys.
+// A parser for protobuf's text format, in which strategy files are written. It checks syntax only.
 #pragma once
 
 #include <cstdint>
@@ -28,15 +28,15 @@ struct Error : std::invalid_argument {
   int line;
 };
 
-/// Takes what plain_text() returns. Throws Error.
+/// Parses text that has been through plain_text(). Throws Error.
 std::vector<Entry> parse(std::string_view text);
 
-/// Each is empty if the word is no such value, or is out of the type's range.
+/// These return nothing if the word is not of that type, or is out of the type's range.
 std::optional<bool> to_bool(std::string_view word);
 std::optional<int> to_int(std::string_view word);
 std::optional<double> to_real(std::string_view word);
 
-/// In double quotes, with escapes.
+/// The text in double quotes and with escapes, as parse() reads it back.
 std::string string_literal(std::string_view text);
 
 /// The start of some input, quoted so that it is safe in a message.

@@ -1,3 +1,4 @@
+// The exception for a step that does something which a capture cannot record.
 #pragma once
 
 #include <refleet/errors.h>
@@ -7,7 +8,7 @@
 
 namespace refleet::detail {
 
-/// Thrown inside a capture, which adds the source line and makes it a CaptureError.
+/// Holds the cause and a remedy. The capture catches it and calls at() with the source line.
 struct Refusal : std::runtime_error {
   Refusal(const std::string& cause, std::string_view remedy)
       : std::runtime_error(cause), way_out(remedy) {}

@@ -1,3 +1,4 @@
+// The stack of open NameScopes, which name modules for C++ users.
 #pragma once
 
 #include <string>
@@ -5,7 +6,7 @@
 
 namespace refleet::detail {
 
-/// The whole names of this thread's NameScopes, the innermost last.
+/// The full dotted names of this thread's open scopes, the innermost last.
 inline std::vector<std::string>& scope_names() {
   thread_local std::vector<std::string> names;
   return names;

@@ -1,14 +1,11 @@
 #include "base/sizes.h"
 
-#include <refleet/budget.h>
-
 #include <algorithm>
 #include <array>
 #include <cctype>
 #include <charconv>
 #include <cmath>
 #include <memory>
-#include <optional>
 #include <stdexcept>
 #include <string_view>
 
@@ -24,7 +21,7 @@ constexpr double kAutoPercent = 90;
 constexpr std::string_view kPrefixes = "kmgt";
 
 std::string_view trimmed(std::string_view text) {
-  // The last three come with text copied from a page.
+  // The last three are the non-breaking and thin spaces of text copied from a web page.
   constexpr std::array<std::string_view, 7> kSpaces{" ",      "\t",     "\r",    "\n",
                                                     "\u00A0", "\u2009", "\u202F"};
   for (std::size_t before = 0; before != text.size();) {

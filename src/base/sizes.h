@@ -1,4 +1,4 @@
-// Sizes and budgets as people write them.
+// Parses memory budgets, turns them into bytes, and prints sizes for people.
 #pragma once
 
 #include <refleet/budget.h>
@@ -15,7 +15,7 @@ namespace refleet::detail {
 
 inline constexpr std::int64_t kUnlimitedBytes = std::numeric_limits<std::int64_t>::max();
 
-/// As in "1.5 GiB".
+/// Formats a size, as in "1.5 GiB".
 std::string format_bytes(std::int64_t bytes);
 
 inline std::string format_size(double bytes) {
@@ -26,7 +26,7 @@ inline std::string format_duration(double seconds) {
   return format("{:.1f} ms", 1e3 * seconds);
 }
 
-/// Rounded up.
+/// That percentage of `bytes`, rounded up.
 std::int64_t percent_of(std::int64_t bytes, double percent);
 
 /// The bytes that a budget allows: kUnlimitedBytes if there is none, and nothing for "min", which

@@ -1,81 +1,66 @@
 #include "base/text.h"
 
-#include <array>
-#include <bit>
+#include <arpa/inet.h>
+#include <iconv.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <system_error>
 
 namespace refleet::detail {
 namespace {
 
-/// The first code that takes 1, 2, 3 and 4 bytes.
-constexpr std::array<char32_t, 4> kFirstCodes{0, 0x80, 0x800, 0x10000};
+struct Conversion {
+  std::string bytes;
+  bool is_valid = true;
+};
 
-std::string from_utf16(std::string_view bytes, bool is_big_endian) {
-  const auto unit = [&](std::size_t at) -> char32_t {
-    if (at + 1 >= bytes.size()) {
-      return U'\uFFFD';
-    }
-    const auto first = static_cast<unsigned char>(bytes[at]);
-    const auto second = static_cast<unsigned char>(bytes[at + 1]);
-    return is_big_endian ? (first << 8U) | second : (second << 8U) | first;
-  };
-  std::string text;
-  for (std::size_t at = 0; at < bytes.size(); at += 2) {
-    char32_t code = unit(at);
-    if ((code & 0xFC00U) == 0xD800 && (unit(at + 2) & 0xFC00U) == 0xDC00) {
-      at += 2;
-      code = kFirstCodes[3] + ((code & 0x3FFU) << 10U) + (unit(at) & 0x3FFU);
-    }
-    append_utf8(text, code);
+/// Converts with iconv. Two bytes that are invalid in `from` become the byte 0xFF, which UTF-8
+/// never has, so that a parser can name the damaged line or skip it with a comment.
+Conversion convert(std::string_view input, const char* from, const char* to) {
+  // None of this file's conversions more than doubles the size.
+  Conversion result{.bytes = std::string(2 * input.size(), '\0')};
+  iconv_t converter = iconv_open(to, from);
+  if (reinterpret_cast<std::intptr_t>(converter) == -1) {
+    throw std::system_error(errno, std::generic_category(), "iconv lacks a Unicode encoding");
   }
-  return text;
+  char* in = const_cast<char*>(input.data());  // NOLINT(*-const-cast): iconv only reads it
+  char* out = result.bytes.data();
+  std::size_t in_left = input.size();
+  std::size_t out_left = result.bytes.size();
+  while (in_left > 0 && iconv(converter, &in, &in_left, &out, &out_left) == SIZE_MAX) {
+    const std::size_t skipped = std::min<std::size_t>(in_left, 2);
+    in += skipped;
+    in_left -= skipped;
+    *out++ = '\xFF';
+    --out_left;
+    result.is_valid = false;
+  }
+  iconv_close(converter);
+  result.bytes.resize(out - result.bytes.data());
+  return result;
 }
 
 }  // namespace
 
-void append_utf8(std::string& text, char32_t code) {
-  constexpr std::array<char32_t, 4> kLeads{0, 0xC0, 0xE0, 0xF0};
-  unsigned more = 3;
-  while (code < kFirstCodes[more]) {
-    --more;
-  }
-  text += static_cast<char>(kLeads[more] | (code >> (6 * more)));
-  while (more-- > 0) {
-    text += static_cast<char>(0x80U | ((code >> (6 * more)) & 0x3FU));
-  }
+std::string to_utf8(std::uint32_t code_point) {
+  const std::uint32_t big_endian = htonl(code_point);
+  return convert({reinterpret_cast<const char*>(&big_endian), 4}, "UTF-32BE", "UTF-8").bytes;
 }
 
 bool is_utf8(std::string_view text) {
-  while (!text.empty()) {
-    const auto lead = static_cast<unsigned char>(text[0]);
-    const std::size_t ones = std::countl_one(lead);
-    const std::size_t length = ones == 0 ? 1 : ones;
-    if (ones == 1 || length > kFirstCodes.size() || length > text.size()) {
-      return false;
-    }
-    char32_t code = lead & (0x7FU >> ones);
-    for (const unsigned char byte : text.substr(1, length - 1)) {
-      if (std::countl_one(byte) != 1) {
-        return false;
-      }
-      code = (code << 6U) | (byte & 0x3FU);
-    }
-    if (code < kFirstCodes[length - 1] || code > 0x10FFFF || (code >= 0xD800 && code < 0xE000)) {
-      return false;
-    }
-    text.remove_prefix(length);
-  }
-  return true;
+  return convert(text, "UTF-8", "UTF-16LE").is_valid;
 }
 
 std::string plain_text(std::string_view bytes) {
   std::string decoded;
   if (bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF")) {
-    decoded = from_utf16(bytes, bytes.starts_with('\xFE'));
+    decoded = convert(bytes, bytes.starts_with('\xFE') ? "UTF-16BE" : "UTF-16LE", "UTF-8").bytes;
     bytes = decoded;
   }
-  constexpr std::string_view kMark = "\xEF\xBB\xBF";
-  while (bytes.starts_with(kMark)) {
-    bytes.remove_prefix(kMark.size());
+  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+  while (bytes.starts_with(kByteOrderMark)) {
+    bytes.remove_prefix(kByteOrderMark.size());
   }
   std::string text;
   char before = 0;

@@ -1,4 +1,4 @@
-// Files that are read, or replaced, in one piece.
+// Reads or replaces a whole file in one call.
 #pragma once
 
 #include <cstdint>
@@ -11,8 +11,8 @@ namespace refleet::detail {
 /// Throws std::invalid_argument if the file is missing, unreadable or too large.
 std::string read_whole_file(const std::filesystem::path& path, std::uint64_t most_bytes);
 
-/// Readers see the old bytes or the new ones, even while several processes write. Links are
-/// followed, and permissions kept. Throws std::system_error.
+/// Atomic: readers see the old bytes or the new, even while several processes write. A symlink is
+/// followed, and permissions are kept. Throws std::system_error.
 void replace_whole_file(const std::filesystem::path& path, std::string_view bytes);
 
 }  // namespace refleet::detail

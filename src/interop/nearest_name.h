@@ -1,3 +1,4 @@
+// Finds the name for a "Did you mean ...?" message.
 #pragma once
 
 #include <string>
@@ -6,7 +7,7 @@
 
 namespace refleet::detail {
 
-/// The known name that the fewest edits lead to, for a suggestion. Empty if there are none.
+/// The first of `known` with the smallest edit distance to `name`. Empty if `known` is.
 std::string nearest_name(std::string_view name, const std::vector<std::string>& known);
 
 }  // namespace refleet::detail

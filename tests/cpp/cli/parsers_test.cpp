@@ -1,4 +1,4 @@
-// Every parser of ours, on damaged input. ./dev sanitize finds what a damaged read would hide.
+// Fuzzes each parser with damaged input. Run ./dev sanitize to catch reads out of bounds too.
 #include <ATen/ops/ones.h>
 #include <gtest/gtest.h>
 #include <refleet/budget.h>
@@ -41,7 +41,7 @@ std::string damaged(std::string bytes, std::mt19937& random) {
   return bytes;
 }
 
-/// `read` must return or refuse, and must do both at times. Python can show only UTF-8.
+/// `read` must accept some damaged copies and reject others, with messages in UTF-8 for Python.
 void fuzz(const std::string& whole, const std::function<void(const std::string&)>& read) {
   read(whole);
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
@@ -72,6 +72,21 @@ class DamagedInput : public testing::Test {
  private:
   std::filesystem::path path_ = testing::TempDir() + "fuzz-" + std::to_string(getpid());
 };
+
+TEST(Text, DamagedUtf16StaysInvalidAndTheRestIsDecoded) {
+  using namespace std::string_view_literals;
+  // A lone surrogate between two letters, and then half a code unit.
+  EXPECT_EQ(plain_text("\xFF\xFEx\0\0\xD8y\0z"sv), "x\xFFy\xFF");
+}
+
+TEST(Text, OnlyUnicodeCharactersAreUtf8) {
+  EXPECT_EQ(to_utf8(0x1F600), "\U0001F600");
+  EXPECT_TRUE(is_utf8("") && is_utf8(to_utf8(0x10FFFF)));
+  EXPECT_FALSE(is_utf8(to_utf8(0xD800)));
+  for (const char* invalid : {"\xC0\x80", "\xED\xA0\x80", "\xF4\x90\x80\x80", "\xE2\x82"}) {
+    EXPECT_FALSE(is_utf8(invalid));
+  }
+}
 
 TEST_F(DamagedInput, Budgets) {
   for (const char* whole : {"1.5 GiB", "33.3%", "2e9\u00A0bytes"}) {
