@@ -13,15 +13,15 @@ namespace {
 using Kind = Trace::Event::Kind;
 
 constexpr int kEvictionRounds = 80;
-constexpr std::int64_t kMostMovesPerValue = 120;
-/// In mean call costs, and the last temperature over the first.
-constexpr double kHeat = 0.15;
+constexpr std::int64_t kMaxMovesPerValue = 120;
+/// The starting temperature in mean call costs, and the last temperature divided by the first.
+constexpr double kEvictionTemperature = 0.15;
 constexpr double kEvictionCooling = 0.03;
-/// The price of overflow starts where dropping everything would cost this share of the calls.
-constexpr double kFirstEvictionPrice = 0.02;
-constexpr double kPriceRise = 1.4;
-constexpr double kPriceFall = 1.15;
-/// What the mean overflow weighs beside the highest. It gives a slope where peaks tie.
+/// At first, an overflow as large as all evictable values costs this share of all the calls.
+constexpr double kFirstEvictionPenalty = 0.02;
+constexpr double kPenaltyRise = 1.4;
+constexpr double kPenaltyFall = 1.15;
+/// The weight of the mean overflow, so that lowering one of several equal peaks counts.
 constexpr double kAreaWeight = 3;
 
 struct Outcome {
@@ -30,19 +30,20 @@ struct Outcome {
   double overflow_area = 0;
 };
 
-class Simulator {
+/// Replays a trace under given eviction choices, and measures its peak and its extra cost.
+class TraceSimulator {
  public:
-  Simulator(const Trace& trace, Bytes budget)
+  TraceSimulator(const Trace& trace, Bytes budget)
       : trace_(trace), budget_(budget), last_reader_(trace.values.size()) {}
 
-  Outcome run(const std::vector<EvictionChoice>& fates) {
+  Outcome run(const std::vector<EvictionChoice>& choices) {
     outcome_ = {};
-    dropped_bytes_ = 0;
+    evicted_bytes_ = 0;
     states_.assign(trace_.values.size(), State::kGone);
     work_ += std::ssize(trace_.events);
     for (const Trace::Event& event : trace_.events) {
-      apply(event, fates);
-      reach(event.peak - dropped_bytes_);
+      apply(event, choices);
+      record_bytes(event.peak - evicted_bytes_);
     }
     return outcome_;
   }
@@ -52,7 +53,7 @@ class Simulator {
  private:
   enum class State : std::uint8_t { kGone, kPresent, kEvicted, kRestored };
 
-  void apply(const Trace::Event& event, const std::vector<EvictionChoice>& fates) {
+  void apply(const Trace::Event& event, const std::vector<EvictionChoice>& choices) {
     switch (event.kind) {
       case Kind::kCall:
         for (const ValueId output : trace_.calls[event.id].outputs) {
@@ -60,28 +61,28 @@ class Simulator {
         }
         break;
       case Kind::kIdle:
-        if (fates[event.id] == EvictionChoice::kEvictAlways ||
-            (fates[event.id] == EvictionChoice::kEvictOnce &&
+        if (choices[event.id] == EvictionChoice::kEvictAlways ||
+            (choices[event.id] == EvictionChoice::kEvictOnce &&
              states_[event.id] == State::kPresent)) {
-          become(event.id, State::kEvicted);
+          set_state(event.id, State::kEvicted);
         }
         break;
       case Kind::kUse:
         if (states_[event.id] == State::kEvicted) {
-          remake(event.id, event.bytes, fates);
+          rematerialize(event.id, event.bytes, choices);
         }
         break;
       case Kind::kFree:
-        become(event.id, State::kGone);
+        set_state(event.id, State::kGone);
         break;
     }
   }
 
-  void become(ValueId value, State state) {
+  void set_state(ValueId value, State state) {
     const auto missing = [&](State in) {
       return in == State::kEvicted ? trace_.values[value].bytes : 0;
     };
-    dropped_bytes_ += missing(state) - missing(std::exchange(states_[value], state));
+    evicted_bytes_ += missing(state) - missing(std::exchange(states_[value], state));
   }
 
   [[nodiscard]] bool is_absent(ValueId value) const {
@@ -89,7 +90,8 @@ class Simulator {
            (states_[value] == State::kGone || states_[value] == State::kEvicted);
   }
 
-  void remake(ValueId target, Bytes plain_bytes, const std::vector<EvictionChoice>& fates) {
+  void rematerialize(ValueId target, Bytes plain_bytes,
+                     const std::vector<EvictionChoice>& choices) {
     const std::vector<NodeId>& calls =
         walker_.calls_behind(trace_, target, [this](ValueId value) { return is_absent(value); });
     work_ += 8 * std::ssize(calls);
@@ -101,28 +103,29 @@ class Simulator {
         last_reader_[input] = id;
       }
     }
-    Bytes passing = 0;
+    Bytes intermediate_bytes = 0;
     for (const NodeId id : calls) {
       const Trace::Call& call = trace_.calls[id];
-      Bytes here = plain_bytes - dropped_bytes_ + passing + call.temporary;
+      Bytes here = plain_bytes - evicted_bytes_ + intermediate_bytes + call.temporary;
       for (const ValueId output : call.outputs) {
         here += trace_.values[output].bytes;
         if (output == target ||
-            (states_[output] == State::kEvicted && fates[output] == EvictionChoice::kEvictOnce)) {
-          become(output, State::kRestored);
+            (states_[output] == State::kEvicted && choices[output] == EvictionChoice::kEvictOnce)) {
+          set_state(output, State::kRestored);
         } else if (is_absent(output) && last_reader_[output] != id) {
-          passing += trace_.values[output].bytes;
+          intermediate_bytes += trace_.values[output].bytes;
         }
       }
       for (const ValueId input : call.inputs) {
-        passing -= is_absent(input) && last_reader_[input] == id ? trace_.values[input].bytes : 0;
+        intermediate_bytes -=
+            is_absent(input) && last_reader_[input] == id ? trace_.values[input].bytes : 0;
       }
       outcome_.cost += call.cost;
-      reach(here);
+      record_bytes(here);
     }
   }
 
-  void reach(Bytes bytes) {
+  void record_bytes(Bytes bytes) {
     outcome_.peak = std::max(outcome_.peak, bytes);
     outcome_.overflow_area += static_cast<double>(std::max<Bytes>(bytes - budget_, 0));
   }
@@ -132,16 +135,16 @@ class Simulator {
   Walker walker_;
   std::vector<State> states_;
   std::vector<NodeId> last_reader_;
-  Bytes dropped_bytes_ = 0;
+  Bytes evicted_bytes_ = 0;
   Outcome outcome_;
   std::int64_t work_ = 0;
 };
 
-/// Simulated annealing over the values' fates.
-class Search {
+/// Simulated annealing over the values' eviction choices.
+class EvictionSearch {
  public:
-  Search(const Trace& trace, Bytes budget)
-      : trace_(trace), budget_(budget), simulator_(trace, budget), fates_(trace.values.size()) {
+  EvictionSearch(const Trace& trace, Bytes budget)
+      : trace_(trace), budget_(budget), simulator_(trace, budget), choices_(trace.values.size()) {
     Bytes bytes = 1;
     std::vector<bool> listed(trace.values.size());
     for (const Trace::Event& event : trace.events) {
@@ -157,26 +160,26 @@ class Search {
       cost += call.cost;
     }
     mean_cost_ = cost / static_cast<double>(trace.calls.size() + 1);
-    price_ = kFirstEvictionPrice * cost / static_cast<double>(bytes);
-    present_ = simulator_.run(fates_);
-    best_ = {.fates = fates_, .peak = present_.peak};
+    penalty_per_byte_ = kFirstEvictionPenalty * cost / static_cast<double>(bytes);
+    current_ = simulator_.run(choices_);
+    best_ = {.fates = choices_, .peak = current_.peak};
   }
 
   EvictionPlan run(std::int64_t work) {
     if (candidates_.empty() || best_.peak <= budget_) {
       return best_;
     }
-    const std::int64_t moves = 1 + (kMostMovesPerValue * std::ssize(candidates_) / kEvictionRounds);
+    const std::int64_t moves = 1 + (kMaxMovesPerValue * std::ssize(candidates_) / kEvictionRounds);
     for (int round = 1; round <= kEvictionRounds; ++round) {
-      const double temperature =
-          kHeat * mean_cost_ * std::pow(kEvictionCooling, 1.0 * round / kEvictionRounds);
+      const double temperature = kEvictionTemperature * mean_cost_ *
+                                 std::pow(kEvictionCooling, 1.0 * round / kEvictionRounds);
       bool has_fitted = false;
       for (std::int64_t move = 0;
            move < moves && simulator_.work() < work / kEvictionRounds * round; ++move) {
         try_move(temperature);
-        has_fitted = has_fitted || present_.peak <= budget_;
+        has_fitted = has_fitted || current_.peak <= budget_;
       }
-      price_ *= has_fitted ? 1 / kPriceFall : kPriceRise;
+      penalty_per_byte_ *= has_fitted ? 1 / kPenaltyFall : kPenaltyRise;
     }
     return best_;
   }
@@ -193,14 +196,14 @@ class Search {
     const ValueId other = choice < 0.45   ? one
                           : choice < 0.75 ? candidates_[near]
                                           : random_.pick(candidates_);
-    const std::pair before(fates_[one], fates_[other]);
-    fates_[one] = another(before.first);
-    fates_[other] = another(before.second);
-    const Outcome outcome = simulator_.run(fates_);
-    if (energy(outcome) > energy(present_) - (temperature * std::log(1 - random_.unit()))) {
-      std::tie(fates_[one], fates_[other]) = before;
+    const std::pair before(choices_[one], choices_[other]);
+    choices_[one] = another(before.first);
+    choices_[other] = another(before.second);
+    const Outcome outcome = simulator_.run(choices_);
+    if (energy(outcome) > energy(current_) - (temperature * std::log(1 - random_.unit()))) {
+      std::tie(choices_[one], choices_[other]) = before;
     } else {
-      present_ = outcome;
+      current_ = outcome;
       keep_if_best();
     }
   }
@@ -216,38 +219,37 @@ class Search {
   [[nodiscard]] double energy(const Outcome& outcome) const {
     const auto highest = static_cast<double>(std::max<Bytes>(outcome.peak - budget_, 0));
     const double mean = outcome.overflow_area / static_cast<double>(trace_.events.size());
-    return outcome.cost + (price_ * (highest + (kAreaWeight * mean)));
+    return outcome.cost + (penalty_per_byte_ * (highest + (kAreaWeight * mean)));
   }
 
   void keep_if_best() {
-    if (std::pair(std::max(present_.peak, budget_), present_.cost) <
+    if (std::pair(std::max(current_.peak, budget_), current_.cost) <
         std::pair(std::max(best_.peak, budget_), best_.cost)) {
-      best_ = {.fates = fates_, .peak = present_.peak, .cost = present_.cost};
+      best_ = {.fates = choices_, .peak = current_.peak, .cost = current_.cost};
     }
   }
 
   const Trace& trace_;
   Bytes budget_;
-  Simulator simulator_;
+  TraceSimulator simulator_;
   Random random_{0};
   std::vector<ValueId> candidates_;
-  std::vector<EvictionChoice> fates_;
-  Outcome present_;
+  std::vector<EvictionChoice> choices_;
+  Outcome current_;
   double mean_cost_ = 0;
-  /// What a byte over the budget costs.
-  double price_ = 0;
+  double penalty_per_byte_ = 0;
   EvictionPlan best_;
 };
 
 }  // namespace
 
-EvictionPlan simulate_drops(const Trace& trace, std::vector<EvictionChoice> fates) {
-  const Outcome outcome = Simulator(trace, kMaxTotalBytes).run(fates);
-  return {.fates = std::move(fates), .peak = outcome.peak, .cost = outcome.cost};
+EvictionPlan simulate_drops(const Trace& trace, std::vector<EvictionChoice> choices) {
+  const Outcome outcome = TraceSimulator(trace, kMaxTotalBytes).run(choices);
+  return {.fates = std::move(choices), .peak = outcome.peak, .cost = outcome.cost};
 }
 
 EvictionPlan choose_drops(const Trace& trace, Bytes budget, std::int64_t work) {
-  return Search(trace, budget).run(work);
+  return EvictionSearch(trace, budget).run(work);
 }
 
 }  // namespace refleet::detail::plan

@@ -1,4 +1,5 @@
-// Chooses which saved values to drop, for a step that will repeat a trace in its own order.
+// Chooses which saved values an eager step should evict, from the trace of an earlier step. Unlike
+// the graph planner, it cannot reorder ops.
 #pragma once
 
 #include <cstdint>
@@ -8,18 +9,20 @@
 
 namespace refleet::detail::plan {
 
-/// A dropped value is made again when backward asks for it, or on the way to another.
+/// An evicted value is rematerialized when backward needs it, directly or to rebuild another value.
+/// kEvictOnce keeps it from then on, and kEvictAlways evicts it whenever it is idle.
 enum class EvictionChoice : std::uint8_t { kKeep, kEvictOnce, kEvictAlways };
 
 struct EvictionPlan {
-  /// By value.
+  /// Indexed by value.
   std::vector<EvictionChoice> fates;
   Bytes peak = 0;
-  /// Of the repeated calls alone.
+  /// The cost of the repeated calls alone.
   double cost = 0;
 };
 
-EvictionPlan simulate_drops(const Trace& trace, std::vector<EvictionChoice> fates);
+/// The peak and cost of given choices.
+EvictionPlan simulate_drops(const Trace& trace, std::vector<EvictionChoice> choices);
 
 /// The cheapest plan found that keeps the budget, or else the smallest. `work` bounds the events
 /// and calls that the search simulates.

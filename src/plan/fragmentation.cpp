@@ -11,7 +11,7 @@
 namespace refleet::detail::plan {
 namespace {
 
-/// torch keeps such blocks in small segments of their own.
+/// torch serves blocks up to this size from separate small segments, which are not counted.
 constexpr Bytes kLargestSmallBlock = 1 << 20;
 
 struct CachedBlock {
@@ -28,7 +28,7 @@ class BestFit {
     return {.start = std::exchange(reserved_, reserved_ + bytes) + segments_++, .bytes = bytes};
   }
 
-  CachedBlock take(Bytes bytes) {
+  CachedBlock allocate(Bytes bytes) {
     if (bytes <= kLargestSmallBlock) {
       return {};
     }
@@ -39,11 +39,11 @@ class BestFit {
     }
     const auto [start, size] = *gap;
     gaps_.erase(gap);
-    give_back({.start = start + bytes, .bytes = size - bytes});
+    release({.start = start + bytes, .bytes = size - bytes});
     return {.start = start, .bytes = bytes};
   }
 
-  void give_back(CachedBlock block) {
+  void release(CachedBlock block) {
     if (block.bytes == 0) {
       return;
     }
@@ -58,7 +58,7 @@ class BestFit {
   }
 
  private:
-  /// Sizes by start.
+  /// Maps each gap's start to its size.
   std::map<Bytes, Bytes> gaps_;
   Bytes reserved_ = 0;
   Bytes segments_ = 0;
@@ -70,26 +70,25 @@ Bytes reserved_bytes(const Graph& graph, const Schedule& schedule,
                      std::span<const Bytes> segments) {
   BestFit allocator;
   for (const Bytes bytes : segments) {
-    allocator.give_back(allocator.add_segment(bytes));
+    allocator.release(allocator.add_segment(bytes));
   }
   const std::vector<std::vector<ValueId>> freed = validate(graph, schedule).freed;
   std::vector<CachedBlock> blocks(graph.values.size());
   for (std::size_t step = 0; step < schedule.size(); ++step) {
     const Node& node = graph.nodes[schedule[step]];
     for (const Overwrite& overwrite : node.overwrites) {
-      if (const auto dying = std::ranges::find_first_of(overwrite.candidates, freed[step]);
-          dying != overwrite.candidates.end()) {
-        blocks[overwrite.output] = std::exchange(blocks[*dying], {});
+      if (const ValueId input = overwritten(overwrite, freed[step]); input >= 0) {
+        blocks[overwrite.output] = std::exchange(blocks[input], {});
       }
     }
     for (const ValueId output : node.outputs) {
       if (blocks[output].bytes == 0) {
-        blocks[output] = allocator.take(graph.values[output].bytes);
+        blocks[output] = allocator.allocate(graph.values[output].bytes);
       }
     }
-    allocator.give_back(allocator.take(node.temporary));
+    allocator.release(allocator.allocate(node.temporary));
     for (const ValueId value : freed[step]) {
-      allocator.give_back(std::exchange(blocks[value], {}));
+      allocator.release(std::exchange(blocks[value], {}));
     }
   }
   return allocator.reserved();

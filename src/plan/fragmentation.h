@@ -1,4 +1,4 @@
-// What a schedule makes a device's caching allocator reserve.
+// Predicts the memory that a device's caching allocator reserves for a schedule, gaps included.
 #pragma once
 
 #include <span>
@@ -7,8 +7,8 @@
 
 namespace refleet::detail::plan {
 
-/// The allocator starts with these free segments. Like torch's, it cuts each block from the start
-/// of the smallest gap that holds it, and adds a segment if none does.
+/// Simulates an allocator that starts with the free `segments`. Like torch's, it cuts each block
+/// from the start of the smallest gap that holds it, and adds a segment if none does.
 Bytes reserved_bytes(const Graph& graph, const Schedule& schedule, std::span<const Bytes> segments);
 
 }  // namespace refleet::detail::plan

@@ -12,7 +12,7 @@ namespace refleet::detail::plan {
 namespace {
 
 template <typename... Args>
-void require(bool holds, FormatString<Args...> pattern, Args&&... args) {
+void expect(bool holds, FormatString<Args...> pattern, Args&&... args) {
   if (!holds) {
     throw std::invalid_argument(format(pattern, std::forward<Args>(args)...));
   }
@@ -25,8 +25,8 @@ bool contains(const std::vector<ValueId>& values, ValueId value) {
 void check_sizes(const Graph& graph) {
   Bytes total = 0;
   const auto add = [&](Bytes bytes) {
-    require(bytes >= 0, "a size is negative: {}", bytes);
-    require(bytes <= kMaxTotalBytes - total, "the sizes add up to more than {}", kMaxTotalBytes);
+    expect(bytes >= 0, "a size is negative: {}", bytes);
+    expect(bytes <= kMaxTotalBytes - total, "the sizes add up to more than {}", kMaxTotalBytes);
     total += bytes;
   };
   for (const Value& value : graph.values) {
@@ -41,16 +41,16 @@ void check_overwrites(const Graph& graph, NodeId id) {
   const Node& node = graph.nodes[id];
   std::vector<ValueId> claimed;
   const auto claim = [&](ValueId value) {
-    require(!contains(claimed, value), "node {} has value {} in two overwrites", id, value);
+    expect(!contains(claimed, value), "node {} has value {} in two overwrites", id, value);
     claimed.push_back(value);
   };
   for (const Overwrite& overwrite : node.overwrites) {
-    require(contains(node.outputs, overwrite.output), "node {} overwrites for no output", id);
+    expect(contains(node.outputs, overwrite.output), "node {} overwrites for no output", id);
     claim(overwrite.output);
     for (const ValueId input : overwrite.candidates) {
-      require(contains(node.inputs, input) &&
-                  graph.values[input].bytes == graph.values[overwrite.output].bytes,
-              "node {} overwrites value {}, which is not an input of the output's size", id, input);
+      expect(contains(node.inputs, input) &&
+                 graph.values[input].bytes == graph.values[overwrite.output].bytes,
+             "node {} overwrites value {}, which is not an input of the output's size", id, input);
       claim(input);
     }
   }
@@ -58,32 +58,58 @@ void check_overwrites(const Graph& graph, NodeId id) {
 
 }  // namespace
 
+Topology::Topology(const Graph& graph)
+    : producer(graph.values.size()),
+      consumers(graph.values.size()),
+      predecessors(graph.nodes.size()),
+      successors(graph.nodes.size()) {
+  for (NodeId id = 0; id < std::ssize(graph.nodes); ++id) {
+    const Node& node = graph.nodes[id];
+    std::vector<NodeId>& earlier = predecessors[id];
+    earlier = node.after;
+    for (const ValueId input : node.inputs) {
+      earlier.push_back(producer[input]);
+      if (consumers[input].empty() || consumers[input].back() != id) {
+        consumers[input].push_back(id);
+      }
+    }
+    std::ranges::sort(earlier);
+    earlier.erase(std::ranges::unique(earlier).begin(), earlier.end());
+    for (const NodeId predecessor : earlier) {
+      successors[predecessor].push_back(id);
+    }
+    for (const ValueId output : node.outputs) {
+      producer[output] = id;
+    }
+  }
+}
+
 void check(const Graph& graph) {
-  require(std::ssize(graph.nodes) <= kMaxNodes, "the graph has {} nodes; the limit is {}",
-          graph.nodes.size(), kMaxNodes);
+  expect(std::ssize(graph.nodes) <= kMaxNodes, "the graph has {} nodes; the limit is {}",
+         graph.nodes.size(), kMaxNodes);
   check_sizes(graph);
   std::vector<bool> made(graph.values.size());
   const auto exists = [&](ValueId value) { return value >= 0 && value < std::ssize(made); };
   for (NodeId id = 0; id < std::ssize(graph.nodes); ++id) {
     const Node& node = graph.nodes[id];
-    require(std::isfinite(node.cost) && node.cost >= 0, "node {} has the cost {}", id, node.cost);
+    expect(std::isfinite(node.cost) && node.cost >= 0, "node {} has the cost {}", id, node.cost);
     for (const ValueId input : node.inputs) {
-      require(exists(input) && made[input], "node {} reads value {}, which no earlier node makes",
-              id, input);
+      expect(exists(input) && made[input], "node {} reads value {}, which no earlier node makes",
+             id, input);
     }
     for (const ValueId output : node.outputs) {
-      require(exists(output) && !made[output], "node {} makes value {}, which is unknown or made",
-              id, output);
+      expect(exists(output) && !made[output], "node {} makes value {}, which is unknown or made",
+             id, output);
       made[output] = true;
     }
     for (const NodeId earlier : node.after) {
-      require(earlier >= 0 && earlier < id, "node {} must follow node {}, which is not before it",
-              id, earlier);
+      expect(earlier >= 0 && earlier < id, "node {} must follow node {}, which is not before it",
+             id, earlier);
     }
     check_overwrites(graph, id);
   }
-  const auto orphan = std::ranges::find(made, false);
-  require(orphan == made.end(), "no node makes value {}", orphan - made.begin());
+  const auto unmade = std::ranges::find(made, false);
+  expect(unmade == made.end(), "no node makes value {}", unmade - made.begin());
 }
 
 Schedule given_order(const Graph& graph) {

@@ -1,4 +1,5 @@
-// The planner's problem and its answer, as plain data.
+// The planner's input and output, as plain data. The input is a graph whose nodes (ops) read and
+// make values (buffers). The output is a schedule, which may repeat nodes to save memory.
 #pragma once
 
 #include <cstdint>
@@ -16,41 +17,41 @@ inline constexpr Bytes kMaxTotalBytes = Bytes{1} << 56;
 
 struct Value {
   Bytes bytes = 0;
-  /// The value's last computation lives to the end of the step.
+  /// Whether the value must stay live to the end of the step, as a gradient must.
   bool pinned = false;
 };
 
-/// An output that takes over the buffer of an input which dies at the node.
+/// Lets an output reuse the buffer of an input whose last use is this node.
 struct Overwrite {
-  /// Inputs of the output's size. One of them dying is enough.
+  /// Inputs of the output's size. Any one whose lifetime ends here will do.
   std::vector<ValueId> candidates;
   ValueId output = -1;
-  /// What the node costs extra when none dies: an in-place op must then copy first.
+  /// The extra cost if all candidates live on, since an in-place op must then copy first.
   double copy_cost = 0;
 };
 
 struct Node {
   double cost = 0;
-  /// Held only while the node runs.
+  /// Workspace, held only while the node runs.
   Bytes temporary = 0;
   std::vector<ValueId> inputs;
   std::vector<ValueId> outputs;
   std::vector<Overwrite> overwrites;
   /// Nodes that must have run at least once before this one.
   std::vector<NodeId> after;
-  /// The node has an effect beyond its outputs, and is never repeated.
+  /// A node with a side effect is never repeated.
   bool has_side_effect = false;
 };
 
-/// Nodes stand in a valid order. Each value is the output of exactly one node.
+/// The nodes are listed in a topological order. Each value is the output of exactly one node.
 struct Graph {
   std::vector<Node> nodes;
   std::vector<Value> values;
 };
 
-/// Nodes in running order, with repeats. A use reads its input's latest computation, which is freed
-/// after its last use. Memory at a step is all that is live there, outputs and temporaries
-/// included.
+/// Nodes in running order, with repeats. Each entry is a step. A step reads the latest computation
+/// of each input, which is freed after its last use. The memory at a step is all that is live
+/// there, including its outputs and workspace.
 using Schedule = std::vector<NodeId>;
 
 struct Plan {
@@ -59,13 +60,25 @@ struct Plan {
   double cost = 0;
 };
 
+/// A graph's edges in both directions, for the search.
+struct Topology {
+  explicit Topology(const Graph& graph);
+
+  /// Indexed by value.
+  std::vector<NodeId> producer;
+  std::vector<std::vector<NodeId>> consumers;
+  /// Indexed by node. They cover both data edges and `after` edges.
+  std::vector<std::vector<NodeId>> predecessors;
+  std::vector<std::vector<NodeId>> successors;
+};
+
 /// Throws std::invalid_argument, naming the node or value, unless the graph keeps the rules above.
 void check(const Graph& graph);
 
 /// Every node once, in the graph's order.
 Schedule given_order(const Graph& graph);
 
-/// No plan has a lower peak: what the largest node needs for itself.
+/// A lower bound on the peak of any plan: what the largest node needs by itself.
 Bytes lowest_peak(const Graph& graph);
 
 /// Whether the graphs differ at most in costs and sizes, so that a schedule of one suits the other.

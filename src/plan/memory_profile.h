@@ -1,4 +1,5 @@
-// Live bytes at each slot of a sparse schedule: a segment tree with range add and maximum.
+// The live bytes at each position of a Timeline, in a segment tree, so that adding a lifetime and
+// finding the peak take logarithmic time.
 #pragma once
 
 #include <algorithm>
@@ -10,28 +11,29 @@
 
 namespace refleet::detail::plan {
 
-using Slot = std::int32_t;
+/// An index into a Timeline.
+using Position = std::int32_t;
 
 class MemoryProfile {
  public:
   MemoryProfile() = default;
 
-  explicit MemoryProfile(const std::vector<Bytes>& bytes_at_slot)
-      : leaves_(static_cast<Slot>(std::bit_ceil(std::max<std::size_t>(bytes_at_slot.size(), 2)))),
-        first_region_(std::min(leaves_, kRegions)),
+  explicit MemoryProfile(const std::vector<Bytes>& bytes_at)
+      : leaves_(static_cast<Position>(std::bit_ceil(std::max<std::size_t>(bytes_at.size(), 2)))),
+        first_interval_(std::min(leaves_, kIntervals)),
         cells_(2 * static_cast<std::size_t>(leaves_)) {
-    for (Slot slot = 0; slot < std::ssize(bytes_at_slot); ++slot) {
-      cells_[leaves_ + slot].highest = bytes_at_slot[slot];
+    for (Position position = 0; position < std::ssize(bytes_at); ++position) {
+      cells_[leaves_ + position].highest = bytes_at[position];
     }
-    for (Slot cell = leaves_ - 1; cell > 0; --cell) {
+    for (Position cell = leaves_ - 1; cell > 0; --cell) {
       pull(cell);
     }
   }
 
-  /// Adds to the slots from `first` to `last`, both included.
-  void add(Slot first, Slot last, Bytes bytes) {
-    Slot left = first + leaves_;
-    Slot right = last + leaves_;
+  /// Adds `bytes` to every position from `first` to `last`, both included.
+  void add(Position first, Position last, Bytes bytes) {
+    Position left = first + leaves_;
+    Position right = last + leaves_;
     raise(left, bytes);
     if (left != right) {
       raise(right, bytes);
@@ -51,58 +53,59 @@ class MemoryProfile {
 
   [[nodiscard]] Bytes peak() const { return cells_[1].highest; }
 
-  /// The sum, over equal regions of the schedule, of how far each region's peak passes `limit`.
-  [[nodiscard]] double regional_overflow(Bytes limit) const { return overflow_below(1, limit); }
+  /// Cuts the timeline into 64 equal intervals, and sums how far each one's peak exceeds `limit`.
+  [[nodiscard]] double interval_overflow(Bytes limit) const { return overflow_below(1, limit); }
 
-  /// The highest slot of a region that passes `limit`, picked by the bits of `random`; with no such
-  /// region, the highest slot of all.
-  [[nodiscard]] Slot hot_slot(Bytes limit, std::uint64_t random) const {
-    Slot cell = 1;
+  /// The position of the peak of an interval that exceeds `limit`, chosen by the bits of `random`.
+  /// If no interval does, the position of the overall peak.
+  [[nodiscard]] Position pick_peak(Bytes limit, std::uint64_t random) const {
+    Position cell = 1;
     while (cell < leaves_) {
       limit -= cells_[cell].added;
-      const Slot child = 2 * cell;
+      const Position child = 2 * cell;
       const Bytes left = cells_[child].highest;
       const Bytes right = cells_[child + 1].highest;
-      const bool either = left == right || (cell < first_region_ && std::min(left, right) > limit);
-      cell = child + static_cast<Slot>(either ? (random & 1U) != 0 : right > left);
+      const bool either =
+          left == right || (cell < first_interval_ && std::min(left, right) > limit);
+      cell = child + static_cast<Position>(either ? (random & 1U) != 0 : right > left);
       random >>= 1U;
     }
     return cell - leaves_;
   }
 
  private:
-  static constexpr Slot kRegions = 64;
+  static constexpr Position kIntervals = 64;
 
   struct Cell {
-    /// The highest leaf below, counting what was added here and below.
+    /// The highest leaf below this cell, including what was added at this cell and below.
     Bytes highest = 0;
     Bytes added = 0;
   };
 
-  void raise(Slot cell, Bytes bytes) {
+  void raise(Position cell, Bytes bytes) {
     cells_[cell].highest += bytes;
     cells_[cell].added += bytes;
   }
 
-  void pull(Slot cell) {
-    const Slot child = 2 * cell;
+  void pull(Position cell) {
+    const Position child = 2 * cell;
     cells_[cell].highest =
         std::max(cells_[child].highest, cells_[child + 1].highest) + cells_[cell].added;
   }
 
-  [[nodiscard]] double overflow_below(Slot cell, Bytes limit) const {
+  [[nodiscard]] double overflow_below(Position cell, Bytes limit) const {
     if (cells_[cell].highest <= limit) {
       return 0;
     }
-    if (cell >= first_region_) {
+    if (cell >= first_interval_) {
       return static_cast<double>(cells_[cell].highest - limit);
     }
     limit -= cells_[cell].added;
     return overflow_below(2 * cell, limit) + overflow_below((2 * cell) + 1, limit);
   }
 
-  Slot leaves_ = 0;
-  Slot first_region_ = 0;
+  Position leaves_ = 0;
+  Position first_interval_ = 0;
   std::vector<Cell> cells_;
 };
 

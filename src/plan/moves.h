@@ -1,4 +1,5 @@
-// The random edits that the annealer tries on a timeline.
+// The random edits that the annealer tries on a timeline: recompute a value, remove a repeat, or
+// move steps earlier or later.
 #pragma once
 
 #include <cstdint>
@@ -7,57 +8,56 @@
 #include "plan/graph.h"
 #include "plan/random.h"
 #include "plan/timeline.h"
-#include "plan/topology.h"
 
 namespace refleet::detail::plan {
 
 class Moves {
  public:
-  Moves(const Graph& graph, const Topology& topology, Timeline& timeline, Random& random);
+  Moves(const Graph& graph, Timeline& timeline, Random& random);
 
-  /// Edits the timeline, aiming at the slots that pass `budget`. False if the edit came to nothing.
-  /// Either way the caller commits it or rolls it back.
+  /// Makes one edit, often aimed at a peak above `budget`. False if the edit could not be made.
+  /// Either way the caller commits or rolls back the timeline.
   [[nodiscard]] bool propose(Bytes budget);
 
  private:
   /// How far a recomputation reaches back through inputs that are no longer live.
-  struct Reach {
+  struct ChainLimits {
     int depth;
-    double dearest_node;
-    double smallest_input;
+    double max_node_cost;
+    double min_input_bytes;
   };
 
-  bool evict(Slot hot);
+  bool evict(Position peak);
   bool repeat_before_use();
-  bool drop_repeat();
-  bool move(Slot slot);
-  bool move_across(Slot hot);
+  bool remove_repeat();
+  bool move(Position position);
+  bool move_across(Position peak);
 
-  bool recompute(ValueId value, Slot use, Slot freed_at);
-  void gather_chain(NodeId node, Slot use, Slot freed_at, Reach reach);
-  bool move_later(Slot slot, Slot target);
-  bool move_earlier(Slot slot, Slot target);
+  bool recompute(ValueId value, Position use, Position freed_at);
+  void gather_chain(NodeId node, Position use, Position freed_at, ChainLimits limits);
+  bool move_later(Position position, Position target);
+  bool move_earlier(Position position, Position target);
   void gather_private_producers(std::size_t limit);
-  bool relocate_group(Slot target);
-  bool insert_chain(Slot before);
+  bool relocate_group(Position target);
+  bool insert_chain(Position before);
 
-  [[nodiscard]] ValueId value_live_across(Slot slot);
-  [[nodiscard]] Slot first_use_after(ValueId value, Slot slot) const;
-  [[nodiscard]] Slot last_use_before(ValueId value, Slot slot) const;
-  [[nodiscard]] Slot first_reader(Slot slot) const;
-  [[nodiscard]] Slot step_near(Slot slot) const;
-  [[nodiscard]] bool in_group(Slot slot) const;
+  [[nodiscard]] ValueId value_live_across(Position position);
+  [[nodiscard]] Position first_use_after(ValueId value, Position position) const;
+  [[nodiscard]] Position last_use_before(ValueId value, Position position) const;
+  [[nodiscard]] Position first_reader(Position position) const;
+  [[nodiscard]] Position step_near(Position position) const;
+  [[nodiscard]] bool in_group(Position position) const;
 
   const Graph& graph_;
   const Topology& topology_;
   Timeline& timeline_;
   Random& random_;
-  /// Each value stands here more often the larger it is.
+  /// Values to sample from. A larger value is listed more often.
   std::vector<ValueId> values_by_weight_;
   /// The nodes to insert, in order.
   std::vector<NodeId> chain_;
   /// The steps that move together.
-  std::vector<Slot> group_;
+  std::vector<Position> group_;
 };
 
 }  // namespace refleet::detail::plan

@@ -5,8 +5,6 @@
 #include <functional>
 #include <limits>
 #include <numeric>
-#include <optional>
-#include <utility>
 
 namespace refleet::detail::plan {
 namespace {
@@ -16,7 +14,7 @@ struct Placed {
   Block block;
 };
 
-/// Each block in turn takes the lowest gap that holds it for all its life.
+/// In order of falling size * lifetime^weight, each block takes the lowest gap that stays free.
 Placement first_fit(std::span<const Block> blocks, std::span<const Range> taken,
                     double weight_of_lifetime) {
   std::vector<double> priorities;
@@ -58,14 +56,9 @@ Placement first_fit(std::span<const Block> blocks, std::span<const Range> taken,
 }  // namespace
 
 Placement place(std::span<const Block> blocks, std::span<const Range> taken) {
-  std::optional<Placement> best;
-  for (const double weight_of_lifetime : {0.0, 0.3, 1.0, 4.0}) {
-    Placement placement = first_fit(blocks, taken, weight_of_lifetime);
-    if (!best || placement.height < best->height) {
-      best = std::move(placement);
-    }
-  }
-  return *best;
+  return std::ranges::min({first_fit(blocks, taken, 0), first_fit(blocks, taken, 0.3),
+                           first_fit(blocks, taken, 1), first_fit(blocks, taken, 4)},
+                          {}, &Placement::height);
 }
 
 }  // namespace refleet::detail::plan

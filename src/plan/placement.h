@@ -1,4 +1,4 @@
-// Gives blocks of known lifetimes their places in one buffer.
+// Assigns offsets in one arena to blocks whose lifetimes are known.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,7 @@
 
 namespace refleet::detail::plan {
 
-/// It lives from `start` until just before `end`.
+/// An allocation that is live from `start` until just before `end`.
 struct Block {
   Bytes bytes = 0;
   std::int64_t start = 0;
@@ -24,7 +24,7 @@ struct Range {
 };
 
 struct Placement {
-  /// By block.
+  /// Indexed by block.
   std::vector<Bytes> offsets;
   Bytes height = 0;
 };

@@ -1,4 +1,5 @@
-// The planner's entry points. Every plan that they return has passed the validator.
+// Finds a schedule that fits a memory budget, by reordering and recomputing nodes. Every plan that
+// these functions return has passed the validator.
 #pragma once
 
 #include <cstdint>
@@ -13,12 +14,12 @@ struct SearchOptions {
   double effort = 1;
   /// A schedule of a graph with the same structure, to refine instead of starting afresh.
   Schedule start{};
-  /// The most moves to spend on that. The full search follows only if the result does not fit.
+  /// The most moves to spend on refining `start`. A full search follows if that does not fit.
   std::int64_t refining_moves = 0;
   /// A schedule that needs far less memory than the given order, and does not depend on costs. The
   /// search starts there if the given order is too far from the budget.
   Schedule low_memory_start{};
-  /// False gives up sooner, and the peak of a plan over the budget then promises nothing.
+  /// False skips the last-resort search. The peak of a plan over the budget then promises nothing.
   bool persists = true;
 };
 

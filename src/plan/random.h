@@ -12,9 +12,9 @@ class Random {
   explicit Random(std::uint64_t seed) : engine_(seed) {}
 
   std::uint64_t bits() { return engine_(); }
-  /// In [0, 1).
+  /// Uniform in [0, 1).
   double unit() { return static_cast<double>(bits() >> 11U) * 0x1p-53; }
-  /// In [0, count).
+  /// Uniform in [0, count).
   std::int32_t below(std::int64_t count) {
     return static_cast<std::int32_t>(unit() * static_cast<double>(count));
   }

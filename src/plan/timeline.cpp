@@ -8,23 +8,23 @@
 namespace refleet::detail::plan {
 namespace {
 
-constexpr Slot kSlotsPerStep = 4;
-/// Free slots at the end, so that even a tiny graph has room for repeats.
-constexpr Slot kSpareSlots = 16;
+constexpr Position kPositionsPerStep = 4;
+/// Empty positions at the end, so that even a tiny graph has space for repeats.
+constexpr Position kSparePositions = 16;
 
 }  // namespace
 
-Timeline::Timeline(const Graph& graph, const Topology& topology)
+Timeline::Timeline(const Graph& graph)
     : graph_(graph),
-      topology_(topology),
+      topology_(graph),
       runs_(graph.nodes.size()),
       lifetimes_(graph.values.size()),
       is_stale_(graph.values.size()) {}
 
 void Timeline::load(const Schedule& schedule) {
-  const auto steps = static_cast<Slot>(schedule.size());
-  node_at_.assign((steps * kSlotsPerStep) + kSpareSlots, kEmpty);
-  surcharges_.assign(node_at_.size(), {});
+  const auto steps = static_cast<Position>(schedule.size());
+  node_at_.assign((steps * kPositionsPerStep) + kSparePositions, kEmpty);
+  overheads_.assign(node_at_.size(), {});
   for (auto& runs : runs_) {
     runs.clear();
   }
@@ -32,10 +32,10 @@ void Timeline::load(const Schedule& schedule) {
     lifetimes.clear();
   }
   totals_ = {};
-  for (Slot step = 0; step < steps; ++step) {
-    place(schedule[step], ((step + 1) * kSlotsPerStep) - 1);
+  for (Position step = 0; step < steps; ++step) {
+    place(schedule[step], ((step + 1) * kPositionsPerStep) - 1);
   }
-  std::ignore = settle();
+  std::ignore = evaluate();
   std::vector<Bytes> bytes(node_at_.size() + 1);
   for (const RangeEdit& range : range_edits_) {
     bytes[range.first] += range.bytes;
@@ -55,30 +55,22 @@ Schedule Timeline::schedule() const {
   return schedule;
 }
 
-void Timeline::place(NodeId node, Slot slot) {
-  edit(slot, node);
-}
-
-void Timeline::remove(Slot slot) {
-  edit(slot, kEmpty);
-}
-
-void Timeline::assign(Slot slot, NodeId node) {
+void Timeline::assign(Position position, NodeId node) {
   if (node == kEmpty) {
-    std::erase(runs_[node_at_[slot]], slot);
+    std::erase(runs_[node_at_[position]], position);
   } else {
-    runs_[node].insert(std::ranges::upper_bound(runs_[node], slot), slot);
+    runs_[node].insert(std::ranges::upper_bound(runs_[node], position), position);
   }
-  node_at_[slot] = node;
+  node_at_[position] = node;
 }
 
-void Timeline::edit(Slot slot, NodeId node) {
-  const Node& touched = graph_.nodes[node == kEmpty ? node_at_[slot] : node];
+void Timeline::edit(Position position, NodeId node) {
+  const Node& touched = graph_.nodes[node == kEmpty ? node_at_[position] : node];
   totals_.cost += node == kEmpty ? -touched.cost : touched.cost;
   totals_.steps += node == kEmpty ? -1 : 1;
-  slot_edits_.push_back({.slot = slot, .previous = node_at_[slot]});
-  assign(slot, node);
-  stale_slots_.push_back(slot);
+  node_edits_.push_back({.position = position, .previous = node_at_[position]});
+  assign(position, node);
+  stale_positions_.push_back(position);
   for (const ValueId input : touched.inputs) {
     mark_stale(input);
   }
@@ -95,23 +87,23 @@ void Timeline::mark_stale(ValueId value) {
   }
 }
 
-const Lifetime* Timeline::lifetime_before(ValueId value, Slot slot) const {
+const Lifetime* Timeline::lifetime_before(ValueId value, Position position) const {
   for (const Lifetime& lifetime : std::views::reverse(lifetimes_[value])) {
-    if (lifetime.start < slot) {
+    if (lifetime.start < position) {
       return &lifetime;
     }
   }
   return nullptr;
 }
 
-bool Timeline::may_start_at(NodeId node, Slot slot) const {
+bool Timeline::may_start_at(NodeId node, Position position) const {
   return std::ranges::all_of(topology_.successors[node], [&](NodeId later) {
-    return runs_[later].empty() || runs_[later].front() > slot;
+    return runs_[later].empty() || runs_[later].front() > position;
   });
 }
 
 bool Timeline::is_ordered(NodeId node) const {
-  const std::vector<Slot>& runs = runs_[node];
+  const std::vector<Position>& runs = runs_[node];
   if (runs.empty() || (graph_.nodes[node].has_side_effect && runs.size() > 1)) {
     return false;
   }
@@ -121,9 +113,9 @@ bool Timeline::is_ordered(NodeId node) const {
          });
 }
 
-bool Timeline::settle() {
-  for (const SlotEdit& edit : slot_edits_) {
-    const NodeId node = edit.previous == kEmpty ? node_at_[edit.slot] : edit.previous;
+bool Timeline::evaluate() {
+  for (const NodeEdit& edit : node_edits_) {
+    const NodeId node = edit.previous == kEmpty ? node_at_[edit.position] : edit.previous;
     if (node != kEmpty && !is_ordered(node)) {
       return false;
     }
@@ -138,14 +130,14 @@ bool Timeline::settle() {
     }
     stale_values_.clear();
     for (const NodeId node : maybe_unread_) {
-      drop_unread_runs(node);
+      remove_unread_runs(node);
     }
     maybe_unread_.clear();
   }
-  for (const Slot slot : stale_slots_) {
-    refresh_surcharge(slot);
+  for (const Position position : stale_positions_) {
+    refresh_overhead(position);
   }
-  stale_slots_.clear();
+  stale_positions_.clear();
   return true;
 }
 
@@ -157,12 +149,12 @@ void Timeline::refresh_lifetimes(ValueId value) {
     saved_lifetimes_.push_back(lifetime);
   }
   lifetimes.clear();
-  for (const Slot start : runs_[topology_.producer[value]]) {
+  for (const Position start : runs_[topology_.producer[value]]) {
     lifetimes.push_back({.start = start, .end = start});
   }
   for (const NodeId consumer : topology_.consumers[value]) {
     std::size_t index = 0;
-    for (const Slot use : runs_[consumer]) {
+    for (const Position use : runs_[consumer]) {
       while (index + 1 < lifetimes.size() && lifetimes[index + 1].start < use) {
         ++index;
       }
@@ -170,40 +162,38 @@ void Timeline::refresh_lifetimes(ValueId value) {
     }
   }
   if (graph_.values[value].pinned) {
-    lifetimes.back().end = slots();
+    lifetimes.back().end = size();
   }
-  charge_difference(std::span(saved_lifetimes_).subspan(first_saved), lifetimes,
-                    graph_.values[value].bytes);
+  add_difference(std::span(saved_lifetimes_).subspan(first_saved), lifetimes,
+                 graph_.values[value].bytes);
 }
 
-void Timeline::charge_difference(std::span<const Lifetime> before, std::span<const Lifetime> after,
-                                 Bytes bytes) {
+/// Records the change in live bytes when a value's lifetimes go from `before` to `after`.
+void Timeline::add_difference(std::span<const Lifetime> before, std::span<const Lifetime> after,
+                              Bytes bytes) {
   std::size_t old_index = 0;
   std::size_t new_index = 0;
   while (old_index < before.size() || new_index < after.size()) {
-    const Lifetime none{.start = slots(), .end = slots()};
+    const Lifetime none{.start = size(), .end = size()};
     const Lifetime was = old_index < before.size() ? before[old_index] : none;
     const Lifetime now = new_index < after.size() ? after[new_index] : none;
-    if (was.start > now.end && now != none) {
-      charge(now.start, now.end, bytes);
-      stale_slots_.push_back(now.end);
+    if (now != none && (was == none || was.start > now.end)) {
+      add_bytes(now.start, now.end, bytes);
+      stale_positions_.push_back(now.end);
       ++new_index;
     } else if (now.start > was.end || now == none) {
-      charge(was.start, was.end, -bytes);
-      stale_slots_.push_back(was.end);
+      add_bytes(was.start, was.end, -bytes);
+      stale_positions_.push_back(was.end);
       ++old_index;
-    } else if (was == none) {
-      charge(now.start, now.end, bytes);
-      ++new_index;
     } else {
       // Overlapping lifetimes: only their ends need to move.
-      charge(now.start, was.start - 1, bytes);
-      charge(was.start, now.start - 1, -bytes);
-      charge(was.end + 1, now.end, bytes);
-      charge(now.end + 1, was.end, -bytes);
+      add_bytes(now.start, was.start - 1, bytes);
+      add_bytes(was.start, now.start - 1, -bytes);
+      add_bytes(was.end + 1, now.end, bytes);
+      add_bytes(now.end + 1, was.end, -bytes);
       if (was.end != now.end) {
-        stale_slots_.push_back(was.end);
-        stale_slots_.push_back(now.end);
+        stale_positions_.push_back(was.end);
+        stale_positions_.push_back(now.end);
       }
       ++old_index;
       ++new_index;
@@ -211,38 +201,38 @@ void Timeline::charge_difference(std::span<const Lifetime> before, std::span<con
   }
 }
 
-void Timeline::charge(Slot first, Slot last, Bytes bytes) {
-  last = std::min(last, slots() - 1);
+void Timeline::add_bytes(Position first, Position last, Bytes bytes) {
+  last = std::min(last, size() - 1);
   if (first <= last && bytes != 0) {
     range_edits_.push_back({.first = first, .last = last, .bytes = bytes});
     totals_.area += static_cast<double>(bytes) * (last - first + 1);
   }
 }
 
-void Timeline::drop_unread_runs(NodeId node) {
-  const std::vector<Slot>& runs = runs_[node];
+void Timeline::remove_unread_runs(NodeId node) {
+  const std::vector<Position>& runs = runs_[node];
   for (std::size_t index = runs.size(); index-- > 0 && runs.size() > 1;) {
-    const Slot slot = runs[index];
+    const Position position = runs[index];
     const bool unread = std::ranges::all_of(graph_.nodes[node].outputs, [&](ValueId output) {
-      return lifetime_before(output, slot + 1)->end == slot;
+      return lifetime_before(output, position + 1)->end == position;
     });
     if (unread && (index > 0 || may_start_at(node, runs[1]))) {
-      remove(slot);
+      remove(position);
     }
   }
 }
 
-void Timeline::refresh_surcharge(Slot slot) {
-  if (slot == slots()) {
+void Timeline::refresh_overhead(Position position) {
+  if (position == size()) {
     return;
   }
-  Surcharge now;
-  if (node_at_[slot] != kEmpty) {
-    const Node& node = graph_.nodes[node_at_[slot]];
+  Overhead now;
+  if (node_at_[position] != kEmpty) {
+    const Node& node = graph_.nodes[node_at_[position]];
     now.bytes = node.temporary;
     for (const Overwrite& overwrite : node.overwrites) {
       if (std::ranges::any_of(overwrite.candidates, [&](ValueId input) {
-            return lifetime_before(input, slot)->end == slot;
+            return lifetime_before(input, position)->end == position;
           })) {
         now.bytes -= graph_.values[overwrite.output].bytes;
       } else {
@@ -250,10 +240,10 @@ void Timeline::refresh_surcharge(Slot slot) {
       }
     }
   }
-  Surcharge& was = surcharges_[slot];
+  Overhead& was = overheads_[position];
   if (now.bytes != was.bytes || now.cost != was.cost) {
-    surcharge_edits_.push_back({.slot = slot, .previous = was});
-    charge(slot, slot, now.bytes - was.bytes);
+    overhead_edits_.push_back({.position = position, .previous = was});
+    add_bytes(position, position, now.bytes - was.bytes);
     totals_.cost += now.cost - was.cost;
     was = now;
   }
@@ -268,10 +258,10 @@ void Timeline::update_profile() {
 
 void Timeline::commit() {
   committed_ = totals_;
-  slot_edits_.clear();
+  node_edits_.clear();
   lifetime_edits_.clear();
   saved_lifetimes_.clear();
-  surcharge_edits_.clear();
+  overhead_edits_.clear();
   range_edits_.clear();
   profile_updated_ = false;
 }
@@ -282,22 +272,22 @@ void Timeline::roll_back() {
       profile_.add(range.first, range.last, -range.bytes);
     }
   }
-  for (const SurchargeEdit& edit : std::views::reverse(surcharge_edits_)) {
-    surcharges_[edit.slot] = edit.previous;
+  for (const OverheadEdit& edit : std::views::reverse(overhead_edits_)) {
+    overheads_[edit.position] = edit.previous;
   }
   for (const LifetimeEdit& edit : std::views::reverse(lifetime_edits_)) {
     const auto saved = std::span(saved_lifetimes_).subspan(edit.first_saved);
     lifetimes_[edit.value].assign(saved.begin(), saved.end());
     saved_lifetimes_.resize(edit.first_saved);
   }
-  for (const SlotEdit& edit : std::views::reverse(slot_edits_)) {
-    assign(edit.slot, edit.previous);
+  for (const NodeEdit& edit : std::views::reverse(node_edits_)) {
+    assign(edit.position, edit.previous);
   }
   for (const ValueId value : stale_values_) {
     is_stale_[value] = 0;
   }
   stale_values_.clear();
-  stale_slots_.clear();
+  stale_positions_.clear();
   totals_ = committed_;
   commit();
 }

@@ -1,4 +1,5 @@
-// A sparse schedule that can be edited, priced and rolled back in small steps.
+// The schedule that the annealer edits: an array with empty positions between its steps, so that
+// most insertions move nothing. Edits update cost and memory incrementally, and can be undone.
 #pragma once
 
 #include <cstdint>
@@ -7,50 +8,50 @@
 
 #include "plan/graph.h"
 #include "plan/memory_profile.h"
-#include "plan/topology.h"
 
 namespace refleet::detail::plan {
 
-/// The slots over which one computation of a value is live, both ends included.
+/// The positions over which one computation of a value is live, both ends included.
 struct Lifetime {
-  Slot start = 0;
-  Slot end = 0;
+  Position start = 0;
+  Position end = 0;
   bool operator==(const Lifetime&) const = default;
 };
 
-/// An edit is any number of place() and remove() calls, then settle(), optionally update_profile(),
-/// and at last commit() or roll_back(). Lifetimes keep their old values until settle().
+/// An edit is some place() and remove() calls, evaluate(), optionally update_profile(), and then
+/// commit() or roll_back(). Lifetimes keep their old values until evaluate().
 class Timeline {
  public:
   static constexpr NodeId kEmpty = -1;
 
-  Timeline(const Graph& graph, const Topology& topology);
+  explicit Timeline(const Graph& graph);
 
   /// Starts over from a valid schedule, with even gaps between its steps.
   void load(const Schedule& schedule);
   [[nodiscard]] Schedule schedule() const;
 
-  void place(NodeId node, Slot slot);
-  void remove(Slot slot);
-  /// Drops repeats that nothing reads any more and prices the edit. False if the order is invalid.
-  [[nodiscard]] bool settle();
-  /// Kept apart from settle(), since most edits are refused on their cost alone.
+  void place(NodeId node, Position position) { edit(position, node); }
+  void remove(Position position) { edit(position, kEmpty); }
+  /// Removes repeats that nothing reads, and updates the cost. False if the order is invalid.
+  [[nodiscard]] bool evaluate();
+  /// Separate from evaluate(), since most edits are rejected on their cost alone.
   void update_profile();
   void commit();
   void roll_back();
 
-  [[nodiscard]] Slot slots() const { return static_cast<Slot>(node_at_.size()); }
-  [[nodiscard]] NodeId node_at(Slot slot) const { return node_at_[slot]; }
-  /// In ascending order.
-  [[nodiscard]] const std::vector<Slot>& runs(NodeId node) const { return runs_[node]; }
-  /// The lifetime that a use at `slot` would read, or null.
-  [[nodiscard]] const Lifetime* lifetime_before(ValueId value, Slot slot) const;
+  [[nodiscard]] const Topology& topology() const { return topology_; }
+  [[nodiscard]] Position size() const { return static_cast<Position>(node_at_.size()); }
+  [[nodiscard]] NodeId node_at(Position position) const { return node_at_[position]; }
+  /// The positions at which the node runs, in ascending order.
+  [[nodiscard]] const std::vector<Position>& runs(NodeId node) const { return runs_[node]; }
+  /// The lifetime that a use at `position` would read, or null.
+  [[nodiscard]] const Lifetime* lifetime_before(ValueId value, Position position) const;
   [[nodiscard]] const MemoryProfile& profile() const { return profile_; }
   [[nodiscard]] double cost() const { return totals_.cost; }
   [[nodiscard]] std::int64_t steps() const { return totals_.steps; }
-  /// How many uses of values have been looked at, ever.
+  /// A running count of the uses of values examined, which stands for time spent.
   [[nodiscard]] std::int64_t work() const { return work_; }
-  /// Live bytes, summed over all slots.
+  /// Live bytes, summed over all positions.
   [[nodiscard]] double area() const { return totals_.area; }
 
  private:
@@ -59,61 +60,63 @@ class Timeline {
     double area = 0;
     std::int64_t steps = 0;
   };
-  /// What a step adds to the values that are live at it.
-  struct Surcharge {
+  /// A step's workspace less the buffers that it reuses, and the cost of the copies that it needs.
+  struct Overhead {
     Bytes bytes = 0;
     double cost = 0;
   };
-  struct SlotEdit {
-    Slot slot;
+  struct NodeEdit {
+    Position position;
     NodeId previous;
   };
   struct LifetimeEdit {
     ValueId value;
     std::size_t first_saved;
   };
-  struct SurchargeEdit {
-    Slot slot;
-    Surcharge previous;
+  struct OverheadEdit {
+    Position position;
+    Overhead previous;
   };
   struct RangeEdit {
-    Slot first;
-    Slot last;
+    Position first;
+    Position last;
     Bytes bytes;
   };
 
-  void assign(Slot slot, NodeId node);
-  void edit(Slot slot, NodeId node);
+  void assign(Position position, NodeId node);
+  void edit(Position position, NodeId node);
   void mark_stale(ValueId value);
   [[nodiscard]] bool is_ordered(NodeId node) const;
-  [[nodiscard]] bool may_start_at(NodeId node, Slot slot) const;
+  [[nodiscard]] bool may_start_at(NodeId node, Position position) const;
   void refresh_lifetimes(ValueId value);
-  void charge_difference(std::span<const Lifetime> before, std::span<const Lifetime> after,
-                         Bytes bytes);
-  void charge(Slot first, Slot last, Bytes bytes);
-  void drop_unread_runs(NodeId node);
-  void refresh_surcharge(Slot slot);
+  void add_difference(std::span<const Lifetime> before, std::span<const Lifetime> after,
+                      Bytes bytes);
+  void add_bytes(Position first, Position last, Bytes bytes);
+  void remove_unread_runs(NodeId node);
+  void refresh_overhead(Position position);
 
   const Graph& graph_;
-  const Topology& topology_;
+  Topology topology_;
   std::vector<NodeId> node_at_;
-  std::vector<std::vector<Slot>> runs_;
+  std::vector<std::vector<Position>> runs_;
   std::vector<std::vector<Lifetime>> lifetimes_;
-  std::vector<Surcharge> surcharges_;
+  std::vector<Overhead> overheads_;
   MemoryProfile profile_;
   Totals totals_;
   std::int64_t work_ = 0;
 
+  // What evaluate() has to bring up to date.
   std::vector<ValueId> stale_values_;
   std::vector<std::uint8_t> is_stale_;
-  std::vector<Slot> stale_slots_;
+  std::vector<Position> stale_positions_;
   std::vector<NodeId> maybe_unread_;
 
+  // The undo log of the current edit.
   Totals committed_;
-  std::vector<SlotEdit> slot_edits_;
+  std::vector<NodeEdit> node_edits_;
   std::vector<LifetimeEdit> lifetime_edits_;
   std::vector<Lifetime> saved_lifetimes_;
-  std::vector<SurchargeEdit> surcharge_edits_;
+  std::vector<OverheadEdit> overhead_edits_;
   std::vector<RangeEdit> range_edits_;
   bool profile_updated_ = false;
 };

@@ -1,4 +1,4 @@
-// A step that ran in its code's own order, as plain data.
+// The record of one eager step, as plain data: its op calls, their values, and memory events.
 #pragma once
 
 #include <algorithm>
@@ -15,7 +15,7 @@ struct Trace {
 
   struct Value {
     Bytes bytes = 0;
-    /// The call that can make it again. With kKept, it stays for as long as any call may need it.
+    /// The call that can rematerialize the value. A pinned value has none, and is never evicted.
     NodeId maker = kKept;
     std::vector<NodeId> readers{};
   };
@@ -29,9 +29,9 @@ struct Trace {
 
   struct Event {
     enum class Kind : std::uint8_t {
-      /// A call has run. For the others, `id` is a value.
+      /// The call `id` has run. For the other kinds, `id` is a value.
       kCall,
-      /// Backward will need it, and until then nobody else holds it.
+      /// Only autograd still holds the value, so it may be evicted until backward uses it.
       kIdle,
       kUse,
       kFree,
@@ -39,7 +39,7 @@ struct Trace {
 
     Kind kind = Kind::kCall;
     std::int32_t id = 0;
-    /// With nothing dropped: what is live just after the event, and the most until the next.
+    /// Without evictions: the bytes live just after the event, and their peak until the next.
     Bytes bytes = 0;
     Bytes peak = 0;
   };
@@ -49,12 +49,12 @@ struct Trace {
   std::vector<Event> events;
 };
 
-/// Follows a trace's edges through values that are absent. A result lasts until the next search.
+/// Searches a trace through absent (evicted or freed) values. A result lasts until the next search.
 class Walker {
  public:
   static constexpr std::size_t kAll = std::numeric_limits<std::size_t>::max();
 
-  /// The calls that make the value again, in running order, or at most about `most` of them.
+  /// The calls that rematerialize the value, in running order. It stops at about `most` calls.
   template <typename IsAbsent>
   const std::vector<NodeId>& calls_behind(const Trace& trace, ValueId value,
                                           const IsAbsent& is_absent, std::size_t most = kAll) {
@@ -71,7 +71,7 @@ class Walker {
     return calls_;
   }
 
-  /// The calls with absent results that need the value.
+  /// The calls whose absent results depend on the value.
   template <typename IsAbsent>
   const std::vector<NodeId>& calls_ahead(const Trace& trace, ValueId value,
                                          const IsAbsent& is_absent, std::size_t most) {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <stdexcept>
-#include <string>
 #include <utility>
 
 #include "base/format.h"
@@ -10,8 +9,11 @@
 namespace refleet::detail::plan {
 namespace {
 
-[[noreturn]] void reject(const std::string& reason) {
-  throw std::logic_error("invalid schedule: " + reason);
+template <typename... Args>
+void check_rule(bool holds, FormatString<Args...> pattern, Args&&... args) {
+  if (!holds) {
+    throw std::logic_error("invalid schedule: " + format(pattern, std::forward<Args>(args)...));
+  }
 }
 
 void check_order(const Graph& graph, const Schedule& schedule) {
@@ -19,31 +21,22 @@ void check_order(const Graph& graph, const Schedule& schedule) {
   std::vector<bool> made(graph.values.size());
   for (std::size_t step = 0; step < schedule.size(); ++step) {
     const NodeId id = schedule[step];
-    if (id < 0 || id >= std::ssize(graph.nodes)) {
-      reject(format("step {} runs the unknown node {}", step, id));
-    }
+    check_rule(id >= 0 && id < std::ssize(ran), "step {} runs the unknown node {}", step, id);
     const Node& node = graph.nodes[id];
-    if (node.has_side_effect && ran[id]) {
-      reject(format("step {} repeats the run-once node {}", step, id));
-    }
+    check_rule(!node.has_side_effect || !ran[id], "step {} repeats the run-once node {}", step, id);
     for (const ValueId input : node.inputs) {
-      if (!made[input]) {
-        reject(format("step {} reads value {} before it is made", step, input));
-      }
+      check_rule(made[input], "step {} reads value {} before it is made", step, input);
     }
     for (const NodeId earlier : node.after) {
-      if (!ran[earlier]) {
-        reject(format("step {} runs node {} before node {}", step, id, earlier));
-      }
+      check_rule(ran[earlier], "step {} runs node {} before node {}", step, id, earlier);
     }
     ran[id] = true;
     for (const ValueId output : node.outputs) {
       made[output] = true;
     }
   }
-  if (const auto missing = std::ranges::find(ran, false); missing != ran.end()) {
-    reject(format("node {} never runs", missing - ran.begin()));
-  }
+  const auto missing = std::ranges::find(ran, false);
+  check_rule(missing == ran.end(), "node {} never runs", missing - ran.begin());
 }
 
 std::vector<std::vector<ValueId>> find_frees(const Graph& graph, const Schedule& schedule) {
@@ -68,12 +61,6 @@ std::vector<std::vector<ValueId>> find_frees(const Graph& graph, const Schedule&
     }
   }
   return freed;
-}
-
-/// The input whose buffer the output takes, or -1.
-ValueId overwritten(const Overwrite& overwrite, const std::vector<ValueId>& freed) {
-  const auto found = std::ranges::find_first_of(overwrite.candidates, freed);
-  return found == overwrite.candidates.end() ? -1 : *found;
 }
 
 std::vector<ValueId> live_at(const Graph& graph, const Schedule& schedule,
@@ -106,6 +93,11 @@ std::vector<ValueId> live_at(const Graph& graph, const Schedule& schedule,
 }
 
 }  // namespace
+
+ValueId overwritten(const Overwrite& overwrite, const std::vector<ValueId>& freed) {
+  const auto found = std::ranges::find_first_of(overwrite.candidates, freed);
+  return found == overwrite.candidates.end() ? -1 : *found;
+}
 
 Simulation validate(const Graph& graph, const Schedule& schedule) {
   check_order(graph, schedule);

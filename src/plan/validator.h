@@ -12,7 +12,7 @@ struct Simulation {
   Bytes peak = 0;
   double cost = 0;
   std::size_t peak_step = 0;
-  /// For each step, the memory.
+  /// For each step, the live bytes.
   std::vector<Bytes> bytes;
   /// The values that hold memory at the peak step.
   std::vector<ValueId> live_at_peak;
@@ -23,7 +23,10 @@ struct Simulation {
 /// Throws std::logic_error, naming the step, if the schedule breaks a rule of the graph.
 Simulation validate(const Graph& graph, const Schedule& schedule);
 
-/// The schedule with its peak and cost.
+/// The input whose buffer the output reuses, given the values freed at that step, or -1.
+ValueId overwritten(const Overwrite& overwrite, const std::vector<ValueId>& freed);
+
+/// Validates the schedule, and returns it with its peak and cost.
 Plan validated(const Graph& graph, Schedule schedule);
 
 }  // namespace refleet::detail::plan

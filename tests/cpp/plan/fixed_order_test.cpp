@@ -1,4 +1,4 @@
-// Choosing what to drop, against sums by hand and an exhaustive search.
+// Eviction choices, against sums worked out in advance and an exhaustive search.
 #include "plan/fixed_order.h"
 
 #include <gtest/gtest.h>
@@ -13,7 +13,8 @@ namespace {
 using Kind = Trace::Event::Kind;
 
 /// Call i makes value i from value i - 1. Backward uses each once, with no memory of its own.
-Trace chain(const std::vector<Bytes>& sizes, const std::vector<double>& costs, Bytes at_the_turn) {
+Trace chain(const std::vector<Bytes>& sizes, const std::vector<double>& costs,
+            Bytes loss_workspace) {
   Trace trace;
   Bytes live = 0;
   const auto add = [&](Kind kind, int id, Bytes extra = 0) {
@@ -30,7 +31,7 @@ Trace chain(const std::vector<Bytes>& sizes, const std::vector<double>& costs, B
       add(Kind::kIdle, id - 1);
     }
   }
-  add(Kind::kIdle, count - 1, at_the_turn);
+  add(Kind::kIdle, count - 1, loss_workspace);
   for (int id = count; id-- > 0;) {
     add(Kind::kUse, id);
     live -= sizes[id];
@@ -39,11 +40,11 @@ Trace chain(const std::vector<Bytes>& sizes, const std::vector<double>& costs, B
   return trace;
 }
 
-TEST(FixedOrder, SimulatesWhatEachFateCosts) {
+TEST(FixedOrder, SimulatesWhatEachChoiceCosts) {
   using enum EvictionChoice;
   const Trace trace = chain({10, 20, 40}, {1, 2, 4}, 100);
-  const auto outcome = [&](std::vector<EvictionChoice> fates) {
-    const EvictionPlan plan = simulate_drops(trace, std::move(fates));
+  const auto outcome = [&](std::vector<EvictionChoice> choices) {
+    const EvictionPlan plan = simulate_drops(trace, std::move(choices));
     return std::pair(plan.peak, plan.cost);
   };
   EXPECT_EQ(outcome({kKeep, kKeep, kKeep}), std::pair(Bytes{170}, 0.0));
@@ -68,11 +69,11 @@ TEST(FixedOrder, ComesNearTheBestOfAllChoices) {
     const Bytes budget = trace.events[2 * kValues - 1].peak * (55 + round * 2) / 100;
     double best = std::numeric_limits<double>::infinity();
     for (int choice = 0; choice < kChoices; ++choice) {
-      std::vector<EvictionChoice> fates;
-      for (int rest = choice; std::ssize(fates) < kValues; rest /= 3) {
-        fates.push_back(static_cast<EvictionChoice>(rest % 3));
+      std::vector<EvictionChoice> choices;
+      for (int rest = choice; std::ssize(choices) < kValues; rest /= 3) {
+        choices.push_back(static_cast<EvictionChoice>(rest % 3));
       }
-      const EvictionPlan plan = simulate_drops(trace, fates);
+      const EvictionPlan plan = simulate_drops(trace, choices);
       best = plan.peak <= budget ? std::min(best, plan.cost) : best;
     }
     const EvictionPlan found = choose_drops(trace, budget, 1'000'000);

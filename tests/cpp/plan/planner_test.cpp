@@ -17,7 +17,7 @@ int below(int count) {
   return *rc::gen::resize(rc::kNominalSize, rc::gen::inRange(0, count));
 }
 
-/// With every feature of the model.
+/// A random graph that uses every field of Node and Value.
 Graph random_graph() {
   Graph graph;
   const int nodes = *rc::gen::inRange(1, 40);
@@ -66,13 +66,12 @@ Graph training_chain(int layers, Bytes bytes = 1) {
 TEST(Planner, TimelineAgreesWithTheValidatorAfterEveryEdit) {
   EXPECT_TRUE(rc::check([] {
     const Graph graph = random_graph();
-    const Topology topology(graph);
-    Timeline timeline(graph, topology);
+    Timeline timeline(graph);
     timeline.load(given_order(graph));
     Random random(*rc::gen::arbitrary<std::uint64_t>());
-    Moves moves(graph, topology, timeline, random);
+    Moves moves(graph, timeline, random);
     for (int edit = 0; edit < 1000; ++edit) {
-      const bool valid = moves.propose(timeline.profile().peak() / 2) && timeline.settle();
+      const bool valid = moves.propose(timeline.profile().peak() / 2) && timeline.evaluate();
       const int choice = valid ? random.below(3) : 0;
       if (choice > 0) {
         timeline.update_profile();

@@ -65,9 +65,9 @@ TEST(Validator, RejectsEachBrokenRule) {
 }
 
 TEST(Graph, CheckNamesTheFault) {
-  const auto rejects = [](const auto& spoil, const char* reason) {
+  const auto rejects = [](const auto& damage, const char* reason) {
     Graph graph = diamond();
-    spoil(graph);
+    damage(graph);
     EXPECT_THAT([&] { check(graph); }, ThrowsMessage<std::invalid_argument>(HasSubstr(reason)));
   };
   rejects([](Graph& graph) { graph.nodes[0].inputs = {3}; }, "no earlier node makes");
