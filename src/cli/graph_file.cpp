@@ -5,31 +5,27 @@
 #include <functional>
 #include <nlohmann/json.hpp>
 #include <queue>
+#include <ranges>
 #include <stdexcept>
 #include <string>
 
 #include "base/format.h"
-#include "cli/printable.h"
-#include "cli/read_file.h"
+#include "cli/text_io.h"
 
 namespace refleet::cli {
 namespace {
 
 using detail::plan::Bytes;
+using detail::plan::Graph;
 using detail::plan::kMaxNodes;
 using detail::plan::kMaxTotalBytes;
+using detail::plan::Node;
 using detail::plan::NodeId;
 using nlohmann::json;
 
 constexpr std::uint64_t kMostFileBytes = 256U << 20U;
 constexpr int kDeepestNesting = 32;
 constexpr double kHighestCost = 1e100;
-
-struct FileNode {
-  double cost = 0;
-  Bytes size = 0;
-  std::vector<NodeId> inputs;
-};
 
 json parse(const std::string& text) {
   const auto limit_depth = [](int depth, json::parse_event_t /*event*/, json& /*parsed*/) {
@@ -70,7 +66,8 @@ bool is_whole_up_to(const json& value, std::int64_t highest) {
          std::floor(value.get<double>()) == value.get<double>();
 }
 
-FileNode read_node(const json& nodes, std::size_t index) {
+/// Appends the node at `index` and its one output to `graph`.
+void read_node(const json& nodes, std::size_t index, Graph& graph) {
   const auto refusal = [&](const char* what, const json& value, const std::string& expected) {
     return std::invalid_argument(
         format("node {} has the {} {}; expected {}", index, what, excerpt(value), expected));
@@ -87,18 +84,18 @@ FileNode read_node(const json& nodes, std::size_t index) {
   if (!inputs.is_array()) {
     throw refusal("inputs", inputs, "a list of node indices");
   }
-  FileNode node{.cost = cost.get<double>(), .size = size.get<Bytes>(), .inputs = {}};
+  graph.values.push_back({.bytes = size.get<Bytes>()});
+  graph.nodes.push_back({.cost = cost.get<double>()});
   const auto last = static_cast<std::int64_t>(nodes.size()) - 1;
   for (const json& input : inputs) {
     if (!is_whole_up_to(input, last)) {
       throw refusal("input", input, format("a node index from 0 to {}", last));
     }
-    node.inputs.push_back(input.get<NodeId>());
+    graph.nodes.back().inputs.push_back(input.get<NodeId>());
   }
-  return node;
 }
 
-std::vector<FileNode> read_nodes(const json& document) {
+Graph read_nodes(const json& document) {
   if (!document.is_object() || !document.contains("nodes") || !document["nodes"].is_array() ||
       document["nodes"].empty()) {
     throw std::invalid_argument(R"(expected an object whose "nodes" list at least one node)");
@@ -108,23 +105,20 @@ std::vector<FileNode> read_nodes(const json& document) {
     throw std::invalid_argument(
         format("it has {} nodes; the limit is {}", listed.size(), kMaxNodes));
   }
-  std::vector<FileNode> nodes;
-  nodes.reserve(listed.size());
+  Graph graph;
   for (std::size_t index = 0; index < listed.size(); ++index) {
-    nodes.push_back(read_node(listed, index));
+    read_node(listed, index, graph);
   }
-  return nodes;
+  return graph;
 }
 
-/// Every node that still waits has an input that does too, so following those ends on a cycle.
-std::string describe_cycle(const std::vector<FileNode>& nodes,
+/// Describes one cycle. `waiting` counts the inputs of each node that could not be ordered. Every
+/// such node has an input like itself, so following those inputs ends on a cycle.
+std::string describe_cycle(const std::vector<Node>& nodes,
                            const std::vector<std::size_t>& waiting) {
   const auto waits = [&](NodeId node) { return waiting[node] > 0; };
   const auto next = [&](NodeId node) { return *std::ranges::find_if(nodes[node].inputs, waits); };
-  NodeId start = 0;
-  while (!waits(start)) {
-    ++start;
-  }
+  NodeId start = *std::ranges::find_if(std::views::iota(NodeId{0}), waits);
   for (std::vector<bool> seen(nodes.size()); !seen[start]; start = next(start)) {
     seen[start] = true;
   }
@@ -140,8 +134,8 @@ std::string describe_cycle(const std::vector<FileNode>& nodes,
   return text;
 }
 
-/// The file's own order, if that is a valid one.
-std::vector<NodeId> topological_order(const std::vector<FileNode>& nodes) {
+/// Orders the nodes so that inputs come first, and keeps the file's order where that allows.
+std::vector<NodeId> topological_order(const std::vector<Node>& nodes) {
   std::vector<std::size_t> waiting(nodes.size());
   std::vector<std::vector<NodeId>> readers(nodes.size());
   std::priority_queue<NodeId, std::vector<NodeId>, std::greater<>> ready;
@@ -170,18 +164,18 @@ std::vector<NodeId> topological_order(const std::vector<FileNode>& nodes) {
   return order;
 }
 
-GraphFile to_graph(const std::vector<FileNode>& nodes) {
-  GraphFile file{.graph = {}, .index_in_file = topological_order(nodes)};
-  std::vector<NodeId> position(nodes.size());
+/// Renumbers the nodes in topological order. Node i makes value i.
+GraphFile sort_nodes(const Graph& listed) {
+  GraphFile file{.graph = {}, .index_in_file = topological_order(listed.nodes)};
+  std::vector<NodeId> position(listed.nodes.size());
   for (const NodeId index : file.index_in_file) {
     position[index] = static_cast<NodeId>(file.graph.nodes.size());
-    detail::plan::Node& node = file.graph.nodes.emplace_back();
-    node.cost = nodes[index].cost;
+    Node& node = file.graph.nodes.emplace_back(listed.nodes[index]);
     node.outputs = {position[index]};
-    for (const NodeId input : nodes[index].inputs) {
-      node.inputs.push_back(position[input]);
+    for (NodeId& input : node.inputs) {
+      input = position[input];
     }
-    file.graph.values.push_back({.bytes = nodes[index].size});
+    file.graph.values.push_back(listed.values[index]);
   }
   detail::plan::check(file.graph);
   return file;
@@ -192,7 +186,7 @@ GraphFile to_graph(const std::vector<FileNode>& nodes) {
 GraphFile read_graph_file(const std::filesystem::path& path) {
   const std::string text = read_file(path, kMostFileBytes);
   try {
-    return to_graph(read_nodes(parse(text)));
+    return sort_nodes(read_nodes(parse(text)));
   } catch (const std::invalid_argument& error) {
     throw std::invalid_argument(format("cannot use '{}': {}", path.string(), error.what()));
   }

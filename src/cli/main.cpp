@@ -1,14 +1,11 @@
-// The refleet program.
+// The refleet program: declares the flags and runs a subcommand.
 #include <CLI/CLI.hpp>
 #include <exception>
 #include <iostream>
 
-#include "cli/plan_command.h"
-#include "cli/train_command.h"
+#include "cli/commands.h"
 
-namespace {
-
-int run(int argc, char** argv) {
+int main(int argc, char** argv) try {
   constexpr std::int64_t kMostSteps = 1'000'000'000;
   CLI::App app("Training under a memory budget.", "refleet");
   app.set_version_flag("--version", REFLEET_VERSION);
@@ -53,15 +50,7 @@ int run(int argc, char** argv) {
 
   CLI11_PARSE(app, argc, argv);
   return 0;
-}
-
-}  // namespace
-
-int main(int argc, char** argv) {
-  try {
-    return run(argc, argv);
-  } catch (const std::exception& error) {
-    std::cerr << "refleet: " << error.what() << '\n';
-    return 1;
-  }
+} catch (const std::exception& error) {
+  std::cerr << "refleet: " << error.what() << '\n';
+  return 1;
 }

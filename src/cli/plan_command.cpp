@@ -1,5 +1,4 @@
-#include "cli/plan_command.h"
-
+// `refleet plan`: runs the planner on a graph file and prints the schedule.
 #include <refleet/budget.h>
 #include <refleet/errors.h>
 
@@ -12,6 +11,7 @@
 
 #include "base/format.h"
 #include "base/sizes.h"
+#include "cli/commands.h"
 #include "cli/graph_file.h"
 #include "plan/planner.h"
 #include "plan/validator.h"

@@ -1,11 +1,14 @@
-#include "cli/train_command.h"
-
+// `refleet train`: the training loop, with its data, progress bar and final report.
 #include <c10/core/DeviceGuard.h>
 #include <c10/util/StringUtil.h>
 #include <refleet/refleet.h>
 #include <torch/utils.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <csignal>
 #include <iostream>
 #include <stdexcept>
 #include <utility>
@@ -14,12 +17,9 @@
 #include "base/format.h"
 #include "base/sizes.h"
 #include "cli/byte_gpt.h"
-#include "cli/printable.h"
-#include "cli/progress_bar.h"
-#include "cli/read_file.h"
-#include "cli/stop_request.h"
-#include "cli/train_device.h"
-#include "cli/train_optimizer.h"
+#include "cli/commands.h"
+#include "cli/text_io.h"
+#include "cli/train_setup.h"
 
 namespace refleet::cli {
 namespace {
@@ -31,7 +31,8 @@ constexpr const char* kStepsKey = "steps";
 constexpr std::int64_t kBatch = 16;
 constexpr double kMaxGradNorm = 1;
 constexpr std::int64_t kEvaluatedRows = 128;
-/// Large, so that nearby seeds share no batches, yet within the 32 bits that the generator uses.
+/// The distance between ranks' seeds: so large that nearby seeds share no batches, yet within the
+/// 32 bits that the generator uses.
 constexpr std::uint64_t kSeedsPerRank = 1'000'003;
 constexpr std::int64_t kSampleBytes = 240;
 constexpr double kSampleTemperature = 0.7;
@@ -53,14 +54,14 @@ std::string load_text(const std::optional<std::string>& path) {
 using Batch = std::pair<at::Tensor, at::Tensor>;
 
 struct Corpus {
-  /// In host memory.
+  /// The bytes of the text, in host memory.
   at::Tensor text;
-  /// Of a batch's rows.
+  /// The length of a batch's rows.
   std::int64_t length;
   c10::Device device;
 };
 
-/// Stretches of the text, and the same one byte on.
+/// The rows of text that begin at `starts`, and their targets: the same rows one byte later.
 Batch cut_batch(const Corpus& corpus, const at::Tensor& starts) {
   const std::int64_t length = corpus.length;
   const at::Tensor rows =
@@ -77,7 +78,7 @@ at::Tensor loss_of(ByteGpt& model, const at::Tensor& inputs, const at::Tensor& t
   return at::cross_entropy_loss(model.forward(inputs).flatten(0, 1), targets.flatten());
 }
 
-/// On evenly spaced stretches, so that runs can be compared.
+/// The mean loss over evenly spaced rows of the text, so that runs can be compared.
 double evaluate(ByteGpt& model, const Corpus& corpus) {
   const at::Tensor starts = at::arange(kEvaluatedRows)
                                 .mul(corpus.text.size(0) - corpus.length)
@@ -103,12 +104,12 @@ std::string sample(ByteGpt& model, const Corpus& corpus) {
   return printable(drawn);
 }
 
-Budget choose_budget(const TrainOptions& options, const DistributedStrategy& strategy) {
-  const bool strategy_has_one =
-      strategy.recompute && (detail::rule_of(strategy.recompute_configs.memory_budget).kind !=
-                                 detail::BudgetRule::Kind::kNone ||
-                             !strategy.recompute_configs.checkpoints.empty());
-  return options.memory_budget.value_or(strategy_has_one ? "none" : "50%");
+/// The factor on the highest learning rate: a warm-up, then a linear decay to a tenth.
+double lr_factor(std::int64_t step, std::int64_t decay_steps) {
+  constexpr double kWarmUpSteps = 10;
+  const auto now = static_cast<double>(step);
+  return std::min(now / kWarmUpSteps,
+                  1 - (0.9 * std::min(now / static_cast<double>(decay_steps), 1.0)));
 }
 
 std::string describe_job(const Group& world, c10::Device device,
@@ -134,19 +135,64 @@ std::int64_t resume(const std::string& folder, ByteGpt& model, DistributedOptimi
   return steps.toInt();
 }
 
+/// Shows steps `first` to `last`, counted from 1. On a terminal it redraws one line, and elsewhere
+/// it prints about ten lines in all.
+struct ProgressBar {
+  std::int64_t first;
+  std::int64_t last;
+  std::int64_t tokens_per_step;
+  bool on_terminal = isatty(STDOUT_FILENO) != 0;
+  std::chrono::steady_clock::time_point start = std::chrono::steady_clock::now();
+
+  void show(std::int64_t step, double loss) const {
+    constexpr std::int64_t kColumns = 24;
+    const std::int64_t steps_per_line = std::max<std::int64_t>(last / 10, 1);
+    if (!on_terminal && step != first && step != last && step % steps_per_line != 0) {
+      return;
+    }
+    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+    const std::string filled(kColumns * step / last, '#');
+    std::cout << format("[{:.<{}}] step {:>{}}/{}  loss {:.3f}  {:6.0f} tokens/s", filled, kColumns,
+                        step, std::to_string(last).size(), last, loss,
+                        static_cast<double>((step - first + 1) * tokens_per_step) / elapsed.count())
+              << (on_terminal && step != last ? '\r' : '\n') << std::flush;
+  }
+};
+
+constinit std::atomic<bool> stop_requested = false;
+
+/// A second Ctrl-C ends the process at once. A second SIGTERM does not, since a scheduler and a
+/// launcher may each pass one on.
+extern "C" void request_stop(int signal) {
+  stop_requested = true;
+  if (signal == SIGINT) {
+    std::signal(SIGINT, SIG_DFL);
+  }
+}
+
+/// Whether any rank has had Ctrl-C or SIGTERM. Every rank must call it.
+bool should_stop(const Group& world) {
+  const at::Tensor asked = at::full({1}, stop_requested ? 1 : 0, at::kLong);
+  world.all_reduce(asked);
+  return asked.item<std::int64_t>() > 0;
+}
+
+/// Fails early if the folder cannot be written, and lets Ctrl-C and SIGTERM stop with a save.
+void prepare_to_save(const std::filesystem::path& folder, const Group& world) {
+  if (world.rank() == 0) {
+    std::filesystem::create_directories(folder);
+    const detail::DraftFile trial(folder / "trial");
+  }
+  std::signal(SIGINT, request_stop);
+  std::signal(SIGTERM, request_stop);
+}
+
 Extra extra_of(std::int64_t steps, const ChosenStrategy& chosen) {
   Extra extra{{kStepsKey, steps}};
   if (chosen.adds_amp) {
     extra[kAmpKey] = true;
   }
   return extra;
-}
-
-void require_writable(const std::filesystem::path& folder, const Group& world) {
-  if (world.rank() == 0) {
-    std::filesystem::create_directories(folder);
-    const detail::DraftFile trial(folder / "trial");
-  }
 }
 
 }  // namespace
@@ -179,9 +225,7 @@ void train(const TrainOptions& options) {
   const auto [example_inputs, example_targets] = draw_batch(corpus);
   std::int64_t done = options.resume ? resume(*options.resume, model, optimizer) : 0;
   if (options.save) {
-    // Now, so that a folder that cannot be written does not cost the whole run.
-    require_writable(*options.save, world);
-    listen_for_stop();
+    prepare_to_save(*options.save, world);
   }
   step.prepare(example_inputs, example_targets);
   if (reports) {
@@ -191,11 +235,13 @@ void train(const TrainOptions& options) {
               << step.report() << '\n';
   }
 
-  const ProgressBar progress(done, options.steps, kBatch * length * micro_batches * world.size());
+  const ProgressBar progress{.first = done + 1,
+                             .last = options.steps,
+                             .tokens_per_step = kBatch * length * micro_batches * world.size()};
   std::int64_t peak = 0;
   while (done < options.steps && !(options.save && should_stop(world))) {
     optimizer.param_groups()[0].options().set_lr(highest_rate *
-                                                 share_of_rate(++done, options.decay_steps));
+                                                 lr_factor(++done, options.decay_steps));
     double loss = 0;
     for (int count = 0; count < micro_batches; ++count) {
       const auto [inputs, targets] = draw_batch(corpus);
@@ -206,7 +252,7 @@ void train(const TrainOptions& options) {
       progress.show(done, loss);
     }
   }
-  // Before the ranks are made equal, so that a longer run can go on from here.
+  // Save before synchronize() changes the weights, so that a resumed run equals an unbroken one.
   if (options.save) {
     save(*options.save, model, optimizer, extra_of(done, chosen));
     std::cout << (reports ? format("\nSaved step {} in '{}'.\n", done, printable(*options.save))

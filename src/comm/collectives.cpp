@@ -20,7 +20,7 @@ namespace {
 constexpr std::array kSummable{c10::kHalf, c10::kBFloat16, c10::kFloat, c10::kDouble,
                                c10::kChar, c10::kByte,     c10::kInt,   c10::kLong};
 
-/// A backend's calls bypass the dispatcher, so a program would not make them.
+/// A backend's calls bypass the dispatcher, so a capture would leave them out of its program.
 void require_no_capture() {
   if (DispatchMode::is_capturing()) {
     throw CaptureError(
@@ -29,7 +29,7 @@ void require_no_capture() {
   }
 }
 
-/// The same memory, under a tensor that Python has never seen, so any thread may drop it.
+/// A flat view that has no Python object, so that any thread may release it without the GIL.
 at::Tensor flat_alias(const at::Tensor& tensor) {
   if (!tensor.is_contiguous()) {
     throw std::invalid_argument(
@@ -53,7 +53,7 @@ at::Tensor byte_alias(const at::Tensor& tensor) {
       from_torch != nullptr ? from_torch->what_without_backtrace() : cause.what()));
 }
 
-/// `launch` hands the backend its tensors, which the backend holds until it is done with them.
+/// Starts a collective. `launch` gives the backend its tensors, which it holds until it is done.
 template <typename Launch>
 Wait start(const char* name, const Group& group, const at::Tensor& payload, const Launch& launch) {
   require_no_capture();

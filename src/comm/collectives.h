@@ -1,4 +1,4 @@
-// Collectives that run while their caller goes on.
+// Asynchronous collectives, so that reducing gradients can overlap with backward.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -8,14 +8,15 @@
 
 namespace refleet::detail {
 
-/// Returns once the collective's result is in place, or throws if a member has failed or the
-/// timeout has passed. If it is dropped, the collective still runs, and keeps its tensors alive.
+/// Blocks until a collective's result is in place. Throws if a rank has failed or the timeout has
+/// passed. A collective whose Wait is destroyed still runs, and keeps its tensors alive.
 using Wait = std::function<void()>;
 
-/// These take a group of two or more, and contiguous tensors that nothing touches until the wait
-/// returns. Every member must start the same collectives in the same order, from any thread.
+/// Each start_ function takes a group of two or more ranks, and contiguous tensors that nothing
+/// touches until the Wait returns. All ranks must start the same collectives in the same order,
+/// though any thread may do so.
 [[nodiscard]] Wait start_all_reduce(const Group& group, const at::Tensor& tensor);
-/// `received` is flat, with room for every member's `sent`.
+/// `received` is flat, and holds one `sent` for each rank.
 [[nodiscard]] Wait start_all_gather(const Group& group, const at::Tensor& received,
                                     const at::Tensor& sent);
 [[nodiscard]] Wait start_broadcast(const Group& group, const at::Tensor& tensor, int root);

@@ -1,3 +1,4 @@
+// Group and init(): the blocking collectives of the public interface, and joining a job.
 #include <ATen/ops/empty.h>
 #include <refleet/group.h>
 
@@ -6,12 +7,18 @@
 
 #include "base/format.h"
 #include "comm/collectives.h"
+#include "comm/launch.h"
+#include "comm/timeout.h"
+
+#ifdef REFLEET_WITH_MPI
+#include "comm/mpi/backend.h"
+#endif
 
 namespace refleet {
 namespace {
 
-/// The tensor's values, in order and with no gaps: its own memory, if it is laid out so.
-at::Tensor packed(const at::Tensor& tensor) {
+/// The tensor's values as a contiguous tensor, which shares its memory if it is one already.
+at::Tensor contiguous_values(const at::Tensor& tensor) {
   if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.is_nested()) {
     throw std::invalid_argument(
         "a collective takes a dense tensor; call to_dense() on a sparse one");
@@ -20,7 +27,7 @@ at::Tensor packed(const at::Tensor& tensor) {
 }
 
 void write_back(const at::Tensor& tensor, const at::Tensor& values) {
-  // An expanded tensor holds one slice for a whole axis.
+  // An expanded tensor stores one slice for a whole axis, so all the new slices must be equal.
   at::Tensor target = tensor.detach();
   at::Tensor source = values;
   for (std::int64_t axis = 0; axis < tensor.dim(); ++axis) {
@@ -35,6 +42,25 @@ void write_back(const at::Tensor& tensor, const at::Tensor& values) {
         "the tensor is expanded, and cannot hold the collective's result; clone it first");
   }
   target.copy_(source);
+}
+
+Group join_job([[maybe_unused]] detail::Seconds timeout) {
+  const detail::Launch launch = detail::read_launch();
+#ifdef REFLEET_WITH_MPI
+  const auto backend = detail::join_mpi_job(launch.offers_mpi, timeout);
+  Group world = backend ? Group(backend) : Group();
+#else
+  if (launch.offers_mpi || launch.size > 1) {
+    throw std::runtime_error(
+        "a launcher started this process, but refleet was built without MPI. Build it with "
+        "REFLEET_WITH_MPI=ON, or make a Group from a backend of your own.");
+  }
+  Group world;
+#endif
+  if (world.size() == 1) {
+    detail::require_alone(launch);
+  }
+  return world;
 }
 
 }  // namespace
@@ -56,7 +82,7 @@ void Group::all_reduce(const at::Tensor& tensor) const {
   if (size_ == 1) {
     return;
   }
-  const at::Tensor values = packed(tensor);
+  const at::Tensor values = contiguous_values(tensor);
   detail::start_all_reduce(*this, values)();
   write_back(tensor, values);
 }
@@ -65,7 +91,7 @@ at::Tensor Group::all_gather(const at::Tensor& tensor) const {
   if (size_ == 1) {
     return tensor.detach().unsqueeze(0).clone();
   }
-  const at::Tensor sent = packed(tensor);
+  const at::Tensor sent = contiguous_values(tensor);
   const at::Tensor received = at::empty({size_ * sent.numel()}, sent.options());
   detail::start_all_gather(*this, received, sent)();
   std::vector<std::int64_t> sizes{size_};
@@ -81,11 +107,40 @@ void Group::broadcast(const at::Tensor& tensor, int root) const {
   if (size_ == 1) {
     return;
   }
-  const at::Tensor values = packed(tensor);
+  const at::Tensor values = contiguous_values(tensor);
   detail::start_broadcast(*this, values, root)();
   if (rank_ != root) {
     write_back(tensor, values);
   }
+}
+
+Group Group::split(int color) const {
+  if (color < 0) {
+    throw std::invalid_argument("a group's color must not be negative");
+  }
+  if (size_ == 1) {
+    return *this;
+  }
+#ifdef REFLEET_WITH_MPI
+  if (const auto part = detail::split_mpi_backend(*backend_, color)) {
+    return Group(part);
+  }
+#endif
+  throw std::invalid_argument(
+      "only a group from init() can be split; make a smaller backend, and a Group from that");
+}
+
+Group init(const InitOptions& options) {
+  const detail::Seconds timeout = detail::choose_timeout(options.timeout);
+  static const detail::Seconds first_timeout = timeout;
+  static const Group world = join_job(first_timeout);
+  if (options.timeout && timeout != first_timeout && world.size() > 1) {
+    throw std::invalid_argument(format(
+        "the job has already been joined, with a timeout of {:g} s. Give yours to the first call "
+        "of init(), before anything else needs the group.",
+        first_timeout.count()));
+  }
+  return world;
 }
 
 }  // namespace refleet

@@ -13,34 +13,34 @@
 namespace refleet::detail {
 namespace {
 
-constexpr Seconds kDefault{600};
+constexpr Seconds kDefaultTimeout{600};
 /// torch counts whole milliseconds, in places in 32 bits, and takes 0 to mean for ever.
-constexpr double kShortest = 0.001;
-constexpr double kLongest = 1'000'000;
+constexpr double kMinTimeout = 0.001;
+constexpr double kMaxTimeout = 1'000'000;
 
-Seconds checked(double seconds, std::string_view name, std::string_view as_given) {
-  if (seconds >= kShortest && seconds <= kLongest) {
+Seconds checked_timeout(double seconds, std::string_view name, std::string_view as_given) {
+  if (seconds >= kMinTimeout && seconds <= kMaxTimeout) {
     return Seconds(seconds);
   }
   throw std::invalid_argument(
-      format("{} must be a number of seconds from {} to {:.0f}, not '{:.40}'", name, kShortest,
-             kLongest, as_given));
+      format("{} must be a number of seconds from {} to {:.0f}, not '{:.40}'", name, kMinTimeout,
+             kMaxTimeout, as_given));
 }
 
 }  // namespace
 
 Seconds choose_timeout(std::optional<double> asked) {
   if (asked) {
-    return checked(*asked, "the timeout", format("{}", *asked));
+    return checked_timeout(*asked, "the timeout", format("{}", *asked));
   }
   const char* variable = std::getenv("REFLEET_TIMEOUT");
   if (variable == nullptr) {
-    return kDefault;
+    return kDefaultTimeout;
   }
   const std::string_view text = variable;
   double seconds = 0;
   const char* stop = std::from_chars(text.begin(), text.end(), seconds).ptr;
-  return checked(stop == text.end() ? seconds : 0, "REFLEET_TIMEOUT", text);
+  return checked_timeout(stop == text.end() ? seconds : 0, "REFLEET_TIMEOUT", text);
 }
 
 Watchdog::Watchdog(Seconds timeout, std::string_view activity) {
@@ -54,7 +54,7 @@ Watchdog::Watchdog(Seconds timeout, std::string_view activity) {
     std::condition_variable_any().wait_for(lock, done, timeout, [] { return false; });
     if (!done.stop_requested()) {
       std::fputs(message.c_str(), stderr);
-      // Destructors would run under the feet of the thread that is blocked.
+      // Not exit(), whose destructors would free what the blocked thread is using.
       std::_Exit(EXIT_FAILURE);
     }
   });

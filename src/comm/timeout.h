@@ -1,4 +1,4 @@
-// How long a rank waits for the others.
+// Limits how long a rank waits for the others, so that a dead rank does not hang the job.
 #pragma once
 
 #include <chrono>
@@ -10,12 +10,12 @@ namespace refleet::detail {
 
 using Seconds = std::chrono::duration<double>;
 
-/// `asked`, or else the variable REFLEET_TIMEOUT, or else the default. Throws
-/// std::invalid_argument for a value that is out of range or no number.
+/// Returns `asked`, or else $REFLEET_TIMEOUT, or else 600 s. Throws std::invalid_argument for a
+/// value that is out of range or not a number.
 [[nodiscard]] Seconds choose_timeout(std::optional<double> asked);
 
-/// Ends the process with status 1, unless it is destroyed within the timeout. It guards calls that
-/// block and cannot be interrupted. `activity` completes "timed out while ...".
+/// Guards a blocking call that cannot be interrupted: ends the process with status 1 unless it is
+/// destroyed within the timeout. `activity` completes the message "timed out while ...".
 class Watchdog {
  public:
   Watchdog(Seconds timeout, std::string_view activity);

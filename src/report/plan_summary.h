@@ -1,8 +1,7 @@
-// What a step does to fit, summed up for the report's text and its page.
+// What a report shows of a plan. Compiled steps and eager budgets each implement PlanSummary.
 #pragma once
 
 #include <algorithm>
-#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -19,9 +18,7 @@ struct SummaryRow {
   double amount = 0;
 };
 
-/// The largest amounts first.
-using Summary = std::vector<SummaryRow>;
-
+/// Sums amounts, such as bytes or seconds, by label.
 class Tally {
  public:
   void add(const std::string& label, double amount, int count = 1) {
@@ -29,9 +26,9 @@ class Tally {
     row = {.label = label, .count = row.count + count, .amount = row.amount + amount};
   }
 
-  /// Rows past `most` become one.
-  [[nodiscard]] Summary largest(std::size_t most) const {
-    Summary rows;
+  /// The rows, largest amount first. Those after the first `most` are summed into one.
+  [[nodiscard]] std::vector<SummaryRow> largest(std::size_t most) const {
+    std::vector<SummaryRow> rows;
     rows.reserve(rows_.size());
     for (const auto& [label, row] : rows_) {
       rows.push_back(row);
@@ -55,29 +52,29 @@ inline std::string module_label(const std::string& module) {
 
 class PlanSummary {
  public:
-  /// Stretches of time in seconds, and the bytes that are live meanwhile.
+  /// Memory over the step: successive spans of time in seconds, each with the bytes live in it.
   using Memory = std::vector<std::pair<double, std::int64_t>>;
 
   struct Outlook {
     std::int64_t peak_bytes = 0;
-    /// To the plain step's.
+    /// The step's time divided by the plain step's.
     double time_ratio = 1;
   };
 
   virtual ~PlanSummary() = default;
 
-  /// In seconds, by kind of op, or by module.
+  /// Seconds spent recomputing, by kind of op or by module.
   [[nodiscard]] virtual Tally recomputed(bool by_module) const = 0;
-  /// In bytes.
+  /// The bytes that are live at the peak, by the op that made them or by module.
   [[nodiscard]] virtual Tally peak(bool by_module) const = 0;
-  /// By module, in the bytes that the values would take unpacked.
+  /// The values that are stored in fewer bits, by module, in their unpacked bytes.
   [[nodiscard]] virtual Tally packed() const = 0;
-  /// For each region its modules, its tiles, and the bytes of its largest value in one tile.
+  /// For each tile group: its modules, its number of tiles, and its largest value in one tile.
   [[nodiscard]] virtual Tally tiled() const { return {}; }
-  /// As in "in aten::mm (model.py:12)".
+  /// Where the peak occurs, as in "in aten::mm (model.py:12)".
   [[nodiscard]] virtual std::string peak_place() const = 0;
   [[nodiscard]] virtual Memory memory(bool of_plain_step) const = 0;
-  /// What another budget would give. Nothing stands for "min".
+  /// Predicts the peak and time under another budget. No value means "min".
   [[nodiscard]] virtual Outlook foresee(std::optional<std::int64_t> budget) const = 0;
 };
 

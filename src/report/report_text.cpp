@@ -11,10 +11,10 @@ namespace refleet {
 namespace detail {
 namespace {
 
-constexpr std::size_t kMostTextRows = 8;
-
-std::string print(const std::string& title, const Summary& rows,
-                  std::string (*format_amount)(double)) {
+std::string text_table(const std::string& title, const Tally& tally,
+                       std::string (*format_amount)(double)) {
+  constexpr std::size_t kMaxRows = 8;
+  const std::vector<SummaryRow> rows = tally.largest(kMaxRows);
   std::string text = rows.empty() ? "" : title + ":\n";
   for (const auto& [label, count, amount] : rows) {
     text += format("  {:>10}  {}{}\n", format_amount(amount),
@@ -26,14 +26,13 @@ std::string print(const std::string& title, const Summary& rows,
 }  // namespace
 
 std::string describe_recomputation(const PlanSummary& summary) {
-  return print("Recomputed", summary.recomputed(/*by_module=*/false).largest(kMostTextRows),
-               format_duration) +
-         print("Tiled", summary.tiled().largest(kMostTextRows), format_size);
+  return text_table("Recomputed", summary.recomputed(/*by_module=*/false), format_duration) +
+         text_table("Tiled", summary.tiled(), format_size);
 }
 
 std::string describe_peak(const PlanSummary& summary) {
-  return print("Live at the peak, " + summary.peak_place(),
-               summary.peak(/*by_module=*/false).largest(kMostTextRows), format_size);
+  return text_table("Live at the peak, " + summary.peak_place(), summary.peak(/*by_module=*/false),
+                    format_size);
 }
 
 }  // namespace detail

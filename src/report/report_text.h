@@ -1,4 +1,4 @@
-// A plan, explained to people.
+// Prints a PlanSummary as text, for Report::details and for error messages.
 #pragma once
 
 #include <string>
@@ -7,7 +7,7 @@
 
 namespace refleet::detail {
 
-/// The recomputed ops by kind, the dearest first, and what is tiled. Empty if there is neither.
+/// The recomputed ops by kind, slowest first, and what is tiled. Empty if there is neither.
 std::string describe_recomputation(const PlanSummary& summary);
 
 /// What is live at the peak, the largest first.

@@ -1,6 +1,11 @@
 #include "comm/mpi/backend.h"
 
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
 #include <future>
+#include <memory>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -17,14 +22,14 @@ std::span<std::byte> bytes_of(const at::Tensor& tensor) {
   return {static_cast<std::byte*>(tensor.mutable_data_ptr()), tensor.nbytes()};
 }
 
-/// A device's tensor is worked on as a copy in host memory. Whoever waits copies the result back,
-/// so that it is ordered on their own stream.
+/// A pending collective. MPI works on a host copy of a device tensor, and wait() copies the result
+/// back, so that the copy is ordered on the waiting thread's stream.
 class HostWork final : public c10d::Work {
  public:
   HostWork(std::shared_future<void> done, at::Tensor result, at::Tensor host)
       : done_(std::move(done)), result_(std::move(result)), host_(std::move(host)) {}
 
-  /// The communicator's timeout bounds it.
+  /// Ignores its argument, since the communicator has a timeout of its own.
   bool wait(std::chrono::milliseconds /*timeout*/) override {
     done_.get();
     if (!result_.is_same(host_)) {
@@ -39,7 +44,7 @@ class HostWork final : public c10d::Work {
   at::Tensor host_;
 };
 
-/// Only comm/collectives.cpp calls it: with one contiguous tensor, and to sum.
+/// Implements only what comm/collectives.cpp uses: one contiguous tensor a call, and sums.
 class MpiBackend final : public c10d::Backend {
  public:
   explicit MpiBackend(std::shared_ptr<Communicator> communicator)
@@ -84,7 +89,7 @@ class MpiBackend final : public c10d::Backend {
           "split failed on rank {} of {}: a rank has died or is stuck. The backend (mpi) said: {}",
           getRank(), getSize(), error.what()));
     }
-    return make_mpi_backend(std::move(part));
+    return c10::make_intrusive<MpiBackend>(std::move(part));
   }
 
  private:
@@ -99,10 +104,72 @@ class MpiBackend final : public c10d::Backend {
   std::shared_ptr<Communicator> communicator_;
 };
 
+/// What a process that started MPI needs in order to end it.
+struct MpiShutdown {
+  /// Not the group's communicator, so that leaving cannot match another rank's collective.
+  Communicator everyone;
+  Seconds timeout;
+  pid_t process = getpid();
+};
+
+/// MPI_Finalize waits for the other ranks, so a failing one skips it and the launcher ends them.
+void finalize_at_exit(int status, void* argument) {
+  MpiShutdown& shutdown = *static_cast<MpiShutdown*>(argument);
+  int finalized = 0;
+  if (getpid() != shutdown.process || MPI_Finalized(&finalized) != MPI_SUCCESS || finalized != 0) {
+    return;
+  }
+  Worker& worker = shutdown.everyone.worker();
+  if (status != 0) {
+    worker.stop();
+    return;
+  }
+  std::fflush(nullptr);
+  try {
+    worker.submit([&] { shutdown.everyone.barrier(); }).get();
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "refleet: the job did not end in step: a rank has died or is stuck (%s)\n",
+                 error.what());
+    std::_Exit(EXIT_FAILURE);
+  }
+  worker.stop();
+  const Watchdog watchdog(shutdown.timeout, "leaving the job");
+  MPI_Finalize();
+}
+
+MPI_Comm copy_of_world() {
+  MPI_Comm copy = MPI_COMM_NULL;
+  check_mpi(MPI_Comm_dup(MPI_COMM_WORLD, &copy), "MPI_Comm_dup");
+  check_mpi(MPI_Comm_set_errhandler(copy, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
+  return copy;
+}
+
 }  // namespace
 
-c10::intrusive_ptr<c10d::Backend> make_mpi_backend(std::shared_ptr<Communicator> communicator) {
-  return c10::make_intrusive<MpiBackend>(std::move(communicator));
+c10::intrusive_ptr<c10d::Backend> join_mpi_job(bool was_launched, Seconds timeout) {
+  int was_started = 0;
+  MPI_Initialized(&was_started);
+  if (was_started == 0 && !was_launched) {
+    return nullptr;
+  }
+  const Watchdog watchdog(timeout, "joining the job");
+  // A program that started MPI makes calls of its own, which may come at the same time as ours.
+  const int needed = was_started == 0 ? MPI_THREAD_SERIALIZED : MPI_THREAD_MULTIPLE;
+  int granted = 0;
+  if (was_started == 0) {
+    check_mpi(MPI_Init_thread(nullptr, nullptr, needed, &granted), "MPI_Init_thread");
+  } else {
+    check_mpi(MPI_Query_thread(&granted), "MPI_Query_thread");
+  }
+  // Never destroyed, so that exit has no thread to join.
+  Worker& worker = *new Worker(/*has_thread=*/granted >= needed);
+  const auto world = std::make_shared<Communicator>(copy_of_world(), worker, timeout);
+  if (was_started == 0) {
+    on_exit(&finalize_at_exit,
+            new MpiShutdown{.everyone = Communicator(MPI_COMM_WORLD, worker, timeout),
+                            .timeout = timeout});
+  }
+  return c10::make_intrusive<MpiBackend>(world);
 }
 
 c10::intrusive_ptr<c10d::Backend> split_mpi_backend(c10d::Backend& backend, int color) {

@@ -1,16 +1,17 @@
 // A c10d backend over MPI, for C++ programs: torch ships no Gloo headers to build one with.
 #pragma once
 
-#include <memory>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "comm/timeout.h"
 
 namespace refleet::detail {
 
-class Communicator;
+/// Joins the MPI job, and leaves it at exit. Returns null if neither a launcher nor the program has
+/// set up MPI. If a rank does not arrive within the timeout, the process ends with status 1.
+c10::intrusive_ptr<c10d::Backend> join_mpi_job(bool was_launched, Seconds timeout);
 
-c10::intrusive_ptr<c10d::Backend> make_mpi_backend(std::shared_ptr<Communicator> communicator);
-
-/// Null for a backend that is not one of these.
+/// A backend over the ranks that pass the same `color`. Null if `backend` is of another kind.
 c10::intrusive_ptr<c10d::Backend> split_mpi_backend(c10d::Backend& backend, int color);
 
 }  // namespace refleet::detail

@@ -7,7 +7,6 @@
 #include <thread>
 
 #include "base/format.h"
-#include "comm/mpi/rank_sum.h"
 
 namespace refleet::detail {
 namespace {
@@ -15,24 +14,24 @@ namespace {
 using namespace std::chrono_literals;
 using Clock = std::chrono::steady_clock;
 
-/// Up to this many bytes from all ranks together, a collective takes a single exchange.
+/// Up to this many bytes from all ranks together, a collective is a single MPI call.
 constexpr std::size_t kSmallBytes = 64 << 10;
 constexpr std::size_t kLargestSlice = 2 << 20;
 constexpr std::size_t kLargestScratch = 16 << 20;
 /// Slices are cut at multiples of this, which every item's size divides.
-constexpr std::size_t kGrain = 64;
+constexpr std::size_t kSliceAlignment = 64;
 
 /// MPI moves data only while it is polled, so polling is busy for as long as a transfer would
 /// take on a link this slow. Past that, a rank is late, and polls are spaced out.
 constexpr double kSlowBytesPerSecond = 100e6;
 constexpr Seconds kLeastBusyTime = 200us;
-constexpr Seconds kLongestNap = 1ms;
+constexpr Seconds kLongestSleep = 1ms;
 /// One poll may advance a collective by only one of its rounds.
-constexpr int kPollsPerTurn = 16;
+constexpr int kPollsInARow = 16;
 
 bool poll(MPI_Request& request, const char* call) {
   int is_done = 0;
-  for (int count = 0; count < kPollsPerTurn && is_done == 0; ++count) {
+  for (int count = 0; count < kPollsInARow && is_done == 0; ++count) {
     check_mpi(MPI_Test(&request, &is_done, MPI_STATUS_IGNORE), call);
   }
   return is_done != 0;
@@ -60,7 +59,8 @@ Communicator::Communicator(MPI_Comm handle, Worker& worker, Seconds timeout)
     : handle_(handle), worker_(&worker), timeout_(timeout) {
   check_mpi(MPI_Comm_rank(handle, &rank_), "MPI_Comm_rank");
   check_mpi(MPI_Comm_size(handle, &size_), "MPI_Comm_size");
-  slice_bytes_ = std::clamp(kLargestScratch / size_ / kGrain * kGrain, kGrain, kLargestSlice);
+  slice_bytes_ = std::clamp(kLargestScratch / size_ / kSliceAlignment * kSliceAlignment,
+                            kSliceAlignment, kLargestSlice);
   for (Slices* slices : {&in_piece_, &in_scratch_}) {
     slices->sizes.resize(size_);
     slices->offsets.resize(size_);
@@ -75,17 +75,17 @@ void Communicator::all_reduce(std::span<std::byte> data, c10::ScalarType dtype) 
   }
   std::byte* received = scratch(data.size());
   gather_piece(data, received);
-  std::vector<const std::byte*> terms(size_);
+  std::vector<const std::byte*> addends(size_);
   for (int rank = 0; rank < size_; ++rank) {
-    terms[rank] = received + (rank * data.size());
+    addends[rank] = received + (rank * data.size());
   }
-  sum_in_order(dtype, terms, data.size(), data.data());
+  sum_in_order(dtype, addends, data.size(), data.data());
 }
 
-/// Each rank collects one slice from all the others, adds them up, and hands out the sum.
+/// A reduce-scatter and an all-gather: each rank sums one slice from all ranks, and shares the sum.
 void Communicator::reduce_piece(std::span<std::byte> piece, c10::ScalarType dtype) {
-  const std::size_t row = kGrain * size_;
-  const std::size_t stride = (piece.size() + row - 1) / row * kGrain;
+  const std::size_t row = kSliceAlignment * size_;
+  const std::size_t stride = (piece.size() + row - 1) / row * kSliceAlignment;
   for (int rank = 0; rank < size_; ++rank) {
     const std::size_t offset = std::min(rank * stride, piece.size());
     in_piece_.offsets[rank] = static_cast<int>(offset);
@@ -94,11 +94,11 @@ void Communicator::reduce_piece(std::span<std::byte> piece, c10::ScalarType dtyp
   std::byte* own = piece.data() + in_piece_.offsets[rank_];
   const int own_size = in_piece_.sizes[rank_];
   std::byte* received = scratch(stride);
-  std::vector<const std::byte*> terms(size_);
+  std::vector<const std::byte*> addends(size_);
   for (int rank = 0; rank < size_; ++rank) {
     in_scratch_.offsets[rank] = static_cast<int>(rank * stride);
     in_scratch_.sizes[rank] = own_size;
-    terms[rank] = rank == rank_ ? own : received + (rank * stride);
+    addends[rank] = rank == rank_ ? own : received + (rank * stride);
   }
 
   in_piece_.sizes[rank_] = in_scratch_.sizes[rank_] = 0;
@@ -106,7 +106,7 @@ void Communicator::reduce_piece(std::span<std::byte> piece, c10::ScalarType dtyp
                           received, in_scratch_.sizes.data(), in_scratch_.offsets.data(), MPI_BYTE,
                           handle_, &request_),
            "MPI_Ialltoallv", piece.size());
-  sum_in_order(dtype, terms, own_size, own);
+  sum_in_order(dtype, addends, own_size, own);
   in_piece_.sizes[rank_] = own_size;
   complete(MPI_Iallgatherv(MPI_IN_PLACE, 0, MPI_BYTE, piece.data(), in_piece_.sizes.data(),
                            in_piece_.offsets.data(), MPI_BYTE, handle_, &request_),
@@ -114,7 +114,7 @@ void Communicator::reduce_piece(std::span<std::byte> piece, c10::ScalarType dtyp
 }
 
 void Communicator::all_gather(std::span<const std::byte> sent, std::byte* received) {
-  meet_if_large(sent.size() * size_);
+  barrier_if_large(sent.size() * size_);
   if (sent.size() <= slice_bytes_) {
     gather_piece(sent, received);
     return;
@@ -137,7 +137,7 @@ void Communicator::gather_piece(std::span<const std::byte> piece, std::byte* rec
 }
 
 void Communicator::broadcast(std::span<std::byte> data, int root) {
-  meet_if_large(data.size() * size_);
+  barrier_if_large(data.size() * size_);
   for_each_piece(data, slice_bytes_ * size_, [&](auto piece) {
     complete(MPI_Ibcast(piece.data(), static_cast<int>(piece.size()), MPI_BYTE, root, handle_,
                         &request_),
@@ -150,7 +150,7 @@ void Communicator::barrier() {
 }
 
 std::shared_ptr<Communicator> Communicator::split(int color) {
-  // Splitting can only block. Meeting first turns a missing rank into an exception.
+  // MPI_Comm_split has no timeout. A barrier first turns a missing rank into an exception.
   barrier();
   const Watchdog watchdog(timeout_, "splitting a group");
   MPI_Comm part = MPI_COMM_NULL;
@@ -163,8 +163,8 @@ std::byte* Communicator::scratch(std::size_t bytes_per_rank) {
   return scratch_.data();
 }
 
-/// A rank that comes early then sleeps here, and still polls busily once the data flows.
-void Communicator::meet_if_large(std::size_t bytes) {
+/// An early rank sleeps in the barrier, which keeps its busy polling for when the data flows.
+void Communicator::barrier_if_large(std::size_t bytes) {
   if (bytes > kSmallBytes) {
     barrier();
   }
@@ -186,7 +186,7 @@ void Communicator::complete(int status, const char* call, std::size_t bytes) {
     if (waited < busy_time) {
       std::this_thread::yield();
     } else {
-      std::this_thread::sleep_for(std::min(waited / 16, kLongestNap));
+      std::this_thread::sleep_for(std::min(waited / 16, kLongestSleep));
     }
   }
 }

@@ -1,4 +1,4 @@
-// Collectives over host memory, none of which waits longer than the timeout.
+// Collectives over host memory, built on nonblocking MPI calls so that each can time out.
 #pragma once
 
 #include <c10/core/ScalarType.h>
@@ -17,7 +17,12 @@ namespace refleet::detail {
 /// Throws std::runtime_error, with MPI's text, unless the call succeeded.
 void check_mpi(int status, const char* call);
 
-/// Its collectives must be called from tasks of `worker()`. Data of any size goes in pieces.
+/// Adds arrays of `bytes` bytes each, from first to last, into `sum`, which may be one of them.
+/// Half-precision values are added in float32 and rounded once. Integers wrap.
+void sum_in_order(c10::ScalarType dtype, std::span<const std::byte* const> addends,
+                  std::size_t bytes, std::byte* sum);
+
+/// Call the collectives only from tasks of `worker()`. Large data is sent in pieces.
 class Communicator {
  public:
   Communicator(MPI_Comm handle, Worker& worker, Seconds timeout);
@@ -26,8 +31,8 @@ class Communicator {
   [[nodiscard]] int size() const { return size_; }
   [[nodiscard]] Worker& worker() const { return *worker_; }
 
-  /// Adds in the order of rank, so an item's sum is the same on every rank, and wherever in a
-  /// tensor it lies. MPI's own reductions promise neither, and know no half precision.
+  /// Sums in rank order, so that an element's sum is the same on every rank and at every position
+  /// in a tensor. MPI's own reductions promise neither, and lack half precision.
   void all_reduce(std::span<std::byte> data, c10::ScalarType dtype);
   void all_gather(std::span<const std::byte> sent, std::byte* received);
   void broadcast(std::span<std::byte> data, int root);
@@ -38,7 +43,7 @@ class Communicator {
   void reduce_piece(std::span<std::byte> piece, c10::ScalarType dtype);
   void gather_piece(std::span<const std::byte> piece, std::byte* received);
   std::byte* scratch(std::size_t bytes_per_rank);
-  void meet_if_large(std::size_t bytes);
+  void barrier_if_large(std::size_t bytes);
   void complete(int status, const char* call, std::size_t bytes);
 
   MPI_Comm handle_;
@@ -46,10 +51,10 @@ class Communicator {
   Seconds timeout_;
   int rank_ = 0;
   int size_ = 1;
-  /// The most that one message holds.
+  /// The most bytes that one message holds.
   std::size_t slice_bytes_ = 0;
 
-  // What a pending request refers to lives here, so that it outlasts a timeout.
+  // The buffers of a pending request are members, because MPI may still use them after a timeout.
   MPI_Request request_ = MPI_REQUEST_NULL;
   std::vector<std::byte> scratch_;
   struct Slices {

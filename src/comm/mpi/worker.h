@@ -1,13 +1,14 @@
-// The thread that makes a process's MPI calls.
+// The background thread that makes a process's MPI calls, so that collectives are asynchronous.
 #pragma once
 
+#include <c10/core/thread_pool.h>
+
 #include <atomic>
-#include <condition_variable>
-#include <deque>
 #include <exception>
 #include <functional>
 #include <future>
 #include <mutex>
+#include <optional>
 
 namespace refleet::detail {
 
@@ -17,8 +18,8 @@ class Worker {
  public:
   using Task = std::function<void()>;
 
-  /// Never destroyed, so that exit has no thread to join. Without a thread, `submit` runs the task.
-  static Worker& make(bool has_thread);
+  /// Without a thread, submit() runs the task itself.
+  explicit Worker(bool has_thread);
 
   [[nodiscard]] std::shared_future<void> submit(Task task);
 
@@ -27,22 +28,10 @@ class Worker {
   [[nodiscard]] bool is_stopped() const { return is_stopped_; }
 
  private:
-  struct Entry {
-    Task task;
-    std::promise<void> done;
-  };
+  void run(Task task);
 
-  explicit Worker(bool has_thread) : has_thread_(has_thread) {}
-  [[noreturn]] void serve();
-  void run(Entry entry);
-
-  const bool has_thread_;
+  std::optional<c10::ThreadPool> thread_;
   std::atomic<bool> is_stopped_ = false;
-
-  std::mutex queue_mutex_;
-  std::condition_variable submitted_;
-  std::deque<Entry> queue_;
-
   std::timed_mutex running_;
   std::exception_ptr failure_;
   /// MPI cannot cancel a collective, so the memory of one that failed must stay.

@@ -1,26 +1,24 @@
-// A plan as one HTML page, with no script and nothing to fetch.
+// Report::save_html: a plan as one HTML page with SVG charts, no script and nothing to fetch.
 #include <refleet/report.h>
 
 #include <algorithm>
 #include <cmath>
-#include <utility>
+#include <stdexcept>
 #include <vector>
 
 #include "base/format.h"
 #include "base/sizes.h"
 #include "base/whole_file.h"
-#include "report/chart.h"
 #include "report/plan_summary.h"
 
 namespace refleet {
 namespace detail {
 namespace {
 
-constexpr std::size_t kMostRows = 14;
 constexpr int kOtherBudgets = 6;
 constexpr double kMebibyte = 1 << 20;
 
-constexpr std::string_view kHead = R"(<!doctype html>
+constexpr std::string_view kPageHead = R"(<!doctype html>
 <html lang="en"><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>refleet: the plan of a step</title>
@@ -46,11 +44,99 @@ circle { fill: var(--line) }
 <h1>The plan of a step</h1>
 )";
 
+std::string escape_html(std::string_view text) {
+  std::string escaped;
+  for (const char letter : text) {
+    const bool is_markup = std::string_view("<>&\"'").find(letter) != std::string_view::npos;
+    escaped += is_markup ? format("&#{};", static_cast<int>(letter)) : std::string(1, letter);
+  }
+  return escaped;
+}
+
+struct ChartSeries {
+  struct Point {
+    double x = 0;
+    double y = 0;
+  };
+
+  std::string name;
+  std::string css_class;
+  std::vector<Point> points;
+  bool has_dots = false;
+};
+
+struct ChartAxis {
+  /// Three to eight ticks, at round numbers.
+  explicit ChartAxis(double most) {
+    most = most > 0 ? most : 1;
+    const double decade = std::pow(10, std::floor(std::log10(most)));
+    step = decade * (most > 7 * decade     ? 2
+                     : most > 3.5 * decade ? 1
+                     : most > 1.4 * decade ? 0.5
+                                           : 0.2);
+    ticks = static_cast<int>(std::ceil(most / step));
+  }
+
+  [[nodiscard]] double share(double value) const { return value / (step * ticks); }
+
+  double step;
+  int ticks;
+};
+
+/// Draws a line chart in SVG. Both axes start at zero.
+std::string draw_chart(const std::vector<ChartSeries>& series, std::string_view x_label,
+                       std::string_view y_label) {
+  // The edges of the plot area, in pixels.
+  constexpr double kLeft = 60;
+  constexpr double kRight = 840;
+  constexpr double kTop = 36;
+  constexpr double kBottom = 290;
+  constexpr double kLegendWidth = 150;
+  ChartSeries::Point most;
+  for (const ChartSeries& line : series) {
+    for (const auto& [x, y] : line.points) {
+      most = {.x = std::max(most.x, x), .y = std::max(most.y, y)};
+    }
+  }
+  const ChartAxis across(most.x);
+  const ChartAxis up(most.y);
+  const auto left = [&](double x) { return kLeft + ((kRight - kLeft) * across.share(x)); };
+  const auto top = [&](double y) { return kBottom - ((kBottom - kTop) * up.share(y)); };
+
+  std::string svg = format(
+      R"(<svg viewBox="0 0 860 336" role="img" aria-label="{0} against {1}">)"
+      R"svg(<text x="450" y="330" text-anchor="middle">{1}</text>)svg"
+      R"svg(<text transform="translate(14 163) rotate(-90)" text-anchor="middle">{0}</text>)svg",
+      escape_html(y_label), escape_html(x_label));
+  for (int tick = 0; tick <= up.ticks; ++tick) {
+    svg += format(R"(<path class="grid" d="M{0} {2:.1f}H{1}"/>)"
+                  R"(<text x="{0}" y="{2:.1f}" dx="-6" dy="4" text-anchor="end">{3:g}</text>)",
+                  kLeft, kRight, top(tick * up.step), tick * up.step);
+  }
+  for (int tick = 0; tick <= across.ticks; ++tick) {
+    svg += format(R"(<text x="{:.1f}" y="{}" dy="18" text-anchor="middle">{:g}</text>)",
+                  left(tick * across.step), kBottom, tick * across.step);
+  }
+  for (double legend = kLeft; const ChartSeries& line : series) {
+    svg += format(R"(<g class="{0}"><circle cx="{1}" cy="14" r="5"/>)"
+                  R"(<text x="{1}" y="18" dx="10">{2}</text><polyline points=")",
+                  line.css_class, legend + 5, escape_html(line.name));
+    std::string dots;
+    for (const auto& [x, y] : line.points) {
+      svg += format("{:.1f},{:.1f} ", left(x), top(y));
+      dots += format(R"(<circle cx="{:.1f}" cy="{:.1f}" r="5"/>)", left(x), top(y));
+    }
+    svg += format(R"("/>{}</g>)", line.has_dots ? dots : "");
+    legend += kLegendWidth;
+  }
+  return svg + "</svg>\n";
+}
+
 double mebibytes(std::int64_t bytes) {
   return static_cast<double>(bytes) / kMebibyte;
 }
 
-std::string figures(const Report& report) {
+std::string headline_figures(const Report& report) {
   std::string html = "<dl>";
   const auto add = [&](std::string_view name, const std::string& value) {
     html += format("<div><dt>{}<dd>{}</div>", name, value);
@@ -69,7 +155,7 @@ std::string figures(const Report& report) {
 
 std::string memory_chart(const Report& report, const PlanSummary& summary) {
   const auto steps = [](const PlanSummary::Memory& profile) {
-    std::vector<Series::Point> points;
+    std::vector<ChartSeries::Point> points;
     double milliseconds = 0;
     for (const auto& [seconds, bytes] : profile) {
       points.push_back({.x = milliseconds, .y = mebibytes(bytes)});
@@ -77,12 +163,12 @@ std::string memory_chart(const Report& report, const PlanSummary& summary) {
     }
     return points;
   };
-  std::vector<Series> series{{.name = "Plain",
-                              .css_class = "plain",
-                              .points = steps(summary.memory(/*of_plain_step=*/true))},
-                             {.name = "Planned",
-                              .css_class = "ours",
-                              .points = steps(summary.memory(/*of_plain_step=*/false))}};
+  std::vector<ChartSeries> series{{.name = "Plain",
+                                   .css_class = "plain",
+                                   .points = steps(summary.memory(/*of_plain_step=*/true))},
+                                  {.name = "Planned",
+                                   .css_class = "ours",
+                                   .points = steps(summary.memory(/*of_plain_step=*/false))}};
   if (report.budget_bytes && *report.budget_bytes <= report.plain_peak_bytes) {
     const double y = mebibytes(*report.budget_bytes);
     series.push_back({.name = "Budget",
@@ -92,8 +178,10 @@ std::string memory_chart(const Report& report, const PlanSummary& summary) {
   return draw_chart(series, "Time into the step (ms)", "Live tensors (MiB)");
 }
 
-std::string section(std::string_view title, std::string_view note, std::string_view counted,
-                    const Summary& rows, std::string (*format_amount)(double)) {
+std::string table_section(std::string_view title, std::string_view note, std::string_view counted,
+                          const Tally& tally, std::string (*format_amount)(double)) {
+  constexpr std::size_t kMaxRows = 14;
+  const std::vector<SummaryRow> rows = tally.largest(kMaxRows);
   std::string html = format("<h2>{}</h2>\n", title);
   if (rows.empty()) {
     return html + "<p>Nothing.</p>\n";
@@ -110,7 +198,7 @@ std::string section(std::string_view title, std::string_view note, std::string_v
 }
 
 std::string other_budgets(const Report& report, const PlanSummary& summary) {
-  Series curve{.name = "Other budgets", .css_class = "ours", .has_dots = true};
+  ChartSeries curve{.name = "Other budgets", .css_class = "ours", .has_dots = true};
   std::string rows;
   const auto add = [&](const PlanSummary::Outlook& plan) {
     const double ratio = plan.time_ratio;
@@ -132,10 +220,10 @@ std::string other_budgets(const Report& report, const PlanSummary& summary) {
     }
   }
   const auto dot = [](const char* name, const char* css_class, std::int64_t bytes, double ratio) {
-    return Series{.name = name,
-                  .css_class = css_class,
-                  .points = {{.x = mebibytes(bytes), .y = ratio}},
-                  .has_dots = true};
+    return ChartSeries{.name = name,
+                       .css_class = css_class,
+                       .points = {{.x = mebibytes(bytes), .y = ratio}},
+                       .has_dots = true};
   };
   return format(
       "<h2>Other budgets</h2>\n<p>Predicted from the time of each op, not run.</p>\n{}"
@@ -148,16 +236,17 @@ std::string other_budgets(const Report& report, const PlanSummary& summary) {
 
 std::string report_page(const Report& report, const PlanSummary& summary) {
   return format(
-      "{}{}<h2>Memory over the step</h2>\n{}{}{}{}{}{}</html>\n", kHead, figures(report),
-      memory_chart(report, summary),
-      section("What holds the peak", format("It comes {}.", summary.peak_place()), "Tensors",
-              summary.peak(/*by_module=*/true).largest(kMostRows), format_size),
-      section("Recomputed", "Ops that run again, so that their results need not be kept.", "Ops",
-              summary.recomputed(/*by_module=*/true).largest(kMostRows), format_duration),
-      section("Packed", "Values that are kept in fewer bits, with their sizes unpacked.", "Tensors",
-              summary.packed().largest(kMostRows), format_size),
-      section("Tiled", "Chains that run a few rows at a time, with their largest value's size.",
-              "Tiles", summary.tiled().largest(kMostRows), format_size),
+      "{}{}<h2>Memory over the step</h2>\n{}{}{}{}{}{}</html>\n", kPageHead,
+      headline_figures(report), memory_chart(report, summary),
+      table_section("What holds the peak", format("It comes {}.", summary.peak_place()), "Tensors",
+                    summary.peak(/*by_module=*/true), format_size),
+      table_section("Recomputed", "Ops that run again, so that their results need not be kept.",
+                    "Ops", summary.recomputed(/*by_module=*/true), format_duration),
+      table_section("Packed", "Values that are kept in fewer bits, with their sizes unpacked.",
+                    "Tensors", summary.packed(), format_size),
+      table_section("Tiled",
+                    "Chains that run a few rows at a time, with their largest value's size.",
+                    "Tiles", summary.tiled(), format_size),
       other_budgets(report, summary));
 }
 

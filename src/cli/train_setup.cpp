@@ -1,18 +1,27 @@
-#include "cli/train_device.h"
+#include "cli/train_setup.h"
 
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/core/ivalue.h>
+#include <torch/optim/adamw.h>
+#include <torch/optim/sgd.h>
 
 #include <filesystem>
 #include <stdexcept>
 
 #include "base/format.h"
-#include "cli/printable.h"
+#include "cli/text_io.h"
 #include "comm/launch.h"
 #include "train/state/state_file.h"
 
 namespace refleet::cli {
 namespace {
+
+constexpr double kAdamRate = 3e-3;
+constexpr double kLambRate = 2e-2;
+constexpr double kSgdRate = 0.1;
+constexpr double kLarsRate = 2;
+constexpr double kMomentum = 0.9;
+constexpr double kWeightDecay = 0.01;
 
 c10::Device parse_device(const std::string& name) {
   try {
@@ -28,7 +37,7 @@ bool began_with_added_amp(const std::filesystem::path& state) {
     detail::StateReader reader(is_directory(state) ? state / "state.safetensors" : state);
     return reader.read(0).toGenericDict().at("extra").toGenericDict().contains(kAmpKey);
   } catch (const std::exception&) {
-    // Loading it will say what is wrong, on every rank.
+    // load() will report the problem later, on every rank.
     return false;
   }
 }
@@ -72,6 +81,31 @@ ChosenStrategy choose_strategy(const TrainOptions& options, c10::Device device) 
   const DistributedStrategy mixed =
       with_file({.amp = true, .amp_configs = {.dtype = c10::kBFloat16}}, options);
   return {.strategy = mixed, .adds_amp = mixed.amp};
+}
+
+Budget choose_budget(const TrainOptions& options, const DistributedStrategy& strategy) {
+  const bool strategy_has_one =
+      strategy.recompute && (detail::rule_of(strategy.recompute_configs.memory_budget).kind !=
+                                 detail::BudgetRule::Kind::kNone ||
+                             !strategy.recompute_configs.checkpoints.empty());
+  return options.memory_budget.value_or(strategy_has_one ? "none" : "50%");
+}
+
+std::unique_ptr<torch::optim::Optimizer> make_optimizer(const std::vector<at::Tensor>& parameters,
+                                                        const DistributedStrategy& strategy,
+                                                        const TrainOptions& options) {
+  namespace optim = torch::optim;
+  if (options.optimizer ? *options.optimizer == "sgd" : strategy.lars || strategy.dgc) {
+    // LARS gives the full rate to the weights that it does not decay.
+    const bool scales_all = strategy.lars && strategy.lars_configs.lars_weight_decay > 0 &&
+                            strategy.lars_configs.exclude_from_weight_decay.empty();
+    const double rate = options.learning_rate.value_or(scales_all ? kLarsRate : kSgdRate);
+    return std::make_unique<optim::SGD>(parameters, optim::SGDOptions(rate).momentum(kMomentum));
+  }
+  const double rate = options.learning_rate.value_or(strategy.lamb ? kLambRate : kAdamRate);
+  return std::make_unique<optim::AdamW>(
+      parameters,
+      optim::AdamWOptions(rate).betas({0.9, 0.95}).weight_decay(strategy.lamb ? 0 : kWeightDecay));
 }
 
 }  // namespace refleet::cli

@@ -1,3 +1,4 @@
+// The subcommands of the refleet program. Each option is a flag, which main.cpp describes.
 #pragma once
 
 #include <cstdint>
@@ -20,7 +21,15 @@ struct TrainOptions {
   std::uint64_t seed = 0;
 };
 
-/// `refleet train`
+struct PlanOptions {
+  std::string graph;
+  std::string budget = "100%";
+  bool json = false;
+};
+
+/// `refleet train`: trains a byte-level GPT on a text file.
 void train(const TrainOptions& options);
+/// `refleet plan`: schedules the graph in a JSON file under a budget.
+void plan(const PlanOptions& options);
 
 }  // namespace refleet::cli
