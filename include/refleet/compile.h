@@ -1,3 +1,4 @@
+// compile(): turns a loss function into a training step that fits a memory budget.
 #pragma once
 
 #include <refleet/detail/compiled_step.h>
@@ -21,7 +22,7 @@
 namespace refleet {
 namespace detail {
 
-/// One call of a C++ callable, as the core wants it.
+/// Adapts one call of a C++ loss function to the StepFunction interface.
 template <typename Function, typename... Arguments>
 class BoundFunction final : public StepFunction {
  public:
@@ -84,19 +85,21 @@ class BoundFunction final : public StepFunction {
 template <typename Function>
 class Step {
  public:
+  /// Use compile() instead.
   Step(Function loss_fn, detail::Models models, const CompileOptions& options)
       : loss_fn_(std::move(loss_fn)),
         models_(std::move(models)),
         core_(std::make_unique<detail::CompiledStep>(options)) {}
 
-  /// As `loss_fn(arguments...)` and then backward(): gradients accumulate in grad(). Returns what
-  /// loss_fn returns, detached. Throws BudgetError, or with no fallback CaptureError.
+  /// Runs `loss_fn(arguments...)` and backward, so that gradients accumulate in grad(). Returns
+  /// what `loss_fn` returns, detached. Throws BudgetError if no plan fits. Throws CaptureError if
+  /// the step cannot be captured and `fallback` is off.
   template <typename... Arguments>
   auto operator()(const Arguments&... arguments) {
     return weighted(1, arguments...);
   }
 
-  /// For a step with an optimizer: the same, with a weight as in its backward().
+  /// Like operator(), for a step with an optimizer. `weight` is as in that optimizer's backward().
   template <typename... Arguments>
   auto weighted(double weight, const Arguments&... arguments) {
     detail::BoundFunction<Function, std::decay_t<const Arguments>...> bound(loss_fn_, arguments...);
@@ -108,23 +111,23 @@ class Step {
     return bound.rebuild(returned);
   }
 
-  /// Captures and plans for these arguments, and changes nothing.
+  /// Captures and plans for these arguments ahead of time. No weight or gradient changes.
   template <typename... Arguments>
   void prepare(const Arguments&... arguments) {
     detail::BoundFunction<Function, std::decay_t<const Arguments>...> bound(loss_fn_, arguments...);
     as_program(bound, [&] { core_->prepare(bound.describe(models_), bound); });
   }
 
-  /// Forgets every program, and that it has fallen back.
+  /// Discards all captured programs, and ends a fallback to eager mode.
   void reset() { core_->reset(); }
 
-  /// For the latest call.
+  /// Describes the plan of the latest call.
   [[nodiscard]] Report report() const { return core_->report(); }
-  /// The latest call's ops in running order, as text for people.
+  /// Lists the ops of the latest call in running order, for people to read.
   [[nodiscard]] std::string program() const { return core_->program(); }
 
  private:
-  /// False if the step has fallen back, now or before.
+  /// Runs `action`. Returns false if the step has fallen back to eager mode, now or earlier.
   template <typename Action>
   bool as_program(const detail::FrontEnd& front_end, const Action& action) {
     if (core_->has_fallen_back()) {
@@ -146,9 +149,10 @@ class Step {
   std::unique_ptr<detail::CompiledStep> core_;
 };
 
-/// Makes the fastest step found that fits the budget and gives the plain step's results bit for
-/// bit. `loss_fn` takes any nesting of tensors and plain values, and returns the loss or a tuple
-/// that starts with it. `model` is a module or a list of them. Nothing runs until the first call.
+/// Returns the fastest training step found that fits the memory budget. By default its results
+/// equal the plain step's bit for bit. `loss_fn` takes tensors and plain values, in any nesting of
+/// containers, and returns the loss or a tuple that starts with it. `model` is a module or a list
+/// of modules. Nothing runs until the first call.
 template <typename Function>
 Step<Function> compile(Function loss_fn, detail::Models model, const CompileOptions& options = {}) {
   return {std::move(loss_fn), std::move(model), options};

@@ -1,3 +1,4 @@
+// init() and Group: joining a distributed job, and collectives between its processes.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -15,31 +16,33 @@ namespace refleet {
 class Group;
 
 namespace detail {
-/// Null for a worker alone.
+/// Null for a default-constructed group.
 const std::shared_ptr<c10d::Backend>& backend_of(const Group& group);
 }  // namespace detail
 
-/// Workers that communicate. Every member must make the same calls in the same order. The calls
-/// are not differentiable, and in a group of one they do nothing. They throw std::runtime_error if
-/// a member has died, or has not taken part within the timeout.
+/// Processes (ranks) that communicate. Every rank must make the same calls in the same order. The
+/// calls are not differentiable, and in a group of one they send nothing. They throw
+/// std::runtime_error if a rank has died, or has not taken part within the timeout.
 class Group {
  public:
-  /// This worker alone.
+  /// A group of this process alone.
   Group() = default;
-  /// Over any backend, such as Gloo or NCCL.
+  /// A group over any c10d backend, such as Gloo or NCCL.
   explicit Group(const c10::intrusive_ptr<c10d::Backend>& backend);
 
+  /// This process's index in the group, from 0.
   [[nodiscard]] int rank() const { return rank_; }
+  /// The number of ranks.
   [[nodiscard]] int size() const { return size_; }
 
   /// Replaces the tensor with its sum over the group.
   void all_reduce(const at::Tensor& tensor) const;
-  /// Every member's tensor, stacked by rank along a new first axis.
+  /// Returns every rank's tensor, stacked in rank order along a new first dimension.
   [[nodiscard]] at::Tensor all_gather(const at::Tensor& tensor) const;
-  /// Replaces the tensor with that of the member `root`.
+  /// Replaces the tensor with that of the rank `root`.
   void broadcast(const at::Tensor& tensor, int root = 0) const;
 
-  /// For a group from init(): the members that pass the same `color`, in the order of their ranks.
+  /// Returns the ranks that pass the same `color`, in order. Only groups from init() can split.
   [[nodiscard]] Group split(int color) const;
 
  private:
@@ -50,6 +53,7 @@ class Group {
   int size_ = 1;
 };
 
+/// Options of init().
 struct InitOptions {
   /// Seconds to wait for the other ranks, at start-up and in each collective. By default, the
   /// variable REFLEET_TIMEOUT, or else 600.

@@ -1,3 +1,4 @@
+// memory_budget(): a memory limit for eager code, with no capture or compilation.
 #pragma once
 
 #include <refleet/budget.h>
@@ -11,16 +12,16 @@ namespace detail {
 class BudgetCore;
 }
 
-/// A budget for code that runs as it is written, made by memory_budget(). Keep it between steps,
-/// since it learns from them. One thread may be inside it at a time.
+/// A budget for eager code, made by memory_budget(). Reuse it across steps, since it plans each
+/// step from the earlier ones. One thread may be inside it at a time.
 class MemoryBudget {
  public:
-  /// While it lives, saved tensors are dropped as the budget needs, and made again in backward.
+  /// While a Scope lives, saved tensors are freed as the budget needs, and recomputed in backward.
   class Scope {
    public:
     Scope(const Scope&) = delete;
     Scope& operator=(const Scope&) = delete;
-    /// Throws BudgetError if the step could not keep the budget, unless it is being unwound.
+    /// Throws BudgetError if the step exceeded the budget, unless another exception is in flight.
     ~Scope() noexcept(false);
 
    private:
@@ -31,18 +32,19 @@ class MemoryBudget {
     int exceptions_;
   };
 
+  /// The same as memory_budget().
   explicit MemoryBudget(const Budget& budget);
 
-  /// Run forward and backward while the result lives.
+  /// Returns a guard to hold during the forward and backward of one step.
   [[nodiscard]] Scope enter() const { return Scope(core_); }
-  /// Of the latest step. Throws std::runtime_error before the first.
+  /// Describes the latest step. Throws std::runtime_error before the first.
   [[nodiscard]] Report report() const;
 
  private:
   std::shared_ptr<detail::BudgetCore> core_;
 };
 
-/// Limits any code's forward and backward, with the plain results bit for bit and no compiling.
+/// Limits the memory of any forward and backward. Results stay the same, bit for bit.
 inline MemoryBudget memory_budget(const Budget& budget) {
   return MemoryBudget(budget);
 }

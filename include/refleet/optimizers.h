@@ -8,14 +8,19 @@
 
 namespace refleet {
 
+/// Options of Lars.
 struct LarsOptions : torch::optim::OptimizerCloneableOptions<LarsOptions> {
   // NOLINTNEXTLINE(google-explicit-constructor): a rate stands for options, as in LibTorch.
   LarsOptions(double lr) : lr_(lr) {}
+  /// The learning rate.
   TORCH_ARG(double, lr);
+  /// The momentum factor, as in SGD.
   TORCH_ARG(double, momentum) = 0.9;
+  /// The trust coefficient, which multiplies each weight's layer-wise rate.
   TORCH_ARG(double, lars_coeff) = 0.001;
-  /// With 0, a weight also loses its own rate, and moves by `lr`.
+  /// The L2 penalty. With 0, the layer-wise rate is off too, and plain `lr` applies.
   TORCH_ARG(double, weight_decay) = 0.0005;
+  /// Added to the denominator of the layer-wise rate.
   TORCH_ARG(double, eps) = 0;
 
  public:
@@ -25,15 +30,19 @@ struct LarsOptions : torch::optim::OptimizerCloneableOptions<LarsOptions> {
   void set_lr(double rate) override { lr(rate); }
 };
 
+/// Options of Lamb.
 struct LambOptions : torch::optim::OptimizerCloneableOptions<LambOptions> {
   using Betas = std::tuple<double, double>;
 
   // NOLINTNEXTLINE(google-explicit-constructor): a rate stands for options, as in LibTorch.
   LambOptions(double lr = 1e-3) : lr_(lr) {}
+  /// The learning rate.
   TORCH_ARG(double, lr);
+  /// The decay rates of Adam's two moving averages.
   TORCH_ARG(Betas, betas) = { 0.9, 0.999 };
+  /// Added to the denominator of Adam's step.
   TORCH_ARG(double, eps) = 1e-6;
-  /// The trust ratio applies with 0 too.
+  /// Decoupled weight decay. The trust ratio applies even with 0.
   TORCH_ARG(double, weight_decay) = 0.01;
 
  public:
@@ -45,15 +54,15 @@ struct LambOptions : torch::optim::OptimizerCloneableOptions<LambOptions> {
 
 namespace detail {
 
-/// What the two share. A call that throws std::invalid_argument has changed nothing.
+/// The base of Lars and Lamb. A call that throws std::invalid_argument has changed nothing.
 template <typename Options>
 class LayerwiseOptimizer : public torch::optim::Optimizer {
  public:
   LayerwiseOptimizer(const std::vector<torch::optim::OptimizerParamGroup>& groups,
                      const Options& defaults);
 
-  /// A group's options stand as they are: none is inherited from the defaults. Call this on the
-  /// Lars or Lamb itself, since the base class's version can drop options that are not LibTorch's.
+  /// Adds a group, which inherits no option from the defaults. Call this on the Lars or Lamb
+  /// itself, since the base class's version can lose options that are not LibTorch's.
   // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): LibTorch's is not virtual
   void add_param_group(const torch::optim::OptimizerParamGroup& group);
 
@@ -68,7 +77,7 @@ extern template class LayerwiseOptimizer<LambOptions>;
 
 }  // namespace detail
 
-/// SGD with momentum, where each weight's rate follows the ratio of its norm to its gradient's.
+/// LARS: SGD with momentum, where each weight's rate is scaled by its norm over its gradient's.
 class Lars : public detail::LayerwiseOptimizer<LarsOptions> {
  public:
   Lars(const std::vector<torch::optim::OptimizerParamGroup>& groups, const LarsOptions& defaults)
@@ -77,7 +86,7 @@ class Lars : public detail::LayerwiseOptimizer<LarsOptions> {
       : LayerwiseOptimizer({torch::optim::OptimizerParamGroup(weights)}, defaults) {}
 };
 
-/// Adam with decoupled decay, where each weight moves by `lr` times its own norm.
+/// LAMB: Adam with decoupled decay, where each weight's step has `lr` times that weight's norm.
 class Lamb : public detail::LayerwiseOptimizer<LambOptions> {
  public:
   explicit Lamb(const std::vector<torch::optim::OptimizerParamGroup>& groups,

@@ -1,3 +1,4 @@
+// The options of compile().
 #pragma once
 
 #include <refleet/budget.h>
@@ -30,19 +31,22 @@ struct OptimizerHandle {
 
 }  // namespace detail
 
+/// Options of compile().
 struct CompileOptions {
+  /// The most memory that a step may use. The default is no limit.
   Budget memory_budget{};
-  /// False allows tiling, whose rounding differs from the plain step's.
+  /// True keeps results bit-equal to the plain step's. False also allows tiling (running large ops
+  /// a few rows at a time), which reaches smaller budgets but rounds differently.
   bool exact = true;
-  /// Only for a step with no optimizer, which would bring its own.
+  /// Marks what to recompute. Set it only without `optimizer`, which brings its own strategy.
   DistributedStrategy strategy{};
-  /// With one, each call is a whole micro-batch: autocast(), the loss function and minimize().
+  /// If set, each call is a whole micro-batch: autocast(), the loss function and minimize().
   detail::OptimizerHandle optimizer{};
-  /// A program's second step captures again and must find the same ops and constants. This repeats
-  /// that check every so many steps.
+  /// Captures again every so many steps, and checks that the ops and constants are unchanged. The
+  /// second step of each program always does.
   std::optional<std::int64_t> verify_every{};
-  /// A step that cannot be captured runs under memory_budget() instead, with one warning. False
-  /// asks for a CaptureError.
+  /// If true, a step that cannot be captured warns once and runs under memory_budget(). If false,
+  /// it throws CaptureError.
   bool fallback = true;
 };
 

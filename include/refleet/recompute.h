@@ -1,3 +1,5 @@
+// Activation checkpointing by hand. A region is a call that keeps its inputs but no activations.
+// Backward runs it again, which is called the replay.
 #pragma once
 
 #include <c10/util/Type.h>
@@ -20,32 +22,39 @@
 
 namespace refleet {
 
+/// Options of recompute().
 struct RecomputeOptions {
   /// True makes the region one autograd node. That rules out double backward.
   bool use_reentrant = false;
+  /// Whether the replay draws the same random numbers as the first run.
   bool preserve_rng_state = true;
-  /// Positions of arguments whose tensors wait for the replay in host memory, or on the CPU in a
-  /// temporary file.
+  /// Positions of the arguments whose tensors are offloaded until the replay: from a device to host
+  /// memory, or from the CPU to a temporary file.
   std::vector<int> offload_indices{};
 };
 
+/// Options of recompute_sequential().
 struct RecomputeSequentialOptions {
-  /// By default, about the square root of the number of layers.
+  /// The number of chunks. The default is about the square root of the number of layers.
   std::optional<int> segments{};
+  /// Whether the replay draws the same random numbers as the first run.
   bool preserve_rng_state = true;
+  /// As in RecomputeOptions.
   bool use_reentrant = false;
 };
 
+/// Options of recompute_hybrid().
 struct RecomputeHybridOptions {
+  /// The model-parallel ranks, which run the region together.
   Group mp_group;
-  /// Offloads every input.
+  /// Offloads every input until the replay, as `offload_indices` does.
   bool offload = false;
   /// Each rank keeps one slice of each input, which must be the same on all of them.
   bool partition = false;
 };
 
-/// Names the ops that run while it lives, for a strategy's `checkpoints`. Nested names join with
-/// ".".
+/// Names the ops that run while it lives, for reports and for a strategy's `checkpoints`. Nested
+/// names are joined with ".".
 class NameScope {
  public:
   explicit NameScope(const std::string& name);
@@ -54,7 +63,7 @@ class NameScope {
   ~NameScope();
 };
 
-/// Whether this thread is running a region for the second time.
+/// Whether this thread is in the replay of a region.
 bool is_recomputing();
 
 namespace detail {
@@ -71,7 +80,7 @@ auto call(Function& function, Arguments&&... arguments) {
   }
 }
 
-/// A copy for the replay; but a module that is passed by reference stays one, and must outlive it.
+/// Copies the function for the replay, except a module passed by reference, which must outlive it.
 template <typename Function>
 auto hold(Function&& function) {
   if constexpr (std::is_lvalue_reference_v<Function> &&
@@ -153,6 +162,7 @@ auto recompute(const RecomputeOptions& options, Function&& function, Arguments&&
       detail::hold(std::forward<Function>(function)), std::forward<Arguments>(arguments)...);
 }
 
+/// recompute() with the default options.
 template <typename Function, typename... Arguments>
   requires(!std::is_same_v<std::remove_cvref_t<Function>, RecomputeOptions>)
 auto recompute(Function&& function, Arguments&&... arguments) {
@@ -160,8 +170,8 @@ auto recompute(Function&& function, Arguments&&... arguments) {
                    std::forward<Arguments>(arguments)...);
 }
 
-/// Runs the layers in turn, in chunks of `size / segments`. The last chunk takes the remainder and
-/// is not recomputed. `layers` is a Sequential, or a container of modules or callables.
+/// Runs the layers in order, recomputed in chunks of `size / segments`. The last chunk takes the
+/// rest and is not recomputed. `layers` is a Sequential, or a container of modules or callables.
 template <typename Layers>
 at::Tensor recompute_sequential(const RecomputeSequentialOptions& options, const Layers& layers,
                                 at::Tensor input) {
@@ -199,7 +209,7 @@ auto recompute_hybrid(const RecomputeHybridOptions& options, Function&& function
       std::forward<Arguments>(arguments)...);
 }
 
-/// Wraps `function` so that, under compile(), a region around it keeps its results.
+/// Wraps `function` so that an enclosing region saves its results. It acts only under compile().
 template <typename Function>
 auto exclude_ops_in_recompute(Function&& function) {
   return [held = detail::hold(std::forward<Function>(function))](auto&&... arguments) mutable {

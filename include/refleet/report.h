@@ -1,3 +1,4 @@
+// Report: the memory and time of a step, as numbers, text or HTML.
 #pragma once
 
 #include <cstdint>
@@ -12,30 +13,34 @@ namespace detail {
 class PlanSummary;
 }
 
-/// The latest plan of a compiled step, or the latest step under a memory budget. Bytes count what
-/// the step holds above what exists between steps.
+/// Describes the latest plan of a compiled step, or the latest step under memory_budget(). Bytes
+/// count what the step uses beyond what exists between steps. The plain step is the same code run
+/// without refleet.
 struct Report {
-  /// Empty with no budget, and with "min".
+  /// The budget in bytes. Empty if there is none, and for "min".
   std::optional<std::int64_t> budget_bytes;
-  /// Predicted, for the plan and for the plain step. With no program, both come from the run.
+  /// The plan's predicted peak. Under memory_budget() it comes from the run.
   std::int64_t peak_bytes = 0;
+  /// The plain step's peak, found in the same way.
   std::int64_t plain_peak_bytes = 0;
-  /// Measured at the allocator, over the latest capture and the latest run (0 before the first).
+  /// The peak measured at the allocator during the latest capture, or 0 if there was none.
   std::int64_t capture_peak_bytes = 0;
+  /// The peak measured at the allocator during the latest run, or 0 before the first.
   std::int64_t measured_peak_bytes = 0;
-  /// How many runs of ops are repeats.
+  /// How many op runs are recomputations.
   std::int64_t recomputed_ops = 0;
   /// The extra time as a share of the plain step's: 0.1 is a tenth slower, -0.1 a tenth faster.
   double predicted_overhead = 0;
-  /// For people: what is recomputed, and what holds the peak.
+  /// Text that lists what is recomputed, and which tensors are live at the peak.
   std::string details;
   /// Not a public interface.
   std::shared_ptr<const detail::PlanSummary> plan;
 
-  /// One self-contained page. It plans other budgets for it, which takes some seconds.
+  /// Writes the report as one self-contained page. Planning other budgets for it takes seconds.
   void save_html(const std::filesystem::path& path) const;
 };
 
+/// Prints the figures and `details`.
 std::ostream& operator<<(std::ostream& stream, const Report& report);
 
 }  // namespace refleet

@@ -1,3 +1,4 @@
+// Named random streams for model parallelism.
 #pragma once
 
 #include <ATen/core/Generator.h>
@@ -8,13 +9,15 @@
 
 namespace refleet {
 
-/// Named streams of random numbers. Under model parallelism, dropout on a sliced activation must
-/// differ between ranks while dropout on a replicated one must agree. A replay restores them all.
+/// Named streams of random numbers. Under model parallelism, dropout on a sharded activation must
+/// differ between ranks, while dropout on a replicated one must agree. recompute() restores all
+/// streams for its replay.
 class RngStateTracker {
  public:
+  /// The stream that rng_state() uses by default.
   static constexpr const char* kDefaultName = "model_parallel_rng";
 
-  /// While one lives, the default generators draw from a named stream.
+  /// While a Scope lives, torch's default generators draw from the named stream.
   class Scope {
    public:
     explicit Scope(std::string name);
@@ -26,10 +29,11 @@ class RngStateTracker {
     std::string name_;
   };
 
-  /// Leaves the default generators alone. A name or a seed that is in use is an error.
+  /// Adds a stream, without changing the default generators. Throws if the name or seed is in use.
   void add(const std::string& name, std::uint64_t seed);
-  /// Forgets every stream.
+  /// Removes every stream.
   void reset();
+  /// Returns a guard under which random ops draw from the stream `name`.
   [[nodiscard]] Scope rng_state(const std::string& name = kDefaultName) { return Scope(name); }
 
  private:
@@ -37,7 +41,7 @@ class RngStateTracker {
   friend RngStateTracker& get_rng_state_tracker();
 };
 
-/// The process's one tracker.
+/// Returns the process's only tracker.
 RngStateTracker& get_rng_state_tracker();
 
 }  // namespace refleet

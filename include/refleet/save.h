@@ -1,3 +1,4 @@
+// Saving a training run, and resuming it exactly.
 #pragma once
 
 #include <ATen/core/ivalue.h>
@@ -10,19 +11,20 @@
 
 namespace refleet {
 
-/// Numbers, text, tensors, and lists, tuples and dicts of those. Each rank has its own.
+/// Your own data to save: numbers, text, tensors, and lists, tuples and dicts of those. Each rank
+/// has its own.
 using Extra = std::map<std::string, c10::IValue>;
 
-/// Writes all that a run needs to go on bit for bit into the folder, in place of the state there. A
-/// failure or a kill leaves the old state whole. Every rank must call it.
+/// Saves all that a run needs to resume bit for bit, and replaces any state in the folder. A
+/// failure or a kill leaves the old state intact. Every rank must call it.
 void save(const std::filesystem::path& folder, const detail::Models& model,
           const torch::optim::Optimizer& optimizer, const Extra& extra = {});
 
-/// Restores that, and returns this rank's `extra`. Every rank must call it. Throws
-/// std::invalid_argument, with nothing changed, for a state that is damaged or does not fit.
+/// Restores what save() wrote, and returns this rank's `extra`. Every rank must call it. If the
+/// state is damaged or does not match, it throws std::invalid_argument and changes nothing.
 Extra load(const std::filesystem::path& folder, const detail::Models& model,
            torch::optim::Optimizer& optimizer);
-/// Only the weights and buffers, those of rank 0, on any number of ranks.
+/// Loads only the weights and buffers that rank 0 saved. It works on any number of ranks.
 void load(const std::filesystem::path& folder, const detail::Models& model);
 
 }  // namespace refleet

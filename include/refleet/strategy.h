@@ -1,3 +1,4 @@
+// DistributedStrategy and its settings. The names and defaults are those of Paddle's Fleet.
 #pragma once
 
 #include <c10/core/ScalarType.h>
@@ -11,8 +12,7 @@
 
 namespace refleet {
 
-/// float16 or bfloat16, by name or as torch's constant. Anything else throws
-/// std::invalid_argument.
+/// float16 or bfloat16, by name or as a ScalarType. Anything else throws std::invalid_argument.
 class HalfType {
  public:
   // NOLINTBEGIN(google-explicit-constructor)
@@ -28,129 +28,170 @@ class HalfType {
   c10::ScalarType type_ = c10::kHalf;
 };
 
+/// Settings of `amp`. The loss scale keeps small float16 gradients from becoming zero.
 struct AmpConfigs {
+  /// The first loss scale.
   double init_loss_scaling = 32768;
-  /// Both count updates in a row.
+  /// The scale grows after this many updates in a row with finite gradients.
   int incr_every_n_steps = 1000;
+  /// The scale shrinks after this many updates in a row that overflow.
   int decr_every_n_nan_or_inf = 2;
+  /// The factor by which the scale grows.
   double incr_ratio = 2;
+  /// The factor by which the scale shrinks.
   double decr_ratio = 0.8;
+  /// False keeps the scale at its first value.
   bool use_dynamic_loss_scaling = true;
-  /// Ops that run in half precision, and ops that run in float32, whatever autocast would do.
+  /// Ops that run in half precision, whatever autocast would do.
   std::vector<std::string> custom_white_list{};
+  /// Ops that run in float32, whatever autocast would do.
   std::vector<std::string> custom_black_list{};
-  /// The weights become half precision, and the optimizer updates float32 copies.
+  /// Casts the weights to `dtype`. The optimizer then updates float32 master copies.
   bool use_pure_fp16 = false;
-  /// The same, in bfloat16 whatever `dtype` is.
+  /// Like `use_pure_fp16`, but in bfloat16 whatever `dtype` is.
   bool use_pure_bf16 = false;
-  /// The loss is scaled only for float16.
+  /// The half-precision type. The loss is scaled only for float16.
   HalfType dtype{};
 };
 
-/// Names ops whose results a marked region keeps. It matches a chain `pre_ops`, `main_ops`,
-/// `suf_ops` in which each op reads the one before; only the `main_ops` are kept.
+/// Names ops whose results are saved, although their segment is recomputed. It matches a chain of
+/// `pre_ops`, `main_ops` and `suf_ops` in which each op reads the one before.
 struct RefinedOpsPattern {
+  /// The ops whose results are saved.
   std::vector<std::string> main_ops{};
   /// The most matches in each segment. Negative means all.
   int num = 0;
+  /// The ops that must come just before `main_ops`.
   std::vector<std::string> pre_ops{};
+  /// The ops that must come just after `main_ops`.
   std::vector<std::string> suf_ops{};
 };
 
+/// Settings of `recompute`.
 struct RecomputeConfigs {
-  /// Modules, or in C++ NameScopes, whose results are kept. The ops up to each form a segment.
+  /// Names of NameScopes (in Python, modules) whose results are saved. The ops from one checkpoint
+  /// to the next form a segment, which is recomputed.
   std::vector<std::string> checkpoints{};
   /// Positions of segments, from 0, that are not recomputed.
   std::vector<int> no_recompute_segments{};
+  /// Ops inside segments that are not recomputed. Only for compiled steps.
   std::vector<RefinedOpsPattern> refined_ops_patterns{};
-  /// In eager mode, regions keep their inputs off the device.
+  /// In eager mode, offloads the inputs of recomputed regions until backward.
   bool enable_offload = false;
-  /// As compile()'s options of these names.
+  /// The most memory that a step may use, as in CompileOptions.
   Budget memory_budget{};
+  /// False allows tiling, as in CompileOptions.
   bool exact = true;
 };
 
+/// Settings of `gradient_merge`.
 struct GradientMergeConfigs {
+  /// The number of micro-batches in one update.
   int k_steps = 1;
-  /// False sums the micro-batches' gradients.
+  /// True averages the micro-batches' gradients, and false sums them.
   bool avg = true;
 };
 
+/// How the ranks' gradients are combined.
 struct GradientScaleConfigs {
-  /// Over ranks: "avg", or "sum" (which "customized" also means).
+  /// "avg" or "sum". "customized" also means "sum".
   std::string scale_strategy = "avg";
 };
 
+/// Settings of `lars`.
 struct LarsConfigs {
+  /// The trust coefficient, which multiplies each weight's layer-wise rate.
   double lars_coeff = 0.001;
+  /// The weight decay. The wrapped optimizer's own must be 0.
   double lars_weight_decay = 0.0005;
+  /// Added to the denominator of the layer-wise rate.
   double epsilon = 0;
-  /// Parameters whose names contain one of these.
+  /// Parameters get no weight decay if their name contains one of these strings.
   std::vector<std::string> exclude_from_weight_decay{};
 };
 
+/// Settings of `lamb`.
 struct LambConfigs {
+  /// The weight decay. The wrapped optimizer's own must be 0.
   double lamb_weight_decay = 0.01;
-  /// Parameters whose names contain one of these.
+  /// Parameters get no weight decay if their name contains one of these strings.
   std::vector<std::string> exclude_from_weight_decay{};
 };
 
+/// Settings of `dgc`.
 struct DgcConfigs {
-  /// Updates before this one, counted from 0, are dense.
+  /// The first update that is compressed, counted from 0.
   int rampup_begin_step = 0;
-  /// The sparsities take turns over this many updates, and the last one stays.
+  /// The entries of `sparsity` apply in turn over this many updates, and the last one stays.
   int rampup_step = 1;
-  /// Empty means {0.999}.
+  /// The shares of gradient elements that are not sent. Empty means {0.999}.
   std::vector<double> sparsity{};
 };
 
+/// Settings of `localsgd`.
 struct LocalSgdConfigs {
+  /// The number of updates between averages of the weights.
   int k_steps = 1;
   /// Weights are averaged after every update up to this one, counted from 1.
   int begin_step = 1;
 };
 
+/// Settings of `adaptive_localsgd`.
 struct AdaptiveLocalSgdConfigs {
+  /// The first number of updates between averages.
   int init_k_steps = 1;
+  /// As in LocalSgdConfigs.
   int begin_step = 1;
 };
 
-/// Switches, each with a group of settings that counts only while it is on.
+/// Chooses the training techniques to use. Each has a switch, and most have settings (`*_configs`)
+/// that count only while the switch is on.
 struct DistributedStrategy {
+  /// Automatic mixed precision.
   bool amp = false;
   AmpConfigs amp_configs{};
+  /// Recomputes activations in backward, to save memory.
   bool recompute = false;
   RecomputeConfigs recompute_configs{};
+  /// Gradient accumulation: several micro-batches make one update.
   bool gradient_merge = false;
   GradientMergeConfigs gradient_merge_configs{};
+  /// Updates with LARS, using the rate and momentum of the wrapped SGD.
   bool lars = false;
   LarsConfigs lars_configs{};
+  /// Updates with LAMB, using the rate, betas and epsilon of the wrapped Adam or AdamW.
   bool lamb = false;
   LambConfigs lamb_configs{};
+  /// Deep Gradient Compression: ranks send only their largest gradient elements. Needs SGD.
   bool dgc = false;
   DgcConfigs dgc_configs{};
+  /// Local SGD: ranks update by themselves, and average their weights at intervals.
   bool localsgd = false;
   LocalSgdConfigs localsgd_configs{};
+  /// Local SGD with an interval that follows the loss and the learning rate.
   bool adaptive_localsgd = false;
   AdaptiveLocalSgdConfigs adaptive_localsgd_configs{};
+  /// Sends float32 gradients between ranks as float16.
   bool fp16_allreduce = false;
 
-  /// A program runs in its captured order, with only the rewrites that this strategy asks for.
+  /// Runs a compiled step in its captured order, with only the rewrites that are asked for here.
   bool without_graph_optimization = false;
-  /// False reduces each gradient by itself.
+  /// Groups gradients into buckets for all-reduce. False reduces each gradient by itself.
   bool fuse_all_reduce_ops = true;
+  /// The size of a bucket.
   int fuse_grad_size_in_MB = 32;  // NOLINT(readability-identifier-naming)
-  /// The size of the bucket that backward completes last, whose reduction nothing hides.
+  /// The size of the last bucket of backward, whose all-reduce cannot overlap with computation.
   double last_comm_group_size_MB = 1;  // NOLINT(readability-identifier-naming)
+  /// Whether the ranks' gradients are averaged or summed.
   GradientScaleConfigs gradient_scale_configs{};
 
   /// Writes the settings that differ from their defaults, in Fleet's text format.
   void save_to_prototxt(const std::filesystem::path& path) const;
-  /// Takes the settings that the file has, all or none. Throws std::invalid_argument.
+  /// Applies the settings in the file. On an error, throws std::invalid_argument and applies none.
   void load_from_prototxt(const std::filesystem::path& path);
 };
 
-/// As a table.
+/// Prints the strategy as a table.
 std::ostream& operator<<(std::ostream& out, const DistributedStrategy& strategy);
 
 }  // namespace refleet

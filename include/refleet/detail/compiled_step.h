@@ -1,4 +1,4 @@
-// The core of compile(), shared by C++ and Python. Not a public interface.
+// The implementation of compile(), shared by C++ and Python. Not a public interface.
 #pragma once
 
 #include <refleet/detail/step_function.h>
@@ -11,7 +11,7 @@
 
 namespace refleet::detail {
 
-/// Threads may share one; their calls take turns.
+/// Captures, plans and runs programs. Calls from several threads run one at a time.
 class CompiledStep {
  public:
   explicit CompiledStep(const CompileOptions& options);
@@ -19,15 +19,15 @@ class CompiledStep {
   CompiledStep& operator=(const CompiledStep&) = delete;
   ~CompiledStep();
 
-  /// `weight` is the micro-batch's, for a step that has an optimizer.
+  /// Runs one step. `weight` is the micro-batch's weight, if the step has an optimizer.
   Returned run(const StepCall& call, StepFunction& function, double weight);
   void prepare(const StepCall& call, StepFunction& function);
   void reset();
 
-  /// After a CaptureError from those. False if it must reach the user; else this has warned.
+  /// Call after a CaptureError. Warns and switches to eager mode, or returns false to rethrow.
   bool fall_back(const std::string& cause, const FrontEnd& front_end);
   [[nodiscard]] bool has_fallen_back() const;
-  /// In the place of run(), from then on.
+  /// Replaces run() after a fallback.
   Returned run_eagerly(const std::vector<at::Tensor>& arguments, StepFunction& function,
                        double weight);
 

@@ -1,4 +1,4 @@
-// What the core needs of the language that the user's code is in. Not a public interface.
+// The services that differ between the front ends, C++ and Python. Not a public interface.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -9,13 +9,13 @@
 
 namespace refleet::detail {
 
-/// As it stands, it serves C++.
+/// The defaults serve C++. The Python bindings override them.
 class FrontEnd {
  public:
   using Packer = std::function<std::function<at::Tensor()>(const at::Tensor&)>;
 
   virtual ~FrontEnd() = default;
-  /// Hands saved tensors to `packer` for as long as the result lives.
+  /// Installs saved-tensor hooks while the result lives. `packer` returns the unpack function.
   [[nodiscard]] virtual std::shared_ptr<void> pack_saved_tensors(Packer packer);
   virtual void warn(const std::string& message) const;
   /// The user's source line that is running. Empty if it is not known.

@@ -1,4 +1,4 @@
-// The modules of a compiled step. Not a public interface.
+// The `model` argument of the public functions. Not a public interface.
 #pragma once
 
 #include <refleet/detail/step_function.h>
@@ -12,7 +12,7 @@
 
 namespace refleet::detail {
 
-/// A module holder, a shared pointer to a module, a module that outlives the step, or a list.
+/// Converts from a module holder, a shared pointer, a module that outlives it, or a list of those.
 class Models {
  public:
   // NOLINTBEGIN(google-explicit-constructor)

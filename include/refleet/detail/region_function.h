@@ -1,4 +1,4 @@
-// What the C++ and Python front ends hand to the core of recompute(). Not a public interface.
+// The implementation of recompute(), shared by C++ and Python. Not a public interface.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -14,35 +14,35 @@
 
 namespace refleet::detail {
 
-/// The user's code in one region.
+/// The user's function for one recomputed region.
 class RegionFunction {
  public:
-  /// An empty result asks the hooks to unwind the user's code, since the replay has all it needs.
+  /// A pack hook that returns its unpack function. It returns none to end the replay early.
   using Packer = std::function<std::function<at::Tensor()>(const at::Tensor&)>;
 
   virtual ~RegionFunction() = default;
 
   /// Runs on the caller's own arguments, and returns the result's tensors.
   virtual std::vector<at::Tensor> run() = 0;
-  /// The same on other tensors. It returns nothing if the packer stopped it.
+  /// Runs again on `inputs`. Returns nothing if the packer ended the replay early.
   virtual std::vector<at::Tensor> replay(const std::vector<at::Tensor>& inputs) = 0;
   [[nodiscard]] virtual std::string name() const = 0;
-  /// Hands saved tensors to `packer` for as long as the result lives.
+  /// Installs `packer` as the saved-tensor hook while the result lives.
   [[nodiscard]] virtual std::shared_ptr<void> pack_saved_tensors(Packer packer);
 };
 
-/// How the C++ hooks unwind a replay. It is no std::exception, so that handlers let it pass.
+/// Thrown to end a C++ replay early. Not a std::exception, so that user handlers let it pass.
 struct ReplayComplete {};
 
 struct RegionOptions {
   bool use_reentrant = false;
   bool preserve_rng_state = true;
-  /// By input, or empty for none.
+  /// Whether to offload each input. Empty means none.
   std::vector<bool> offload{};
   std::optional<Group> partition{};
 };
 
-/// Returns the tensors to put in the result, in place of those that run() returned.
+/// Runs the region's forward. Returns the tensors that replace those from run() in the result.
 std::vector<at::Tensor> run_region(const std::shared_ptr<RegionFunction>& function,
                                    const std::vector<at::Tensor>& inputs,
                                    const RegionOptions& options);
@@ -54,7 +54,7 @@ std::vector<bool> select_offloaded(const std::vector<int>& argument_of_input, in
 /// Where each chunk of a sequence of layers ends. The layers after the last are not recomputed.
 std::vector<std::size_t> chunk_ends(std::size_t layers, std::optional<int> segments);
 
-/// While one lives under a capture, ops are not recomputed with the region around them.
+/// Ops that are captured while this guard lives are not recomputed with the enclosing region.
 class ExcludedOps {
  public:
   ExcludedOps();

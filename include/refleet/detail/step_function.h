@@ -1,4 +1,4 @@
-// What the C++ and Python front ends hand to the shared core. Not a public interface.
+// How C++ and Python pass a user's training step to CompiledStep. Not a public interface.
 #pragma once
 
 #include <ATen/core/Generator.h>
@@ -16,18 +16,18 @@ namespace refleet::detail {
 struct Returned {
   std::vector<at::Tensor> tensors;
   std::shared_ptr<const void> layout;
-  /// Equal for equal layouts.
+  /// Describes `layout`, so that two layouts can be compared.
   std::string signature;
 };
 
-/// The user's code. A capture calls forward(), backward() and finish() in turn, or abandon() as
-/// soon as anything throws.
+/// The user's loss function. A capture calls forward(), backward() and finish() in turn, or
+/// abandon() as soon as anything throws.
 class StepFunction : public FrontEnd {
  public:
   /// Returns the loss.
   virtual at::Tensor forward(const std::vector<at::Tensor>& arguments) = 0;
   virtual void backward(const at::Tensor& loss);
-  /// Both let go of the result, and put back whatever the code changed outside tensors.
+  /// finish() and abandon() release the result, and undo what the code changed outside tensors.
   virtual Returned finish() = 0;
   virtual void abandon() = 0;
 
@@ -44,14 +44,14 @@ class StepFunction : public FrontEnd {
 
 /// One call of a step.
 struct StepCall {
-  /// Everything but tensors and torch's settings that the step may depend on.
+  /// The cache key: all that the step may depend on, except tensors and torch's settings.
   std::string key;
   std::vector<at::Tensor> arguments;
   /// Weights, buffers and any other tensors that the code is known to reach, in a stable order.
   std::vector<at::Tensor> state;
   /// Generators that the code is known to reach, beside the default ones.
   std::vector<at::Generator> generators;
-  /// Whether `state` is certain to show a tensor that was swapped for another.
+  /// Whether `state` is sure to reflect an attribute that was rebound to another tensor.
   bool sees_rebinding = false;
 };
 

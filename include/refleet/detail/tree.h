@@ -1,4 +1,4 @@
-// Walks any nesting of tensors and plain values. Not a public interface.
+// Pytrees for C++: walks tensors and plain values in nested containers. Not a public interface.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -23,7 +23,7 @@ concept TupleLike = requires { typename std::tuple_size<T>::type; };
 template <typename T>
 concept OptionalLike = std::same_as<T, std::optional<typename T::value_type>>;
 
-/// What torch's data loaders give. Some have no target.
+/// A torch::data::Example, as data loaders return. Some have no target.
 template <typename T>
 concept ExampleLike = requires(T example) {
   typename T::DataType;
@@ -78,7 +78,7 @@ template <typename... Items>
 inline constexpr bool kOwnsItems<std::tuple<Items...>> =
     ((!std::is_reference_v<Items> && kOwnsItems<Items>) && ...);
 
-/// Leaves marks in their places, for put_tensors().
+/// Moves the tensors out of the tree, and leaves placeholders for put_tensors() to replace.
 template <typename T>
 std::vector<at::Tensor> take_tensors(T& tree) {
   static_assert(kOwnsItems<T>, "pass and return tensors by value: in a vector or std::make_tuple");
@@ -96,7 +96,7 @@ void put_tensors(T& tree, const std::vector<at::Tensor>& tensors) {
   visit_tensors(tree, [&](at::Tensor& tensor) { tensor = tensors[next++]; });
 }
 
-/// Everything about a tree but what its tensors hold.
+/// Describes a tree's structure and plain values as text, for use in a cache key.
 template <typename T>
 std::string describe_tree(const T& tree) {
   std::ostringstream text;
