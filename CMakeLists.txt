@@ -51,12 +51,14 @@ if(REFLEET_SANITIZE)
 endif()
 # at::parallel_for is a template, and runs on one thread without it.
 find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(Iconv REQUIRED)
 
 include(cmake/batches.cmake)
 
 # These do not link torch, so that they cannot come to depend on it.
 add_library(refleet_core OBJECT)
 target_include_directories(refleet_core PRIVATE src include)
+target_link_libraries(refleet_core PUBLIC Iconv::Iconv)
 refleet_batch(refleet_core base LEVEL 1 FOLDERS base)
 refleet_batch(refleet_core plan FOLDERS plan)
 
@@ -66,7 +68,7 @@ target_include_directories(refleet PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR
 # torch's RecordFunction has other members without NDEBUG, and torch is built with it.
 target_compile_options(refleet PRIVATE $<$<NOT:$<CONFIG:Release>>:-DNDEBUG>)
 target_compile_features(refleet PUBLIC cxx_std_20)
-target_link_libraries(refleet PUBLIC torch PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+target_link_libraries(refleet PUBLIC torch PRIVATE Iconv::Iconv OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 
 # Loops over elements need -O3 to be vectorised. Code that runs for each op of each step gets -O2, and
 # code that runs once for a step or a plan -O1, which compiles in half the time.
