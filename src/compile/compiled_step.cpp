@@ -1,3 +1,6 @@
+// A compiled step runs as a program. If it cannot be captured it falls back: from then on it runs
+// as ordinary eager code, under the eager budget.
+#include <c10/util/ScopeExit.h>
 #include <refleet/detail/compiled_step.h>
 
 #include <mutex>
@@ -5,96 +8,35 @@
 
 #include "base/format.h"
 #include "base/refusal.h"
-#include "compile/fallback.h"
 #include "compile/program_runner.h"
 #include "compile/program_training.h"
+#include "eager_budget/budget_core.h"
 #include "eager_budget/eager_budget.h"
 #include "interop/dispatch/dispatch_mode.h"
+#include "train/optimizer_core.h"
 
 namespace refleet::detail {
+namespace {
+
+/// Whether running eagerly, here and now, would do all that the options ask.
+bool can_fall_back(const CompileOptions& options) {
+  const DistributedStrategy& strategy = options.strategy;
+  // Named checkpoints are binding only without a budget. With one, they only start the search.
+  const bool needs_marks = strategy.recompute && !strategy.recompute_configs.checkpoints.empty() &&
+                           rule_of(options.memory_budget).kind == BudgetRule::Kind::kNone;
+  const std::shared_ptr<OptimizerCore>& optimizer = options.optimizer.core;
+  return options.fallback && !DispatchMode::is_capturing() && !EagerBudget::is_entered() &&
+         (!needs_marks || (optimizer && optimizer->has_eager_checkpoints()));
+}
+
+}  // namespace
 
 class CompiledStep::Core {
  public:
-  explicit Core(const CompileOptions& options)
-      : options_(settle_options(options)), training_(options.optimizer.core) {
-    if (options.verify_every && *options.verify_every < 1) {
-      throw std::invalid_argument(format(
-          "verify_every is {}; give a number of steps from 1 up, or none", *options.verify_every));
-    }
-  }
+  explicit Core(const CompileOptions& given) : options(resolve_options(given)) {}
 
-  Returned run(const StepCall& described, StepFunction& function, double weight) {
-    const std::unique_lock turn = take_turn();
-    // Only this call's failure may count against falling back.
-    runner_.take_added_gradients();
-    return training_.run(described, function, weight, [this](const auto& call, auto& wrapped) {
-      return runner_.run(call, wrapped);
-    });
-  }
-
-  void prepare(const StepCall& described, StepFunction& function) {
-    const std::unique_lock turn = take_turn();
-    training_.prepare(described, function, [this](const auto& extended, auto& wrapped) {
-      runner_.prepare(extended, wrapped);
-      return Returned();
-    });
-  }
-
-  void reset() {
-    const std::unique_lock turn = take_turn();
-    runner_.forget_programs();
-    fallback_.reset();
-  }
-
-  bool fall_back(const std::string& cause, const FrontEnd& front_end) {
-    if (!Fallback::can_serve(options_)) {
-      return false;
-    }
-    const std::unique_lock turn = take_turn();
-    if (runner_.take_added_gradients()) {
-      return false;
-    }
-    if (!fallback_) {
-      runner_.forget_programs();
-      fallback_.emplace(options_, cause);
-      front_end.warn("the step will run eagerly from now on, under its memory budget. " + cause);
-    }
-    return true;
-  }
-
-  bool has_fallen_back() const {
-    const std::unique_lock turn = take_turn();
-    return fallback_.has_value();
-  }
-
-  Returned run_eagerly(const std::vector<at::Tensor>& arguments, StepFunction& function,
-                       double weight) {
-    const std::unique_lock turn = take_turn();
-    if (!fallback_) {
-      throw std::runtime_error("another thread has reset the step meanwhile; call it again");
-    }
-    return fallback_->run(arguments, function, weight);
-  }
-
-  Report report() const {
-    const std::unique_lock turn = take_turn();
-    if (fallback_) {
-      return fallback_->report();
-    }
-    return runner_.report();
-  }
-
-  std::string program() const {
-    const std::unique_lock turn = take_turn();
-    if (fallback_) {
-      throw std::runtime_error("the step has no program, and runs eagerly: " + fallback_->cause());
-    }
-    return training_.frame(runner_.listing());
-  }
-
- private:
-  /// Under a capture, waiting for the turn could mean waiting for ourselves.
-  std::unique_lock<std::mutex> take_turn() const {
+  /// Refuses nested use first: under a capture, this thread may hold the mutex already.
+  std::unique_lock<std::mutex> lock() {
     if (DispatchMode::is_capturing()) {
       throw Refusal("it uses a compiled step inside itself",
                     "Call the inner loss function directly")
@@ -104,52 +46,116 @@ class CompiledStep::Core {
       throw Refusal("it is used inside a memory budget's scope", "Give the budget to compile")
           .at({});
     }
-    return std::unique_lock(mutex_);
+    return std::unique_lock(mutex);
   }
 
-  CompileOptions options_;
-  ProgramTraining training_;
-  mutable std::mutex mutex_;
-  ProgramRunner runner_{options_, training_};
-  std::optional<Fallback> fallback_;
+  const CompileOptions options;
+  const ProgramTraining training{options.optimizer.core};
+  std::mutex mutex;
+  ProgramRunner runner{options, training};
+  /// Null until the step falls back.
+  std::shared_ptr<BudgetCore> fallback;
+  std::string fallback_cause;
 };
 
-CompiledStep::CompiledStep(const CompileOptions& options)
-    : core_(std::make_unique<Core>(options)) {}
+CompiledStep::CompiledStep(const CompileOptions& options) : core_(std::make_unique<Core>(options)) {
+  if (options.verify_every && *options.verify_every < 1) {
+    throw std::invalid_argument(format(
+        "verify_every is {}; give a number of steps from 1 up, or none", *options.verify_every));
+  }
+}
 
 CompiledStep::~CompiledStep() = default;
 
 Returned CompiledStep::run(const StepCall& call, StepFunction& function, double weight) {
-  return core_->run(call, function, weight);
+  const std::unique_lock lock = core_->lock();
+  // Only this call's failure may count against falling back.
+  core_->runner.take_added_gradients();
+  return core_->training.run(call, function, weight, [this](const auto& extended, auto& wrapped) {
+    return core_->runner.run(extended, wrapped);
+  });
 }
 
 void CompiledStep::prepare(const StepCall& call, StepFunction& function) {
-  core_->prepare(call, function);
+  const std::unique_lock lock = core_->lock();
+  core_->training.prepare(call, function, [this](const auto& extended, auto& wrapped) {
+    core_->runner.prepare(extended, wrapped);
+    return Returned();
+  });
 }
 
 void CompiledStep::reset() {
-  core_->reset();
+  const std::unique_lock lock = core_->lock();
+  core_->runner.forget_programs();
+  core_->fallback.reset();
 }
 
 bool CompiledStep::fall_back(const std::string& cause, const FrontEnd& front_end) {
-  return core_->fall_back(cause, front_end);
+  if (!can_fall_back(core_->options)) {
+    return false;
+  }
+  const std::unique_lock lock = core_->lock();
+  if (core_->runner.take_added_gradients()) {
+    return false;
+  }
+  if (!core_->fallback) {
+    core_->runner.forget_programs();
+    core_->fallback = std::make_shared<BudgetCore>(core_->options.memory_budget);
+    core_->fallback_cause = cause;
+    front_end.warn("the step will run eagerly from now on, under its memory budget. " + cause);
+  }
+  return true;
 }
 
 bool CompiledStep::has_fallen_back() const {
-  return core_->has_fallen_back();
+  const std::unique_lock lock = core_->lock();
+  return core_->fallback != nullptr;
 }
 
 Returned CompiledStep::run_eagerly(const std::vector<at::Tensor>& arguments, StepFunction& function,
                                    double weight) {
-  return core_->run_eagerly(arguments, function, weight);
+  const std::unique_lock lock = core_->lock();
+  BudgetCore* budget = core_->fallback.get();
+  if (budget == nullptr) {
+    throw std::runtime_error("another thread has reset the step meanwhile; call it again");
+  }
+  auto abandon = c10::make_scope_exit([&] { function.abandon(); });
+  const auto forward = [&] {
+    at::Tensor loss = function.forward(arguments);
+    require_trainable(loss);
+    return loss;
+  };
+  if (const std::shared_ptr<OptimizerCore>& optimizer = core_->options.optimizer.core) {
+    std::shared_ptr<void> scope = optimizer->enter_forward(budget);
+    const at::Tensor loss = forward();
+    scope.reset();
+    optimizer->backward(
+        loss, weight, [&](const at::Tensor& scaled) { function.backward(scaled); }, budget);
+    const auto clear = c10::make_scope_exit([&] { optimizer->zero_grad(); });
+    optimizer->step({});
+  } else {
+    require_unweighted(weight);
+    budget->run(function, [&] { function.backward(forward()); });
+  }
+  abandon.release();
+  Returned returned = function.finish();
+  for (at::Tensor& tensor : returned.tensors) {
+    tensor = tensor.detach();
+  }
+  return returned;
 }
 
 Report CompiledStep::report() const {
-  return core_->report();
+  const std::unique_lock lock = core_->lock();
+  return core_->fallback ? core_->fallback->report() : core_->runner.report();
 }
 
 std::string CompiledStep::program() const {
-  return core_->program();
+  const std::unique_lock lock = core_->lock();
+  if (core_->fallback) {
+    throw std::runtime_error("the step has no program, and runs eagerly: " + core_->fallback_cause);
+  }
+  return core_->training.full_listing(core_->runner.listing());
 }
 
 }  // namespace refleet::detail

@@ -1,40 +1,29 @@
-// Finds, captures, plans and runs the program that suits each call of a compiled step.
+// Runs one call of a compiled step: looks up its program, has a plan built if there is none, and
+// executes that. When a guard fails, it starts again with the program for the guard's new outcome.
 #pragma once
 
-#include <refleet/detail/step_function.h>
-#include <refleet/options.h>
 #include <refleet/report.h>
 
-#include <memory>
-#include <optional>
 #include <string>
 #include <utility>
 #include <variant>
 #include <vector>
 
 #include "compile/execute/executor.h"
-#include "compile/program_cache.h"
+#include "compile/program_lookup.h"
 #include "compile/program_training.h"
 
 namespace refleet::detail {
 
-/// For one thread at a time. The options and `training` must outlive it.
+/// For one thread at a time. `options` and `training` must outlive it.
 class ProgramRunner {
  public:
-  /// One call, as it goes through the runner.
-  struct Invocation {
-    const StepCall& described;
-    StepFunction& function;
-    CallInputs inputs;
-    std::shared_ptr<CacheEntry> entry;
-  };
-
-  ProgramRunner(const CompileOptions& options, ProgramTraining& training)
+  ProgramRunner(const CompileOptions& options, const ProgramTraining& training)
       : options_(options), training_(training) {}
 
   Returned run(const StepCall& described, StepFunction& function);
   void prepare(const StepCall& described, StepFunction& function);
-  void forget_programs() { cache_.clear(); }
+  void forget_programs() { lookup_.clear(); }
 
   /// Whether a run has failed midway since this was last asked, so that running the step again
   /// might count part of it twice.
@@ -45,25 +34,15 @@ class ProgramRunner {
   [[nodiscard]] std::string listing() const;
 
  private:
-  [[nodiscard]] std::pair<const CachedProgram&, const PlannedProgram&> latest() const;
-  [[nodiscard]] Invocation begin(const StepCall& described, StepFunction& function) const;
-  /// Also drops the family's programs whose tensors may have been swapped for others.
-  CachedProgram* latest_valid(const Invocation& call);
-  [[nodiscard]] bool is_due_for_check(const Invocation& call, const CachedProgram& program) const;
-  /// Captures the step, and returns the cached program that this confirms, or a new one.
-  CachedProgram& capture_and_match(const Invocation& call, const CachedProgram* expected);
-  [[nodiscard]] std::int64_t capture_allowance() const;
-  /// Only a program that may be tiled can do without its wide values.
-  [[nodiscard]] std::int64_t bytes_to_sketch_from() const;
   /// Gives the program a plan that suits the call, and returns its inputs.
   std::vector<at::Tensor> make_ready(const Invocation& call, CachedProgram& cached);
   std::variant<Returned, GuardMiss> attempt(const Invocation& call, CachedProgram& cached,
                                             bool follows_capture);
-  void note_step(const Invocation& call, const CachedProgram& program, bool captured);
+  void warn_after_step(const FrontEnd& front_end, const CachedProgram& cached, bool captured);
 
   const CompileOptions& options_;
-  ProgramTraining& training_;
-  ProgramCache cache_;
+  const ProgramTraining& training_;
+  ProgramLookup lookup_{options_};
   bool has_added_gradients_ = false;
   int captures_in_a_row_ = 0;
   bool warned_of_overrun_ = false;

@@ -3,28 +3,20 @@
 #include <c10/util/StringUtil.h>
 
 #include <algorithm>
-#include <functional>
 #include <map>
 #include <set>
-#include <utility>
 
 #include "base/format.h"
 
 namespace refleet::detail {
-namespace {
-
-std::string module_of(const Op& op) {
-  return module_label(op.source.module);
-}
-
-}  // namespace
 
 Tally ProgramSummary::recomputed(bool by_module) const {
   Tally tally;
   std::vector<bool> ran(planned_->program.ops.size());
   for (const Instruction& instruction : planned_->schedule) {
     if (const Op& op = planned_->program.ops[instruction.op]; ran[instruction.op]) {
-      tally.add(by_module ? module_of(op) : op.name(), planned_->graph.nodes[instruction.op].cost);
+      tally.add(by_module ? module_label(op.source.module) : op.name(),
+                planned_->graph.nodes[instruction.op].cost);
     }
     ran[instruction.op] = true;
   }
@@ -36,7 +28,8 @@ Tally ProgramSummary::peak(bool by_module) const {
   for (const ValueId id : planned_->values_at_peak) {
     const Value& value = planned_->program.values[id];
     const Op& op = planned_->program.ops[value.producer];
-    tally.add(by_module ? module_of(op) : format("{} from {}", value.type_name, op.label()),
+    tally.add(by_module ? module_label(op.source.module)
+                        : format("{} from {}", value.type_name, op.label()),
               static_cast<double>(value.bytes));
   }
   if (planned_->gradient_bytes_at_peak > 0) {
@@ -52,36 +45,36 @@ Tally ProgramSummary::packed() const {
   Tally tally;
   for (const Op& op : planned_->program.ops) {
     if (op.packs_bytes > 0) {
-      tally.add(module_of(op), static_cast<double>(op.packs_bytes));
+      tally.add(module_label(op.source.module), static_cast<double>(op.packs_bytes));
     }
   }
   return tally;
 }
 
 Tally ProgramSummary::tiled() const {
-  struct Region {
+  struct TileGroupTotals {
     std::set<std::string> modules;
     int tiles = 0;
     std::int64_t bytes = 0;
   };
-  std::map<int, Region> regions;
+  std::map<int, TileGroupTotals> groups;
   for (const Op& op : planned_->program.ops) {
     if (op.source.tile.region != kNone && !op.made.empty()) {
-      Region& region = regions[op.source.tile.region];
-      region.modules.insert(module_of(op));
-      region.tiles = std::max(region.tiles, op.source.tile.index + 1);
-      region.bytes = std::max(region.bytes, planned_->program.values[op.made[0]].bytes);
+      TileGroupTotals& group = groups[op.source.tile.region];
+      group.modules.insert(module_label(op.source.module));
+      group.tiles = std::max(group.tiles, op.source.tile.index + 1);
+      group.bytes = std::max(group.bytes, planned_->program.values[op.made[0]].bytes);
     }
   }
   constexpr std::size_t kMostNames = 4;
   Tally tally;
-  for (const auto& [number, region] : regions) {
-    std::vector<std::string> names(region.modules.begin(), region.modules.end());
+  for (const auto& [number, group] : groups) {
+    std::vector<std::string> names(group.modules.begin(), group.modules.end());
     if (names.size() > kMostNames) {
       names[kMostNames - 1] = format("and {} more", names.size() - kMostNames + 1);
       names.resize(kMostNames);
     }
-    tally.add(c10::Join(", ", names), static_cast<double>(region.bytes), region.tiles);
+    tally.add(c10::Join(", ", names), static_cast<double>(group.bytes), group.tiles);
   }
   return tally;
 }
@@ -96,7 +89,7 @@ PlanSummary::Memory ProgramSummary::memory(bool of_plain_step) const {
 }
 
 PlanSummary::Outlook ProgramSummary::foresee(std::optional<std::int64_t> budget) const {
-  const plan::Plan plan = foresee_plan(*planned_, budget);
+  const plan::Plan plan = plan_for_other_budget(*planned_, budget);
   return {.peak_bytes = plan.peak, .time_ratio = plan.cost / planned_->plain_seconds};
 }
 

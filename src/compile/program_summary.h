@@ -1,3 +1,4 @@
+// What a report shows of a program's plan: what is recomputed, packed and tiled, and the peak.
 #pragma once
 
 #include <memory>

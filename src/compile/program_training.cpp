@@ -3,7 +3,9 @@
 #include <c10/util/ScopeExit.h>
 #include <c10/util/StringUtil.h>
 
+#include <algorithm>
 #include <stdexcept>
+#include <unordered_map>
 
 #include "base/format.h"
 #include "train/optimizer_core.h"
@@ -13,6 +15,7 @@
 namespace refleet::detail {
 namespace {
 
+/// The user's function, with forward under the optimizer's autocast and with the loss scaled.
 class TrainedFunction final : public StepFunction {
  public:
   TrainedFunction(StepFunction& function, OptimizerCore& optimizer)
@@ -54,13 +57,6 @@ bool is_set(const Budget& budget) {
   return rule_of(budget).kind != BudgetRule::Kind::kNone;
 }
 
-bool same(const Budget& left, const Budget& right) {
-  const auto fields = [](const BudgetRule& rule) {
-    return std::tuple(rule.kind, rule.bytes, rule.percent);
-  };
-  return fields(rule_of(left)) == fields(rule_of(right));
-}
-
 }  // namespace
 
 void require_unweighted(double weight) {
@@ -69,7 +65,7 @@ void require_unweighted(double weight) {
   }
 }
 
-CompileOptions settle_options(CompileOptions options) {
+CompileOptions resolve_options(CompileOptions options) {
   if (const std::shared_ptr<OptimizerCore>& optimizer = options.optimizer.core) {
     const std::string given = to_prototxt(options.strategy);
     if (given != to_prototxt(DistributedStrategy()) &&
@@ -89,7 +85,11 @@ CompileOptions settle_options(CompileOptions options) {
           "memory budget, or run this step without compile");
     }
     if (is_set(configs.memory_budget)) {
-      if (is_set(options.memory_budget) && !same(options.memory_budget, configs.memory_budget)) {
+      const auto fields = [](const Budget& budget) {
+        return std::tuple(rule_of(budget).kind, rule_of(budget).bytes, rule_of(budget).percent);
+      };
+      if (is_set(options.memory_budget) &&
+          fields(options.memory_budget) != fields(configs.memory_budget)) {
         throw std::invalid_argument(
             "compile and recompute_configs have different memory budgets; give only one");
       }
@@ -153,29 +153,40 @@ std::vector<int> ProgramTraining::weights_of(std::span<const at::Tensor> inputs)
   return weights;
 }
 
-std::vector<ReducedBucket> ProgramTraining::reduced_buckets() const {
-  std::vector<ReducedBucket> reduced;
-  if (!optimizer_ || !optimizer_->reduces_gradients()) {
-    return reduced;
+void ProgramTraining::add_all_reduces(Schedule& schedule) const {
+  if (!optimizer_ || !optimizer_->reduces_gradients() || schedule.empty()) {
+    return;
+  }
+  std::size_t place = schedule.size() - 1;
+  std::unordered_map<int, std::size_t> last_gradient;
+  for (std::size_t step = 0; step < schedule.size(); ++step) {
+    if (schedule[step].weight != kNone) {
+      last_gradient[schedule[step].weight] = step;
+      place = std::min(place, step);
+    }
   }
   const DistributedStrategy& strategy = optimizer_->composition().strategy;
   const std::vector<Weight>& weights = optimizer_->weights().all();
-  for (const Bucket& bucket : optimizer_->accumulator()->buckets().all()) {
+  for (int number = 0; const Bucket& bucket : optimizer_->accumulator()->buckets().all()) {
+    for (const int weight : bucket.members) {
+      place = std::max(place, last_gradient[weight]);
+    }
     const bool in_half = strategy.fp16_allreduce && bucket.dtype == at::kFloat;
     const TensorMeta sent{.dtype = in_half ? at::kHalf : bucket.dtype, .sizes = {bucket.numel}};
-    reduced.push_back(
-        {.weights = bucket.members,
-         .text = format("refleet::all_reduce(bucket {}: {})  # {} to {}{}", reduced.size(),
-                        sent.type_name(), weights[bucket.members.front()].name,
-                        weights[bucket.members.back()].name,
-                        strategy.gradient_merge ? ", once per window" : "")});
+    schedule[place].collectives.push_back(
+        {.bucket = number,
+         .text =
+             format("refleet::all_reduce(bucket {}: {})  # {} to {}{}", number, sent.type_name(),
+                    weights[bucket.members.front()].name, weights[bucket.members.back()].name,
+                    strategy.gradient_merge ? ", once per accumulation cycle" : "")});
+    ++number;
   }
-  return reduced;
 }
 
 GradientSink ProgramTraining::sink() const {
   GradientAccumulator* accumulator = optimizer_ ? optimizer_->accumulator() : nullptr;
-  // Opened this late, a rank can capture again, or refuse, without the others noticing.
+  // The accumulator opens only at the first gradient, so that until then a rank can capture again,
+  // or refuse, without the other ranks noticing.
   return {.add =
               [accumulator](int weight, const at::Tensor& gradient) {
                 accumulator->open();
@@ -188,7 +199,7 @@ GradientSink ProgramTraining::sink() const {
               }};
 }
 
-std::string ProgramTraining::frame(const std::string& main) const {
+std::string ProgramTraining::full_listing(const std::string& main) const {
   if (!optimizer_) {
     return main;
   }

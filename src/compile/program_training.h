@@ -1,4 +1,5 @@
-// What an optimizer adds to a compiled step.
+// What an optimizer adds to a compiled step: autocast, loss scaling, gradient accumulation,
+// all-reduces and the update of the weights.
 #pragma once
 
 #include <refleet/detail/step_function.h>
@@ -12,18 +13,17 @@
 #include <vector>
 
 #include "compile/execute/executor.h"
-#include "compile/schedule/all_reduces.h"
 
 namespace refleet::detail {
 
 /// For a step with no optimizer. Throws std::invalid_argument unless the weight is 1.
 void require_unweighted(double weight);
 
-/// With the optimizer's strategy, and that strategy's budget and exactness. Throws
+/// Merges in the optimizer's strategy, and that strategy's budget and `exact`. Throws
 /// std::invalid_argument where they contradict each other, or would have no effect.
-CompileOptions settle_options(CompileOptions options);
+CompileOptions resolve_options(CompileOptions options);
 
-/// With no optimizer, it adds nothing.
+/// The optimizer may be null, and nothing is added then.
 class ProgramTraining {
  public:
   using Action = std::function<Returned(const StepCall&, StepFunction&)>;
@@ -37,12 +37,14 @@ class ProgramTraining {
                              const Action& action) const;
   void prepare(const StepCall& call, StepFunction& function, const Action& action) const;
 
-  /// As in ProblemOptions.
+  /// The value for ProblemOptions::weight_of_input.
   [[nodiscard]] std::vector<int> weights_of(std::span<const at::Tensor> inputs) const;
-  [[nodiscard]] std::vector<ReducedBucket> reduced_buckets() const;
+  /// Puts each bucket's all-reduce after its last gradient and after the bucket before it. So all
+  /// ranks start them in one order, whatever their plans, and none before the last guard.
+  void add_all_reduces(Schedule& schedule) const;
   [[nodiscard]] GradientSink sink() const;
   /// The main program's text, between the start-up program and the update.
-  [[nodiscard]] std::string frame(const std::string& main) const;
+  [[nodiscard]] std::string full_listing(const std::string& main) const;
 
  private:
   [[nodiscard]] Returned wrapped(const StepCall& call, StepFunction& function,

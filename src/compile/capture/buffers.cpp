@@ -16,7 +16,7 @@ namespace {
 
 /// Host code builds small constants by filling fresh memory, as torch::tensor does.
 constexpr std::size_t kLargestHostFilledBytes = 64 << 10;
-/// Fills such memory at first. Even a single byte of real data is unlikely to look like it.
+/// Such memory starts with this in each byte, so that we can tell when host code has written it.
 constexpr unsigned char kBlankByte = 0xA5;
 
 c10::Storage snapshot(const c10::Storage& storage) {
@@ -24,7 +24,12 @@ c10::Storage snapshot(const c10::Storage& storage) {
   return clone_storage(storage);
 }
 
-/// It looks past the seal, as does a pointer that host code has kept.
+bool is_blank(const c10::Storage& storage) {
+  const std::span bytes(static_cast<const unsigned char*>(storage.data()), storage.nbytes());
+  return std::ranges::all_of(bytes, [](unsigned char byte) { return byte == kBlankByte; });
+}
+
+/// Works while access is forbidden, as does a write through a pointer that host code has kept.
 bool has_changed(const c10::Storage& storage, const c10::Storage& earlier) {
   const void* bytes = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get();
   return bytes != nullptr && storage.nbytes() == earlier.nbytes() &&
@@ -33,16 +38,36 @@ bool has_changed(const c10::Storage& storage, const c10::Storage& earlier) {
 
 }  // namespace
 
+void Buffer::allow_access() const {
+  if (const auto storage = storages.back().lock(); storage && ops_only) {
+    allow_data_access(*storage);
+  }
+}
+
+void Buffer::forbid_access() const {
+  static const std::string message = format(
+      "{}, so only PyTorch ops may use its memory until the capture ends", kForbiddenAccessText);
+  if (const auto storage = storages.back().lock(); storage && ops_only) {
+    forbid_data_access(*storage, message);
+  }
+}
+
+void Buffer::back_up() {
+  if (outlives_step() && !backup) {
+    backup = snapshot(held);
+  }
+}
+
 // NOLINTNEXTLINE(bugprone-exception-escape): a copy between two live storages
 Buffers::~Buffers() {
   const KernelScope kernels;
   for (const Buffer& buffer : buffers_) {
-    set_sealed(buffer, false);
+    buffer.allow_access();
     if (const auto storage = buffer.storages.back().lock();
         storage && buffer.kind == Buffer::Kind::kMade) {
       materialize_fake_storage(*storage);
     }
-    if (buffer.backup && buffer.held && buffer.may_differ) {
+    if (buffer.backup && buffer.held && buffer.needs_restoring) {
       copy_into(buffer.held, buffer.backup);
     }
   }
@@ -54,8 +79,7 @@ ValueId Buffers::add_value(const at::Tensor& tensor, Value::Origin origin) {
        .bytes = static_cast<std::int64_t>(tensor.storage().nbytes()),
        .device = tensor.device(),
        .type_name = TensorMeta::of(tensor).type_name(),
-       .producer = origin == Value::Origin::kOp ? static_cast<OpId>(program_.ops.size()) : kNone,
-       .constant = {}});
+       .producer = origin == Value::Origin::kOp ? static_cast<OpId>(program_.ops.size()) : kNone});
   return static_cast<ValueId>(program_.values.size()) - 1;
 }
 
@@ -77,13 +101,13 @@ Buffer* Buffers::find(const at::Tensor& tensor) {
   return entry == by_storage_.end() ? nullptr : entry->second;
 }
 
-Buffer& Buffers::add_input(const at::Tensor& tensor, bool sealed) {
+Buffer& Buffers::add_input(const at::Tensor& tensor, bool ops_only) {
   Buffer* buffer = find(tensor);
   if (buffer == nullptr) {
     buffer = &add(tensor, Buffer::Kind::kInput, Value::Origin::kInput);
   }
-  buffer->sealed = buffer->sealed || sealed;
-  set_sealed(*buffer, true);
+  buffer->ops_only |= ops_only;
+  buffer->forbid_access();
   return *buffer;
 }
 
@@ -93,13 +117,13 @@ Buffer& Buffers::add_constant(const at::Tensor& tensor) {
   return buffer;
 }
 
-Buffer& Buffers::add_made(const at::Tensor& tensor, bool blank) {
+Buffer& Buffers::add_made(const at::Tensor& tensor, bool is_uninitialized) {
   Buffer& buffer = add(tensor, Buffer::Kind::kMade, Value::Origin::kOp);
   const c10::Storage& storage = tensor.storage();
-  buffer.blank = blank && tensor.is_cpu() && storage.nbytes() > 0 &&
-                 storage.nbytes() <= kLargestHostFilledBytes;
-  buffer.sealed = !buffer.blank;
-  if (buffer.blank) {
+  buffer.is_uninitialized = is_uninitialized && tensor.is_cpu() && storage.nbytes() > 0 &&
+                            storage.nbytes() <= kLargestHostFilledBytes;
+  buffer.ops_only = !buffer.is_uninitialized;
+  if (buffer.is_uninitialized) {
     std::memset(storage.mutable_data(), kBlankByte, storage.nbytes());
   }
   return buffer;
@@ -109,49 +133,36 @@ Buffer& Buffers::resolve(const at::Tensor& tensor) {
   if (Buffer* known = find(tensor)) {
     return *known;
   }
-  Buffer& buffer = add(tensor, Buffer::Kind::kFound, Value::Origin::kInput);
-  buffer.found_as = CapturedTensor::of(tensor);
+  Buffer& buffer = add(tensor, Buffer::Kind::kExternal, Value::Origin::kInput);
+  buffer.external = CapturedTensor::of(tensor);
   // Borrowed memory may be gone by the time we know that it is a constant.
   if (!tensor.storage().resizable()) {
-    back_up(buffer);
+    buffer.back_up();
   }
   return buffer;
 }
 
-void Buffers::absorb_host_writes(Buffer& buffer, const at::Tensor& tensor) {
+ValueId Buffers::current_value(Buffer& buffer, const at::Tensor& tensor) {
   const c10::Storage& storage = tensor.storage();
-  if (!buffer.blank) {
-    const c10::Storage earlier = program_.values[buffer.current].constant;
-    if (earlier && tensor.is_cpu() && !is_stand_in(buffer, tensor) &&
-        has_changed(storage, earlier)) {
-      set_sealed(buffer, false);
-      buffer.current = add_value(tensor, Value::Origin::kConstant);
-      program_.values[buffer.current].constant = snapshot(storage);
-      set_sealed(buffer, true);
-    }
-    return;
-  }
-  const std::span bytes(static_cast<const unsigned char*>(storage.data()), storage.nbytes());
-  if (std::ranges::any_of(bytes, [](unsigned char byte) { return byte != kBlankByte; })) {
+  const c10::Storage constant = program_.values[buffer.current].constant;
+  const bool is_host_constant = constant && tensor.is_cpu() && !buffer.is_placeholder(tensor);
+  if (buffer.is_uninitialized ? !is_blank(storage)
+                              : is_host_constant && has_changed(storage, constant)) {
+    buffer.allow_access();
     buffer.current = add_value(tensor, Value::Origin::kConstant);
     program_.values[buffer.current].constant = snapshot(storage);
-    buffer.blank = false;
-    buffer.sealed = true;
+    buffer.forbid_access();
+    buffer.ops_only |= std::exchange(buffer.is_uninitialized, false);
   }
-}
-
-void Buffers::back_up(Buffer& buffer) {
-  if (buffer.outlives_step() && !buffer.backup) {
-    buffer.backup = snapshot(buffer.held);
-  }
+  return buffer.current;
 }
 
 Write Buffers::record_write(Buffer& buffer, const at::Tensor& tensor) {
   const Write write{.before = buffer.current, .after = add_value(tensor, Value::Origin::kOp)};
   buffer.current = write.after;
-  buffer.blank = false;
-  // What an op has written may depend on the batch, wherever it lies.
-  buffer.sealed = true;
+  buffer.is_uninitialized = false;
+  // What an op has written may depend on the batch, so host code must not read it.
+  buffer.ops_only = true;
   const Value& before = program_.values[write.before];
   Value& after = program_.values[write.after];
   if (before.bytes == after.bytes) {
@@ -163,13 +174,13 @@ Write Buffers::record_write(Buffer& buffer, const at::Tensor& tensor) {
   return write;
 }
 
-c10::Storage Buffers::storage_or_stand_in(Buffer& buffer, Filling filling) {
+c10::Storage Buffers::storage_or_placeholder(Buffer& buffer, Filling filling) {
   if (auto storage = buffer.storages.back().lock()) {
     return {std::move(storage)};
   }
   const KernelScope kernels;
   const Value& value = program_.values[buffer.current];
-  c10::Storage placeholder = filling == Filling::kHollow
+  c10::Storage placeholder = filling == Filling::kFake
                                  ? make_fake_storage(value.device, value.bytes)
                                  : allocate_storage(value.device, value.bytes);
   if (filling == Filling::kZeros) {
@@ -177,39 +188,17 @@ c10::Storage Buffers::storage_or_stand_in(Buffer& buffer, Filling filling) {
   }
   buffer.storages.push_back(placeholder.getWeakStorageImpl());
   by_storage_[placeholder.unsafeGetStorageImpl()] = &buffer;
-  set_sealed(buffer, true);
+  buffer.forbid_access();
   return placeholder;
 }
 
-bool Buffers::is_stand_in(const Buffer& buffer, const at::Tensor& tensor) {
-  return buffer.storages.front()._unsafe_get_target() != tensor.storage().unsafeGetStorageImpl();
-}
-
-bool Buffers::is_alive(const Buffer& buffer) {
-  return !buffer.storages.back().expired();
-}
-
-void Buffers::set_sealed(const Buffer& buffer, bool sealed) {
-  static const std::string message =
-      format("{}, so only PyTorch ops may use its memory until the capture ends", kSealMark);
-  const auto storage = buffer.storages.back().lock();
-  if (!buffer.sealed || !storage) {
-    return;
-  }
-  if (sealed) {
-    forbid_data_access(*storage, message);
-  } else {
-    allow_data_access(*storage);
-  }
-}
-
-void Buffers::sort_out_found() {
+void Buffers::classify_externals() {
   for (Buffer& buffer : buffers_) {
-    if (!buffer.found_as) {
+    if (!buffer.external) {
       continue;
     }
     if (buffer.held.use_count() > 1) {
-      CapturedTensor& captured = program_.captured.emplace_back(*buffer.found_as);
+      CapturedTensor& captured = program_.captured.emplace_back(*buffer.external);
       if (captured.tensor && captured.tensor->expired()) {
         captured.tensor.reset();
       }
@@ -217,7 +206,7 @@ void Buffers::sort_out_found() {
                                  .final_value = buffer.current,
                                  .bumps_version = buffer.current != buffer.first});
     } else {
-      set_sealed(buffer, false);
+      buffer.allow_access();
       Value& value = program_.values[buffer.first];
       value.origin = Value::Origin::kConstant;
       value.constant = buffer.backup ? buffer.backup : buffer.held;

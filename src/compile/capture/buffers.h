@@ -1,4 +1,5 @@
-// Follows every storage that a capture meets, and says which value it holds at the moment.
+// Follows each storage that a capture sees (a buffer), and knows which value of the program it
+// holds. A capture sees only ops, so between ops it makes data_ptr() throw on most buffers.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -6,6 +7,7 @@
 #include <cstdint>
 #include <deque>
 #include <optional>
+#include <span>
 #include <string_view>
 #include <unordered_map>
 #include <vector>
@@ -15,76 +17,95 @@
 
 namespace refleet::detail {
 
-/// In the error of code that asks for a sealed storage's data pointer.
-inline constexpr std::string_view kSealMark = "refleet is capturing this tensor";
+/// Part of the error that such a call of data_ptr() throws.
+inline constexpr std::string_view kForbiddenAccessText = "refleet is capturing this tensor";
 
 struct Buffer {
   enum class Kind : std::uint8_t {
     /// Named by the caller.
     kInput,
-    /// Met in the step and made by no op: a constant, or a tensor from the code's closure.
-    kFound,
+    /// Used by the step and made by no op: a constant, or a tensor from the code's closure.
+    kExternal,
+    /// Built from host data during the step, as by torch.tensor().
     kConstant,
     kMade,
   };
 
-  [[nodiscard]] bool outlives_step() const { return kind == Kind::kInput || kind == Kind::kFound; }
+  [[nodiscard]] bool outlives_step() const {
+    return kind == Kind::kInput || kind == Kind::kExternal;
+  }
+  [[nodiscard]] bool is_alive() const { return !storages.back().expired(); }
+  /// Whether a tensor on this buffer lies in a placeholder, and not in the real storage.
+  [[nodiscard]] bool is_placeholder(const at::Tensor& tensor) const {
+    return storages.front()._unsafe_get_target() != tensor.storage().unsafeGetStorageImpl();
+  }
+  /// These two do nothing unless the buffer is `ops_only`.
+  void allow_access() const;
+  void forbid_access() const;
+  /// Copies the contents of a buffer that outlives the step, once.
+  void back_up();
 
   Kind kind = Kind::kMade;
   int id = 0;
   ValueId first = kNone;
   ValueId current = kNone;
-  /// The real storage, then each that has stood in for it.
+  /// The real storage, then each placeholder that has replaced it.
   std::vector<WeakStorage> storages;
-  /// For buffers that are not made: the storage, and its first contents once they may be lost.
+  /// For a buffer that outlives the step: its storage, and a copy of its first contents.
   c10::Storage held;
   c10::Storage backup;
-  /// An op has been let at it, even if that op then threw.
-  bool may_differ = false;
-  std::optional<CapturedTensor> found_as;
-  /// Only ops may see a sealed buffer's data, so nothing can leave or enter the graph unnoticed.
-  bool sealed = false;
-  /// Allocated, left open for host code to fill, and not yet written by an op.
-  bool blank = false;
-  /// How many times autograd holds it as a saved tensor that we dropped.
-  int packs = 0;
-  /// Keeps an unpacked storage shared while packs remain, or autograd would add into it.
+  /// An op may have written it, even if that op then threw.
+  bool needs_restoring = false;
+  std::optional<CapturedTensor> external;
+  /// Only ops may access the data, so that nothing enters or leaves the program unnoticed.
+  bool ops_only = false;
+  /// Allocated, left accessible for host code to fill, and not yet written by an op.
+  bool is_uninitialized = false;
+  /// How many of autograd's saved tensors stand for this buffer without keeping it alive.
+  int evicted_saves = 0;
+  /// Keeps an unpacked storage shared while those remain, or autograd would add into it in place.
   c10::Storage unpacked;
 };
 
+/// A tensor argument of the op that is being captured.
+struct TracedOperand {
+  [[nodiscard]] bool is_placeholder() const { return buffer->is_placeholder(tensor); }
+
+  at::Tensor tensor;
+  Buffer* buffer = nullptr;
+  bool is_written = false;
+};
+using TracedOperands = std::span<const TracedOperand>;
+
 class Buffers {
  public:
-  enum class Filling : std::uint8_t { kZeros, kAnything, kHollow };
+  enum class Filling : std::uint8_t { kZeros, kUninitialized, kFake };
 
   explicit Buffers(Program& program) : program_(program) {}
   Buffers(const Buffers&) = delete;
   Buffers& operator=(const Buffers&) = delete;
-  /// Unseals everything, fills what is hollow and still held, and puts back the contents of what
+  /// Allows all access again, gives memory to fake storages that are still held, and restores what
   /// the step wrote.
   ~Buffers();
 
-  Buffer& add_input(const at::Tensor& tensor, bool sealed);
+  Buffer& add_input(const at::Tensor& tensor, bool ops_only);
   Buffer& add_constant(const at::Tensor& tensor);
-  Buffer& add_made(const at::Tensor& tensor, bool blank);
-  /// A storage that is not known yet counts as found.
+  Buffer& add_made(const at::Tensor& tensor, bool is_uninitialized);
+  /// The tensor's buffer. An unknown storage becomes an external one.
   Buffer& resolve(const at::Tensor& tensor);
   [[nodiscard]] Buffer* find(const at::Tensor& tensor);
 
-  /// Starts a new constant if host code has filled a blank buffer, or changed a constant.
-  void absorb_host_writes(Buffer& buffer, const at::Tensor& tensor);
-  static void back_up(Buffer& buffer);
+  /// The value that the buffer holds now: a new constant, if host code has written into it.
+  ValueId current_value(Buffer& buffer, const at::Tensor& tensor);
   /// Starts a new version, made by the op that is being recorded.
   Write record_write(Buffer& buffer, const at::Tensor& tensor);
 
-  /// The buffer's storage, or new memory in its place if it is gone.
-  c10::Storage storage_or_stand_in(Buffer& buffer, Filling filling);
-  [[nodiscard]] static bool is_stand_in(const Buffer& buffer, const at::Tensor& tensor);
-  [[nodiscard]] static bool is_alive(const Buffer& buffer);
-  static void set_sealed(const Buffer& buffer, bool sealed);
+  /// The buffer's storage, or a new placeholder if that has been freed.
+  c10::Storage storage_or_placeholder(Buffer& buffer, Filling filling);
 
-  /// Once the step has let go of everything: found buffers that someone else still holds become
+  /// Call once the step has released everything. External buffers that someone still holds become
   /// inputs of the program, and the others constants.
-  void sort_out_found();
+  void classify_externals();
   [[nodiscard]] const std::deque<Buffer>& all() const { return buffers_; }
 
  private:

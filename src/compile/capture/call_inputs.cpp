@@ -3,13 +3,13 @@
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/variable.h>
 
-#include <cstdint>
-#include <cstring>
+#include <algorithm>
+#include <functional>
+#include <ranges>
 #include <unordered_map>
 
 #include "base/format.h"
 #include "base/refusal.h"
-#include "interop/tensor/storages.h"
 
 namespace refleet::detail {
 namespace {
@@ -37,7 +37,7 @@ std::int64_t count_hooks(const at::Tensor& tensor) {
   std::int64_t count =
       std::ssize(autograd_meta->hooks_) + (autograd_meta->post_acc_grad_hooks_ ? 1 : 0);
   if (autograd_meta->cpp_hooks_list_) {
-    // Removing a hook empties its slot, so both a new and a removed one change this sum.
+    // Removing a hook leaves an empty entry, so both a new and a removed one change this sum.
     for (const auto& hook : *autograd_meta->cpp_hooks_list_) {
       count += hook ? 1 : 2;
     }
@@ -48,22 +48,33 @@ std::int64_t count_hooks(const at::Tensor& tensor) {
   return count;
 }
 
+bool overlap(const c10::Storage& left, const c10::Storage& right) {
+  const auto bytes = [](const c10::Storage& storage) {
+    return std::span(static_cast<const char*>(storage.data()), storage.nbytes());
+  };
+  const auto starts_before_end_of = [&](const c10::Storage& one, const c10::Storage& other) {
+    return std::less()(bytes(one).data(), std::to_address(bytes(other).end()));
+  };
+  return !same_storage(left, right) && left.device() == right.device() &&
+         starts_before_end_of(left, right) && starts_before_end_of(right, left);
+}
+
 }  // namespace
 
 CallInputs::CallInputs(const StepCall& call) {
   std::unordered_map<const c10::TensorImpl*, int> places;
-  const auto add = [&](const at::Tensor& tensor, bool as_window) {
+  const auto add = [&](const at::Tensor& tensor, bool rebases) {
     const auto [place, is_new] = places.emplace(tensor.unsafeGetTensorImpl(), tensors.size());
     if (is_new) {
       originals.push_back(tensor);
-      tensors.push_back(as_window ? rebase(tensor) : tensor);
+      tensors.push_back(rebases ? rebase(tensor) : tensor);
       device = device.is_cpu() ? tensor.device() : device;
     }
     listed.push_back(place->second);
     return place->second;
   };
   for (const at::Tensor& tensor : call.state) {
-    // An unusual one is refused only if an op takes it.
+    // A sparse or otherwise unusual tensor is refused only if an op takes it.
     if (tensor.defined() && unusual_kind(tensor) == nullptr) {
       add(tensor, false);
     }
@@ -90,9 +101,55 @@ std::string CallInputs::describe() const {
     numbers.insert(numbers.end(), tensor.sizes().begin(), tensor.sizes().end());
     numbers.insert(numbers.end(), tensor.strides().begin(), tensor.strides().end());
   }
-  std::string bytes(numbers.size() * sizeof(std::int64_t), '\0');
-  std::memcpy(bytes.data(), numbers.data(), bytes.size());
-  return bytes;
+  return {reinterpret_cast<const char*>(numbers.data()), numbers.size() * sizeof(std::int64_t)};
+}
+
+std::optional<std::vector<at::Tensor>> CallInputs::bind(const Program& program) const {
+  if (!std::ranges::all_of(std::views::values(program.custom_ops), &CustomOp::is_still_defined)) {
+    return std::nullopt;
+  }
+  std::vector<at::Tensor> inputs = tensors;
+  for (const CapturedTensor& captured : program.captured) {
+    inputs.push_back(captured.lock());
+    if (!inputs.back().defined()) {
+      return std::nullopt;
+    }
+  }
+  return inputs;
+}
+
+void CallInputs::require_separate_writes(const Program& program,
+                                         std::span<const at::Tensor> inputs) const {
+  for (std::size_t written = 0; written < inputs.size(); ++written) {
+    if (program.inputs[written].final_value == program.inputs[written].value) {
+      continue;
+    }
+    for (std::size_t other = 0; other < inputs.size(); ++other) {
+      if ((is_rebased(written) || is_rebased(other)) &&
+          overlap(inputs[written].storage(), inputs[other].storage())) {
+        throw Refusal(format("it writes in place into a tensor ({}) that shares memory with "
+                             "another of its inputs",
+                             TensorMeta::of(inputs[written]).type_name()),
+                      "Pass a clone of the argument")
+            .at({});
+      }
+    }
+  }
+}
+
+void CallInputs::update_originals(const Program& program,
+                                  std::span<const at::Tensor> inputs) const {
+  for (std::size_t index = 0; index < inputs.size(); ++index) {
+    const at::Tensor& original = is_rebased(index) ? originals[index] : inputs[index];
+    if (program.inputs[index].bumps_version && !original.is_inference()) {
+      original.unsafeGetTensorImpl()->bump_version();
+    }
+    // The step called requires_grad_() on its argument.
+    if (is_rebased(index) && inputs[index].grad().defined()) {
+      original.set_requires_grad(true);
+      original.mutable_grad() = inputs[index].grad();
+    }
+  }
 }
 
 }  // namespace refleet::detail

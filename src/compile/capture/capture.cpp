@@ -2,6 +2,7 @@
 
 #include <c10/core/AutogradState.h>
 #include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
 #include <mutex>
@@ -22,13 +23,15 @@
 namespace refleet::detail {
 namespace {
 
-/// After this many attempts that each found more stand-ins behind guards, nothing is dropped.
-constexpr int kMostAttemptsWithStandIns = 3;
+/// After this many attempts in which placeholders reached guards, no saved tensor is evicted.
+constexpr int kMostAttemptsWithPlaceholders = 3;
 
 bool mentions(const std::exception& error, std::string_view text) {
   return std::string_view(error.what()).find(text) != std::string_view::npos;
 }
 
+/// Repeats a capture, with fewer savings each time, until neither placeholders nor shape inference
+/// can have affected its result.
 class Capturer {
  public:
   Capturer(StepFunction& function, const CallInputs& inputs, const CaptureOptions& options)
@@ -50,7 +53,7 @@ class Capturer {
   }
 
  private:
-  /// Empty if it learnt something that calls for another attempt.
+  /// Returns nothing if another attempt is needed.
   std::optional<Capture> attempt() {
     Capture result;
     result.program.device = inputs_.device;
@@ -58,49 +61,49 @@ class Capturer {
     const auto meter = MemoryMeter::start(inputs_.device, options_.resident_bytes);
     const auto note_peak =
         c10::make_scope_exit([&] { peak_bytes_ = std::max(peak_bytes_, meter->peak()); });
-    Tracer recorder(result.program, function_, *meter, keep_real_, options_.earlier, large_bytes_);
+    Tracer tracer(result.program, function_, *meter, keep_real_, options_.earlier, large_bytes_);
     try {
-      Returned returned = run_step(recorder);
-      if (recorder.refusal()) {
-        throw CaptureError(*recorder.refusal());
+      Returned returned = run_step(tracer);
+      if (tracer.refusal()) {
+        throw CaptureError(*tracer.refusal());
       }
-      if (const std::set<int> needed = recorder.placeholders().behind_guards(); !needed.empty()) {
+      if (const std::set<int> needed = tracer.placeholders().behind_guards(); !needed.empty()) {
         keep_real_.insert(needed.begin(), needed.end());
-        drop_saved_ = attempts_ < kMostAttemptsWithStandIns;
+        evicts_saved_ = attempts_ < kMostAttemptsWithPlaceholders;
         return std::nullopt;
       }
-      recorder.finish(std::move(returned.tensors));
+      tracer.finish(std::move(returned.tensors));
       result.layout = std::move(returned.layout);
       result.signature = std::move(returned.signature);
-      result.plain_peak_bytes = recorder.plain_peak_bytes();
+      result.plain_peak_bytes = tracer.plain_peak_bytes();
       return result;
     } catch (const std::exception& error) {
       if (function_.is_interruption(error)) {
         throw;
       }
-      if (recorder.has_sketched()) {
+      if (tracer.has_inferred()) {
         large_bytes_ = kUnlimitedBytes;
         --attempts_;
         return std::nullopt;
       }
-      explain(error, recorder);
-      const bool blames_stand_ins =
-          drop_saved_ && ((in_backward_ && recorder.placeholders().may_have_misled()) ||
-                          mentions(error, "saved tensor hooks"));
-      if (!blames_stand_ins) {
+      explain(error, tracer);
+      const bool blames_placeholders =
+          evicts_saved_ && ((in_backward_ && tracer.placeholders().may_have_caused_error()) ||
+                            mentions(error, "saved tensor hooks"));
+      if (!blames_placeholders) {
         throw;
       }
-      drop_saved_ = false;
+      evicts_saved_ = false;
       return std::nullopt;
     }
   }
 
-  Returned run_step(Tracer& recorder) {
+  Returned run_step(Tracer& tracer) {
     for (std::size_t index = 0; index < inputs_.tensors.size(); ++index) {
-      recorder.add_input(inputs_.tensors[index], inputs_.is_rebased(index));
+      tracer.add_input(inputs_.tensors[index], inputs_.is_rebased(index));
     }
     for (const at::Generator& generator : options_.generators) {
-      recorder.add_generator(generator);
+      tracer.add_generator(generator);
     }
     std::vector<at::Tensor> arguments;
     arguments.reserve(inputs_.arguments.size());
@@ -108,7 +111,7 @@ class Capturer {
       arguments.push_back(inputs_.tensors[place]);
     }
     try {
-      run_tapped(recorder, arguments);
+      run_traced(tracer, arguments);
       return function_.finish();
     } catch (...) {
       function_.abandon();
@@ -116,35 +119,34 @@ class Capturer {
     }
   }
 
-  void run_tapped(Tracer& recorder, const std::vector<at::Tensor>& arguments) {
+  void run_traced(Tracer& tracer, const std::vector<at::Tensor>& arguments) {
     in_backward_ = false;
     // Backward then runs on this thread, on any device, and its ops come in one order.
     c10::AutogradState& autograd = c10::AutogradState::get_tls_state();
-    const auto restore_threading =
-        c10::make_scope_exit([&autograd, was = autograd.get_multithreading_enabled()] {
-          autograd.set_multithreading_enabled(was);
-        });
+    const bool was_threaded = autograd.get_multithreading_enabled();
+    const auto restore =
+        c10::make_scope_exit([&] { autograd.set_multithreading_enabled(was_threaded); });
     autograd.set_multithreading_enabled(false);
     const std::shared_ptr<void> packing =
-        drop_saved_ ? function_.pack_saved_tensors(recorder.placeholders().packer()) : nullptr;
-    const DispatchMode tap(recorder, DispatchMode::Purpose::kCapture);
+        evicts_saved_ ? function_.pack_saved_tensors(tracer.placeholders().packer()) : nullptr;
+    const DispatchMode mode(tracer, DispatchMode::Purpose::kCapture);
     const at::Tensor loss = function_.forward(arguments);
     require_trainable(loss);
-    recorder.before_backward(loss);
+    tracer.before_backward(loss);
     in_backward_ = true;
     function_.backward(loss);
     in_backward_ = false;
   }
 
-  /// Throws the CaptureError that the error stands for, if there is one.
-  void explain(const std::exception& error, const Tracer& recorder) const {
-    if (recorder.refusal()) {
-      throw CaptureError(*recorder.refusal());
+  /// Throws a CaptureError if `error` is due to something that cannot be captured.
+  void explain(const std::exception& error, const Tracer& tracer) const {
+    if (tracer.refusal()) {
+      throw CaptureError(*tracer.refusal());
     }
     if (const auto* refusal = dynamic_cast<const Refusal*>(&error)) {
       throw refusal->at({});
     }
-    if (mentions(error, kSealMark)) {
+    if (mentions(error, kForbiddenAccessText)) {
       throw Refusal(
           "it reaches into a tensor's memory without an op, so a program would not see the values "
           "change. tolist(), numpy(), data_ptr(), torch.tensor() of tensors and hand-bound or "
@@ -162,13 +164,21 @@ class Capturer {
   const CaptureOptions& options_;
   std::int64_t large_bytes_;
   int attempts_ = 0;
-  bool drop_saved_ = true;
+  bool evicts_saved_ = true;
   bool in_backward_ = false;
   std::set<int> keep_real_;
   std::int64_t peak_bytes_ = 0;
 };
 
 }  // namespace
+
+void StepFunction::backward(const at::Tensor& loss) {
+  loss.backward();
+}
+
+bool StepFunction::has_post_accumulate_hooks(const at::Tensor& leaf) const {
+  return torch::autograd::impl::post_acc_grad_hooks(leaf) != nullptr;
+}
 
 void require_trainable(const at::Tensor& loss) {
   if (!loss.defined() || loss.numel() != 1) {
@@ -187,9 +197,9 @@ void require_trainable(const at::Tensor& loss) {
 }
 
 Capture capture(StepFunction& function, const CallInputs& inputs, const CaptureOptions& options) {
-  // There is one tap, and one set of default generators to put back.
-  static std::mutex turn;
-  const std::scoped_lock lock(turn);
+  // The capturing DispatchMode and the default generators are process-wide.
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
   return Capturer(function, inputs, options).run();
 }
 

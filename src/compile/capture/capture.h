@@ -1,4 +1,4 @@
-// A running step in, a program out.
+// Capturing: runs a step's forward and backward once, and records its ops as a program.
 #pragma once
 
 #include <refleet/detail/step_function.h>
@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "backend/memory_meter.h"
+#include "base/sizes.h"
 #include "compile/capture/call_inputs.h"
 #include "ir/program.h"
 
@@ -16,21 +16,22 @@ namespace refleet::detail {
 
 struct Capture {
   Program program;
+  /// As in Returned.
   std::shared_ptr<const void> layout;
   std::string signature;
+  /// The peak memory of the uncompiled step, and of the capture itself.
   std::int64_t plain_peak_bytes = 0;
-  /// What the capture itself took.
   std::int64_t peak_bytes = 0;
 };
 
 struct CaptureOptions {
-  /// Those that the step may draw from, beside the default ones.
+  /// Generators that the step may use, besides the default ones.
   std::vector<at::Generator> generators;
   /// As for a MemoryMeter.
   std::int64_t resident_bytes = 0;
-  /// As for a Sketcher.
+  /// Ops on larger tensors do not run: their results' shapes are inferred (see op_runner.h).
   std::int64_t large_bytes = kUnlimitedBytes;
-  /// A program that this capture is likely to find again.
+  /// A program that this capture is likely to find again, which lets it skip kernels; or null.
   const Program* earlier = nullptr;
 };
 

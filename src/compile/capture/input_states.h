@@ -1,4 +1,5 @@
-// What a step's code can change about its inputs without any op.
+// Notices and undoes what a step's code changes about its inputs without any op, as by assigning to
+// `.data`, `.grad` or `.requires_grad`.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -16,10 +17,10 @@ class InputStates {
   InputStates() = default;
   InputStates(const InputStates&) = delete;
   InputStates& operator=(const InputStates&) = delete;
-  /// Puts back each input's storage, geometry, version, gradient and requires_grad.
+  /// Puts back each input's storage, metadata, version, gradient and requires_grad.
   ~InputStates();
 
-  /// A window is the capture's own, so the code may ask for its gradient.
+  /// A rebased input is our own tensor, so the step may call requires_grad_() on it.
   void add(const at::Tensor& tensor, bool is_rebased);
   /// Refuses a change that a program would not repeat.
   void check() const;

@@ -5,6 +5,7 @@
 
 #include <memory>
 #include <utility>
+#include <vector>
 
 #include "base/format.h"
 #include "base/refusal.h"
@@ -15,9 +16,9 @@ namespace {
 
 namespace autograd = torch::autograd;
 
-class DivertingHook final : public autograd::FunctionPreHook {
+class InterceptingHook final : public autograd::FunctionPreHook {
  public:
-  DivertingHook(at::Tensor leaf, const Leaves::OnGradient& on_gradient)
+  InterceptingHook(at::Tensor leaf, const Leaves::OnGradient& on_gradient)
       : leaf_(std::move(leaf)), on_gradient_(on_gradient) {}
 
   autograd::variable_list operator()(const autograd::variable_list& gradients) override {
@@ -41,9 +42,9 @@ Leaves::Leaves(const StepFunction& function, OnGradient on_gradient)
       first_sequence_number_(at::sequence_number::peek()) {}
 
 Leaves::~Leaves() {
-  for (const auto& [leaf, diversion] : diversions_) {
-    std::erase_if(diversion.accumulator->pre_hooks(),
-                  [&](const auto& hook) { return hook.get() == diversion.hook; });
+  for (const auto& [leaf, installed] : hooks_) {
+    std::erase_if(installed.accumulator->pre_hooks(),
+                  [&](const auto& hook) { return hook.get() == installed.hook; });
   }
 }
 
@@ -51,7 +52,7 @@ void Leaves::add_outside(const at::Tensor& tensor) {
   if (autograd::impl::grad_fn_unsafe(tensor) != nullptr) {
     with_history_.emplace(tensor.unsafeGetTensorImpl(), tensor.getIntrusivePtr());
   } else if (is_trainable_leaf(tensor)) {
-    divert(tensor);
+    intercept(tensor);
   }
 }
 
@@ -59,7 +60,7 @@ void Leaves::add_inside(const at::Tensor& tensor) {
   inside_.emplace(tensor.unsafeGetTensorImpl(), tensor.getIntrusivePtr());
 }
 
-void Leaves::meet(const at::Tensor& tensor) {
+void Leaves::add_operand(const at::Tensor& tensor) {
   const autograd::Node* history = autograd::impl::grad_fn_unsafe(tensor);
   if (history != nullptr && (history->sequence_nr() < first_sequence_number_ ||
                              with_history_.contains(tensor.unsafeGetTensorImpl()))) {
@@ -69,12 +70,12 @@ void Leaves::meet(const at::Tensor& tensor) {
                   "Compute that tensor inside the step, or detach it");
   }
   if (is_trainable_leaf(tensor)) {
-    divert(tensor);
+    intercept(tensor);
   }
 }
 
-void Leaves::meet_leaves_of(const at::Tensor& loss,
-                            const std::function<bool(const at::Tensor&)>& lasts) {
+void Leaves::add_leaves_of(const at::Tensor& loss,
+                           const std::function<bool(const at::Tensor&)>& outlives_step) {
   const autograd::Edge root = autograd::impl::gradient_edge(loss);
   std::vector<autograd::Node*> open{root.function.get()};
   std::unordered_set<autograd::Node*> seen;
@@ -85,8 +86,8 @@ void Leaves::meet_leaves_of(const at::Tensor& loss,
       continue;
     }
     const auto* accumulator = dynamic_cast<autograd::AccumulateGrad*>(node);
-    if (accumulator != nullptr && lasts(accumulator->variable)) {
-      divert(accumulator->variable);
+    if (accumulator != nullptr && outlives_step(accumulator->variable)) {
+      intercept(accumulator->variable);
     }
     for (const autograd::Edge& edge : node->next_edges()) {
       open.push_back(edge.function.get());
@@ -94,7 +95,7 @@ void Leaves::meet_leaves_of(const at::Tensor& loss,
   }
 }
 
-void Leaves::divert(const at::Tensor& tensor) {
+void Leaves::intercept(const at::Tensor& tensor) {
   NodePointer accumulator = autograd::impl::grad_accumulator(tensor);
   if (!accumulator) {
     return;
@@ -102,7 +103,7 @@ void Leaves::divert(const at::Tensor& tensor) {
   // An unpacked saved tensor is another object, with the accumulator of the real leaf.
   const at::Tensor leaf = dynamic_cast<autograd::AccumulateGrad&>(*accumulator).variable;
   const c10::TensorImpl* key = leaf.unsafeGetTensorImpl();
-  if (inside_.contains(key) || diversions_.contains(key)) {
+  if (inside_.contains(key) || hooks_.contains(key)) {
     return;
   }
   if (!accumulator->pre_hooks().empty() || !accumulator->post_hooks().empty() ||
@@ -113,8 +114,8 @@ void Leaves::divert(const at::Tensor& tensor) {
                TensorMeta::of(leaf).type_name()),
         "Remove the hook and do its work after the step");
   }
-  auto hook = std::make_unique<DivertingHook>(leaf, on_gradient_);
-  diversions_.emplace(key, Diversion{.accumulator = accumulator, .hook = hook.get()});
+  auto hook = std::make_unique<InterceptingHook>(leaf, on_gradient_);
+  hooks_.emplace(key, InstalledHook{.accumulator = accumulator, .hook = hook.get()});
   accumulator->add_pre_hook(std::move(hook));
 }
 

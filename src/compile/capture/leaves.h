@@ -1,4 +1,5 @@
-// Diverts the gradients of leaves that outlive the step, so that a capture never touches `.grad`.
+// Intercepts the gradients of autograd's leaves (weights, mostly) that outlive the step, so that a
+// capture records each accumulation and never touches `.grad`.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -9,7 +10,6 @@
 #include <functional>
 #include <unordered_map>
 #include <unordered_set>
-#include <vector>
 
 #include "interop/autograd/nodes.h"
 #include "interop/tensor/storages.h"
@@ -25,29 +25,30 @@ class Leaves {
   Leaves& operator=(const Leaves&) = delete;
   ~Leaves();
 
-  /// For a tensor that exists before the step, whether or not the step will use it.
+  /// Call with each tensor that exists before the step, whether or not the step will use it.
   void add_outside(const at::Tensor& tensor);
-  /// For an op's result that shares memory with such a tensor, as detach() gives.
+  /// Call with each view of such a tensor, as detach() gives. The view's gradient is left alone.
   void add_inside(const at::Tensor& tensor);
-  /// For an operand whose memory outlives the step. Refuses one with a history from before it.
-  void meet(const at::Tensor& tensor);
-  /// Finds the leaves that no op has shown.
-  void meet_leaves_of(const at::Tensor& loss, const std::function<bool(const at::Tensor&)>& lasts);
+  /// Call with each operand whose memory outlives the step. Refuses one with an older history.
+  void add_operand(const at::Tensor& tensor);
+  /// Searches the loss's autograd graph for leaves that were no op's operand.
+  void add_leaves_of(const at::Tensor& loss,
+                     const std::function<bool(const at::Tensor&)>& outlives_step);
 
  private:
-  struct Diversion {
+  struct InstalledHook {
     NodePointer accumulator;
     const torch::autograd::FunctionPreHook* hook;
   };
 
-  void divert(const at::Tensor& tensor);
+  void intercept(const at::Tensor& tensor);
 
   const StepFunction& function_;
   OnGradient on_gradient_;
   std::uint64_t first_sequence_number_;
   std::unordered_map<const c10::TensorImpl*, WeakTensor> inside_;
   std::unordered_map<const c10::TensorImpl*, WeakTensor> with_history_;
-  std::unordered_map<const c10::TensorImpl*, Diversion> diversions_;
+  std::unordered_map<const c10::TensorImpl*, InstalledHook> hooks_;
 };
 
 }  // namespace refleet::detail

@@ -3,34 +3,33 @@
 #include <c10/util/Exception.h>
 
 #include <algorithm>
-#include <utility>
 
 #include "interop/dispatch/dispatch_mode.h"
 
 namespace refleet::detail {
 namespace {
 
-constexpr std::size_t kSmallestDroppedBytes = 4096;
+constexpr std::size_t kSmallestEvictedBytes = 4096;
 
 }  // namespace
 
-/// One saved tensor.
-class Placeholders::Pack {
+/// One tensor that autograd has saved. It holds either the tensor, or its buffer if it was evicted.
+class Placeholders::SavedTensor {
  public:
-  Pack(const std::weak_ptr<Placeholders>& owner, const at::Tensor& tensor)
-      : owner_(owner), version_(tensor), buffer_(droppable(owner.lock().get(), tensor)) {
+  SavedTensor(const std::weak_ptr<Placeholders>& owner, const at::Tensor& tensor)
+      : owner_(owner), version_(tensor), buffer_(evictable(owner.lock().get(), tensor)) {
     if (buffer_ == nullptr) {
-      kept_ = tensor.tensor_data();
+      tensor_ = tensor.tensor_data();
     } else {
       meta_ = TensorMeta::of(tensor);
-      ++buffer_->packs;
+      ++buffer_->evicted_saves;
     }
   }
-  Pack(const Pack&) = delete;
-  Pack& operator=(const Pack&) = delete;
+  SavedTensor(const SavedTensor&) = delete;
+  SavedTensor& operator=(const SavedTensor&) = delete;
 
-  ~Pack() {
-    if (buffer_ != nullptr && !owner_.expired() && --buffer_->packs == 0) {
+  ~SavedTensor() {
+    if (buffer_ != nullptr && !owner_.expired() && --buffer_->evicted_saves == 0) {
       buffer_->unpacked = {};
     }
   }
@@ -38,66 +37,57 @@ class Placeholders::Pack {
   [[nodiscard]] at::Tensor unpack() const {
     const std::shared_ptr<Placeholders> owner = owner_.lock();
     if (!version_.is_current() && owner) {
-      owner->found_real_fault_ = true;
+      owner->saw_modified_save_ = true;
     }
     version_.check();
     if (buffer_ == nullptr) {
-      return kept_;
+      return tensor_;
     }
     TORCH_CHECK(owner, "this graph was built while refleet captured a step, and cannot run again");
     const PausedDispatchMode paused;
-    using Filling = Buffers::Filling;
-    const ShapeInference& shape_inference = owner->shape_inference_;
-    const bool is_hollow = shape_inference.has_sketched() &&
-                           shape_inference.is_wide(owner->program_.values[buffer_->current]);
-    const Filling usual = owner->dry_run_.is_on_track() ? Filling::kAnything : Filling::kZeros;
-    buffer_->unpacked =
-        owner->buffers_.storage_or_stand_in(*buffer_, is_hollow ? Filling::kHollow : usual);
+    buffer_->unpacked = owner->buffers_.storage_or_placeholder(
+        *buffer_, owner->runner_.filling_for(buffer_->current));
     owner->handed_out_ = owner->handed_out_ || buffer_->storages.size() > 1;
     return make_tensor(buffer_->unpacked, meta_);
   }
 
  private:
-  /// Integers stay real, since kernels index with them.
-  static Buffer* droppable(Placeholders* owner, const at::Tensor& tensor) {
+  /// The tensor's buffer if it may be evicted, or null. Integers stay, as they may be indices.
+  static Buffer* evictable(Placeholders* owner, const at::Tensor& tensor) {
     if (owner == nullptr || unusual_kind(tensor) != nullptr ||
         !(tensor.is_floating_point() || tensor.is_complex()) ||
-        tensor.storage().nbytes() < kSmallestDroppedBytes) {
+        tensor.storage().nbytes() < kSmallestEvictedBytes) {
       return nullptr;
     }
     Buffer* buffer = owner->buffers_.find(tensor);
-    const bool drop = buffer != nullptr && buffer->kind == Buffer::Kind::kMade && !buffer->blank &&
-                      !owner->keep_real_.contains(buffer->id);
-    return drop ? buffer : nullptr;
+    const bool evicts = buffer != nullptr && buffer->kind == Buffer::Kind::kMade &&
+                        !buffer->is_uninitialized && !owner->keep_real_.contains(buffer->id);
+    return evicts ? buffer : nullptr;
   }
 
   std::weak_ptr<Placeholders> owner_;
   SavedVersion version_;
   Buffer* buffer_;
-  at::Tensor kept_;
+  at::Tensor tensor_;
   TensorMeta meta_;
 };
 
-Placeholders::Placeholders(const Program& program, Buffers& buffers, const std::set<int>& keep_real,
-                           const DryRun& dry_run, const ShapeInference& shape_inference)
-    : program_(program),
-      buffers_(buffers),
-      keep_real_(keep_real),
-      dry_run_(dry_run),
-      shape_inference_(shape_inference) {}
-
 Packer Placeholders::packer() const {
   return [owner = std::weak_ptr(self_)](const at::Tensor& tensor) -> Unpacker {
-    return [pack = std::make_shared<Pack>(owner, tensor)] { return pack->unpack(); };
+    return [saved = std::make_shared<SavedTensor>(owner, tensor)] { return saved->unpack(); };
   };
 }
 
-void Placeholders::note_op(std::vector<int> stand_in_buffers) {
-  tainted_.push_back(!stand_in_buffers.empty() || program_.ops.back().is_inferred ||
-                     std::ranges::any_of(program_.ops.back().operands, [&](const Operand& operand) {
-                       return is_tainted(operand.ref.value);
-                     }));
-  read_by_.push_back(std::move(stand_in_buffers));
+void Placeholders::note_recorded(const Op& op, TracedOperands operands) {
+  std::vector<int>& read = read_by_.emplace_back();
+  for (const TracedOperand& operand : operands) {
+    if (operand.is_placeholder()) {
+      read.push_back(operand.buffer->id);
+    }
+  }
+  const auto reads_tainted = [&](const Operand& operand) { return is_tainted(operand.ref.value); };
+  tainted_.push_back(!read.empty() || op.is_inferred ||
+                     std::ranges::any_of(op.operands, reads_tainted));
 }
 
 bool Placeholders::is_tainted(ValueId value) const {

@@ -1,53 +1,50 @@
-// Lets a capture drop the tensors that autograd saves, and gives backward zeros in their place.
-// Backward's ops and shapes are all that we need from it, unless its values reach a guard.
+// Keeps a capture's memory low. The tensors that autograd saves are evicted, and backward gets
+// placeholders (zeros, as a rule) for them. That gives the right ops and shapes. If a placeholder
+// affects a guard, the capture is repeated with the real tensor.
 #pragma once
-
-#include <ATen/core/Tensor.h>
 
 #include <memory>
 #include <set>
 #include <vector>
 
 #include "compile/capture/buffers.h"
-#include "compile/capture/dry_run.h"
-#include "compile/capture/shape_inference.h"
+#include "compile/capture/op_runner.h"
 #include "interop/autograd/saved_tensors.h"
-#include "ir/program.h"
 
 namespace refleet::detail {
 
 class Placeholders {
  public:
-  /// `keep_real` holds the ids of buffers that must not be dropped.
-  Placeholders(const Program& program, Buffers& buffers, const std::set<int>& keep_real,
-               const DryRun& dry_run, const ShapeInference& shape_inference);
+  /// `keep_real` holds the ids of buffers that must not be evicted.
+  Placeholders(const Program& program, Buffers& buffers, const OpRunner& runner,
+               const std::set<int>& keep_real)
+      : program_(program), buffers_(buffers), runner_(runner), keep_real_(keep_real) {}
 
-  /// Its unpackers may outlive this object.
+  /// The saved-tensor hook. The unpackers that it returns may outlive this object.
   [[nodiscard]] Packer packer() const;
 
-  /// Notes which of the newest op's operands were stand-ins, by their buffers' ids.
-  void note_op(std::vector<int> stand_in_buffers);
-  /// Whether the value was computed from a stand-in or by a sketched op, and so holds nonsense.
+  /// Call with each op that joins the program.
+  void note_recorded(const Op& op, TracedOperands operands);
+  /// Whether the value is not the real one: it comes from a placeholder, or from shape inference.
   [[nodiscard]] bool is_tainted(ValueId value) const;
-  /// Whether something may have gone wrong only because of a stand-in.
-  [[nodiscard]] bool may_have_misled() const { return handed_out_ && !found_real_fault_; }
-  /// The buffers whose stand-ins reached a guard.
+  /// Whether an error in backward may be due only to a placeholder.
+  [[nodiscard]] bool may_have_caused_error() const { return handed_out_ && !saw_modified_save_; }
+  /// The ids of the buffers whose placeholders reached a guard.
   [[nodiscard]] std::set<int> behind_guards() const;
 
  private:
-  class Pack;
+  class SavedTensor;
 
   const Program& program_;
   Buffers& buffers_;
+  const OpRunner& runner_;
   const std::set<int>& keep_real_;
-  const DryRun& dry_run_;
-  const ShapeInference& shape_inference_;
-  /// By op.
+  /// By op: the buffers whose placeholders it read, and whether its results are tainted.
   std::vector<std::vector<int>> read_by_;
   std::vector<bool> tainted_;
   bool handed_out_ = false;
-  bool found_real_fault_ = false;
-  /// Owns nothing. Packs watch it to learn when the capture has ended.
+  bool saw_modified_save_ = false;
+  /// Owns nothing. Saved tensors hold weak pointers to it, which expire when the capture ends.
   std::shared_ptr<Placeholders> self_{this, [](Placeholders* /*self*/) {}};
 };
 

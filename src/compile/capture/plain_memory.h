@@ -1,4 +1,5 @@
-// Works out the plain step's peak from a capture that never holds that much.
+// Works out the peak memory of the plain (uncompiled) step. It cannot be measured, because a
+// capture evicts saved tensors and so never holds that much.
 #pragma once
 
 #include <algorithm>
@@ -17,9 +18,9 @@ class PlainMemory {
     live_bytes_ += bytes;
   }
 
-  /// A gradient stays to the end. Autograd takes its buffer over where it can.
+  /// A gradient stays to the end. If `takes_buffer`, it needs no memory beside the buffer's.
   void add_gradient(const Buffer& buffer, std::int64_t bytes, bool takes_buffer) {
-    sweep();
+    remove_dead();
     const auto entry = std::ranges::find(live_, &buffer, &Entry::buffer);
     if (takes_buffer && entry != live_.end()) {
       live_.erase(entry);
@@ -30,15 +31,15 @@ class PlainMemory {
   }
 
   /// Call before an op runs.
-  void sweep() {
+  void remove_dead() {
     std::erase_if(live_, [&](const Entry& entry) {
-      const bool dead = entry.buffer->packs == 0 && !Buffers::is_alive(*entry.buffer);
+      const bool dead = entry.buffer->evicted_saves == 0 && !entry.buffer->is_alive();
       live_bytes_ -= dead ? entry.bytes : 0;
       return dead;
     });
   }
 
-  /// Call after its results are added.
+  /// Call after an op's results are added.
   void note_op(std::int64_t temporary_bytes) {
     latest_ = live_bytes_ + temporary_bytes;
     peak_ = std::max(peak_, latest_);

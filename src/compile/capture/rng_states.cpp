@@ -8,28 +8,23 @@
 namespace refleet::detail {
 
 RngStates::~RngStates() {
-  for (const Watched& entry : watched_) {
+  for (const Tracked& entry : tracked_) {
     assign_state(entry.generator, entry.original);
   }
 }
 
-void RngStates::watch(const at::Generator& generator) {
-  watched(generator);
-}
-
-RngStates::Watched& RngStates::watched(const at::Generator& generator) {
-  const auto known = std::ranges::find(watched_, generator, &Watched::generator);
-  if (known != watched_.end()) {
+RngStates::Tracked& RngStates::tracked(const at::Generator& generator) {
+  const auto known = std::ranges::find(tracked_, generator, &Tracked::generator);
+  if (known != tracked_.end()) {
     return *known;
   }
-  watched_.push_back({.generator = generator,
+  tracked_.push_back({.generator = generator,
                       .original = copy_of(generator),
-                      .use = kNone,
                       .states = {{state_bytes(generator), kNone}}});
-  return watched_.back();
+  return tracked_.back();
 }
 
-int RngStates::current_state(const Watched& entry) {
+int RngStates::current_state(const Tracked& entry) {
   const auto state = entry.states.find(state_bytes(entry.generator));
   if (state == entry.states.end()) {
     throw Refusal(
@@ -41,7 +36,7 @@ int RngStates::current_state(const Watched& entry) {
 }
 
 RngUse RngStates::before_op(const at::Generator& generator) {
-  Watched& entry = watched(generator);
+  Tracked& entry = tracked(generator);
   if (entry.use == kNone) {
     const int initial = program_.generator_states++;
     entry.use = static_cast<int>(program_.generators.size());
@@ -51,17 +46,17 @@ RngUse RngStates::before_op(const at::Generator& generator) {
   return {.generator = entry.use, .state_before = current_state(entry)};
 }
 
-void RngStates::after_op(const at::Generator& generator, RngUse& draw) {
+void RngStates::after_op(const at::Generator& generator, RngUse& use) {
   // Even an op that drew nothing gets a state of its own, as it may draw on other data.
-  draw.state_after = program_.generator_states++;
-  const auto [state, is_new] = watched(generator).states.try_emplace(state_bytes(generator), kNone);
-  if (is_new || state->second == draw.state_before) {
-    state->second = draw.state_after;
+  use.state_after = program_.generator_states++;
+  const auto [state, is_new] = tracked(generator).states.try_emplace(state_bytes(generator), kNone);
+  if (is_new || state->second == use.state_before) {
+    state->second = use.state_after;
   }
 }
 
 void RngStates::finish() {
-  for (const Watched& entry : watched_) {
+  for (const Tracked& entry : tracked_) {
     const int state = current_state(entry);
     if (entry.use != kNone) {
       program_.generators[entry.use].final_state = state;

@@ -1,5 +1,5 @@
-// Numbers the states that generators pass through, so that a random op can be replayed from its
-// own.
+// Numbers the states that random generators pass through during a capture, so that a program can
+// run a random op again, in any order, from the state that it first saw.
 #pragma once
 
 #include <ATen/core/Generator.h>
@@ -20,29 +20,30 @@ class RngStates {
   /// Puts every generator back as it was found.
   ~RngStates();
 
-  /// Notes the generator's state now, so that a jump before its first draw is seen.
-  void watch(const at::Generator& generator);
+  /// Notes the generator's state now, so that reseeding before its first use is noticed.
+  void track(const at::Generator& generator) { tracked(generator); }
   /// Refuses a state that the step has not passed through: rewinding is fine, reseeding is not.
   RngUse before_op(const at::Generator& generator);
-  /// Completes the draw.
-  void after_op(const at::Generator& generator, RngUse& draw);
+  /// Sets `use.state_after`.
+  void after_op(const at::Generator& generator, RngUse& use);
   /// Notes where the step leaves each generator.
   void finish();
 
  private:
-  struct Watched {
+  struct Tracked {
     at::Generator generator;
     at::Generator original;
     /// Its place among the program's generators, once an op has used it.
     int use = kNone;
+    /// The number of each state so far, by its bytes.
     std::unordered_map<std::string, int> states;
   };
 
-  Watched& watched(const at::Generator& generator);
-  static int current_state(const Watched& entry);
+  Tracked& tracked(const at::Generator& generator);
+  static int current_state(const Tracked& entry);
 
   Program& program_;
-  std::vector<Watched> watched_;
+  std::vector<Tracked> tracked_;
 };
 
 }  // namespace refleet::detail

@@ -1,15 +1,16 @@
 #include "compile/cost/op_profiler.h"
 
-#include <c10/util/ScopeExit.h>
+#include <ATen/ops/mm.h>
+#include <ATen/ops/ones.h>
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
 #include <limits>
 #include <utility>
 
 #include "backend/backend.h"
 #include "backend/memory_meter.h"
-#include "interop/dispatch/op_info.h"
 #include "ir/comparison.h"
 #include "ir/editing.h"
 #include "ir/replay.h"
@@ -20,13 +21,16 @@ namespace {
 /// A first run loads the kernel and faults its memory in, which matters less to a long one.
 constexpr int kMostRuns = 3;
 constexpr double kEnoughSeconds = 5e-3;
-/// An op's few tensors must fit beside each other.
-constexpr std::int64_t kBytesPerSlabByte = 8;
-constexpr std::int64_t kSmallestSlabBytes = 16 << 20;
+/// A sample's tensors must fit in the budget together, so each gets this part of it.
+constexpr std::int64_t kBudgetPerSampleByte = 8;
+constexpr std::int64_t kSmallestSampleBytes = 16 << 20;
 constexpr unsigned kAsksBeforeRetiming = 4;
+/// A step whose ops are all shorter is too small to spare the memory for calibrating the clock.
+constexpr double kShortestCalibratedSeconds = 5e-4;
+constexpr std::chrono::milliseconds kCalibrationInterval(5);
 
-/// Ones suit a divisor, and zeros an index.
-at::Tensor filled(const Op& op, const Operand& operand) {
+/// Ones, which are safe to divide by, or zeros for class indices.
+at::Tensor dummy_operand(const Op& op, const Operand& operand) {
   TensorMeta meta = operand.ref.meta;
   meta.offset = 0;
   const c10::Storage storage = allocate_storage(operand.device, meta.extent_bytes());
@@ -48,8 +52,18 @@ std::int64_t bytes_of(const Op& op) {
   return bytes;
 }
 
-bool writes_first(const Op& op) {
-  return op.call().handle.schema().is_mutable();
+double time_reference_product() {
+  constexpr int kSide = 192;
+  constexpr int kRuns = 4;
+  const at::Tensor matrix = at::ones({kSide, kSide}, at::kFloat);
+  double best = std::numeric_limits<double>::infinity();
+  for (int run = 0; run < kRuns; ++run) {
+    const auto start = std::chrono::steady_clock::now();
+    at::mm(matrix, matrix);
+    best = std::min(
+        best, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+  }
+  return best;
 }
 
 }  // namespace
@@ -67,7 +81,7 @@ OpProfiler::OpProfiler(const Program& program, std::span<const at::Tensor> input
   }
 }
 
-OpProfile OpProfiler::profile(const Op& op) {
+OpProfile OpProfiler::look_up(const Op& op, const InputStorages& inputs) {
   Op call = op;
   std::string key = op.name();
   for (Operand& operand : call.operands) {
@@ -79,7 +93,7 @@ OpProfile OpProfiler::profile(const Op& op) {
                             [&](const auto& entry) { return same_call(entry.second.call, call); });
   if (found == last) {
     // A device's first run also leaves workspaces behind.
-    const OpProfile fresh = run(op, /*needs_warming=*/is_careful_ || !device_.is_cpu());
+    const OpProfile fresh = run(op, inputs, /*needs_warming=*/is_careful_ || !device_.is_cpu());
     found = known_.emplace(key, Known{.call = std::move(call), .profile = fresh});
   }
   Known& known = found->second;
@@ -88,16 +102,14 @@ OpProfile OpProfiler::profile(const Op& op) {
   if (known.asked >= kAsksBeforeRetiming && std::has_single_bit(known.asked) && is_careful_ &&
       device_.is_cpu()) {
     known.profile.seconds =
-        std::min(known.profile.seconds, run(op, /*needs_warming=*/false).seconds);
+        std::min(known.profile.seconds, run(op, inputs, /*needs_warming=*/false).seconds);
   }
   return known.profile;
 }
 
 OpProfile OpProfiler::profile(const OpSample& sample) {
-  // A slab has strides of its own, through which an input's storage must not be read.
-  const auto inputs = std::exchange(inputs_, {});
-  const auto restore = c10::make_scope_exit([&] { inputs_ = inputs; });
-  OpProfile whole = profile(sample.op);
+  // A sample has strides of its own, through which an input's storage must not be read.
+  OpProfile whole = look_up(sample.op, {});
   whole.seconds *= sample.scale;
   for (std::size_t index = 0; index < whole.results.size(); ++index) {
     if (OpProfile::Result& result = whole.results[index]; result.bytes > 0) {
@@ -108,17 +120,17 @@ OpProfile OpProfiler::profile(const OpSample& sample) {
   return whole;
 }
 
-OpProfile OpProfiler::run(const Op& op, bool needs_warming) {
+OpProfile OpProfiler::run(const Op& op, const InputStorages& inputs, bool needs_warming) {
   const KernelScope kernels;
   const Backend& backend = backend_for(device_);
   backend.trim_cache(device_, bytes_of(op), resident_bytes_);
   const auto meter = MemoryMeter::start(device_, resident_bytes_);
   torch::jit::Stack arguments = bind_operands(op, [&](const Operand& operand) {
-    const auto input = inputs_.find(operand.ref.value);
+    const auto input = inputs.find(operand.ref.value);
     const bool is_written =
         writes_argument(op.call().handle, op.call().arguments, operand.argument);
-    return input == inputs_.end() || is_written ? filled(op, operand)
-                                                : make_tensor(input->second, operand.ref.meta);
+    return input == inputs.end() || is_written ? dummy_operand(op, operand)
+                                               : make_tensor(input->second, operand.ref.meta);
   });
   OpProfile profile{.seconds = std::numeric_limits<double>::infinity()};
   const int fewest_runs = needs_warming ? 2 : 1;
@@ -141,15 +153,31 @@ OpProfile OpProfiler::run(const Op& op, bool needs_warming) {
   }
   if (is_careful_ && device_.is_cpu()) {
     arguments.clear();
-    profile.seconds = calibration_.at_first_speed(profile.seconds);
+    profile.seconds = calibrated(profile.seconds);
   }
   return profile;
+}
+
+/// A shared or throttled processor changes its speed by half within seconds. This scales a time
+/// that was just taken to the speed that the process first saw, by timing a small matrix product.
+double OpProfiler::calibrated(double seconds) {
+  static std::atomic<double> first_reference = 0;
+  if (reference_seconds_ == 0 && seconds < kShortestCalibratedSeconds) {
+    return seconds;
+  }
+  if (std::chrono::steady_clock::now() - calibrated_at_ > kCalibrationInterval) {
+    reference_seconds_ = time_reference_product();
+    double none = 0;
+    first_reference.compare_exchange_strong(none, reference_seconds_);
+    calibrated_at_ = std::chrono::steady_clock::now();
+  }
+  return seconds * first_reference / reference_seconds_;
 }
 
 void OpProfiler::measure(Op& op) {
   // A generated kernel has no temporaries, and a plan may fit it by writing over an operand.
   const bool is_over_budget = fused_kernel_of(op) != nullptr && !device_.is_cpu() &&
-                              bytes_of(op) > std::max(resident_bytes_, kSmallestSlabBytes) &&
+                              bytes_of(op) > std::max(resident_bytes_, kSmallestSampleBytes) &&
                               resident_bytes_ > 0;
   if (bytes_of(op) > most_bytes_ || is_over_budget) {
     return;
@@ -161,17 +189,19 @@ void OpProfiler::measure(Op& op) {
 }
 
 TensorRef OpProfiler::complete(Program& program, Op& op) {
+  const bool is_in_place = op.call().handle.schema().is_mutable();
   op.results.clear();
   op.made.clear();
   op.writes.clear();
   const std::int64_t most_bytes =
       device_.is_cpu() ? kUnlimitedBytes
-                       : std::max(resident_bytes_ / kBytesPerSlabByte, kSmallestSlabBytes);
+                       : std::max(resident_bytes_ / kBudgetPerSampleByte, kSmallestSampleBytes);
   const std::optional<OpSample> sample = OpSample::of(op, most_bytes);
+  const OpProfile scaled = sample ? profile(*sample) : OpProfile();
   if (sample) {
-    op.cost.seconds = profile(*sample).seconds;
+    op.cost.seconds = scaled.seconds;
     op.cost.is_estimated = true;
-  } else if (!writes_first(op) || bytes_of(op) <= most_bytes) {
+  } else if (!is_in_place || bytes_of(op) <= most_bytes) {
     measure(op);
   }
   const auto add = [&](const Value& value, const TensorMeta& meta) {
@@ -179,13 +209,13 @@ TensorRef OpProfiler::complete(Program& program, Op& op) {
     op.results.push_back({.value = op.made.back(), .meta = meta});
     program.values.push_back(value);
   };
-  if (writes_first(op)) {
+  if (is_in_place) {
     const TensorRef& written = op.operands[0].ref;
     add(Value(program.values[written.value]), written.meta);
     op.writes.push_back({.before = written.value, .after = op.made[0]});
     return op.results[0];
   }
-  const OpProfile found = sample ? profile(*sample) : profile(op);
+  const OpProfile found = sample ? scaled : profile(op);
   for (const auto& [bytes, meta, device] : found.results) {
     if (bytes == 0) {
       op.results.emplace_back();

@@ -1,15 +1,14 @@
-// Learns the results, time and temporaries of an op that no capture has run, by running it.
+// Runs a single op on dummy operands, to learn its results' shapes, its time and its temporary
+// memory. Passes need these for the ops that they make, which no capture has run.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
+#include <chrono>
 #include <cstdint>
 #include <span>
 #include <string>
 #include <unordered_map>
 #include <vector>
 
-#include "compile/cost/clock_calibration.h"
 #include "compile/cost/op_sample.h"
 #include "ir/program.h"
 
@@ -17,7 +16,7 @@ namespace refleet::detail {
 
 struct OpProfile {
   struct Result {
-    /// Zero for an undefined one.
+    /// Zero for an undefined tensor.
     std::int64_t bytes = 0;
     TensorMeta meta;
     c10::Device device = c10::kCPU;
@@ -28,41 +27,45 @@ struct OpProfile {
   std::int64_t temporary_bytes = 0;
 };
 
-/// Calls that look alike share their runs. The op draws nothing. Operands that it writes, or that
-/// are no inputs of the program, hold ones, or the class 0.
+/// Equal calls share their runs. The op must not be random. Inputs of the program that it only
+/// reads are the real ones; other operands hold ones, or the class 0.
 class OpProfiler {
  public:
   /// `resident_bytes` is as for a MemoryMeter. measure() leaves an op as it is if its tensors take
-  /// more than `most_bytes`. A careful prober never trusts a kernel's first run, and its times do
-  /// not follow the processor's changes of speed.
+  /// more than `most_bytes`. A careful profiler never trusts a kernel's first run, and corrects its
+  /// times for the processor's changes of speed.
   OpProfiler(const Program& program, std::span<const at::Tensor> inputs,
              std::int64_t resident_bytes, std::int64_t most_bytes, bool is_careful = false);
 
-  OpProfile profile(const Op& op);
-  /// Scaled to the whole op.
+  OpProfile profile(const Op& op) { return look_up(op, inputs_); }
+  /// Runs the sample, and scales the profile to the whole op.
   OpProfile profile(const OpSample& sample);
-  /// Gives the op new results and its measurements, and returns the first result. It writes at
-  /// most its first operand. On a device a large op's time stays an estimate, since it may yet be
-  /// fused into one that fits where it does not.
+  /// Gives the op new results and its measurements, and returns the first result. The op may
+  /// write only its first operand. On a device a large op's time stays an estimate, since it may
+  /// yet be fused into one that fits where it does not.
   TensorRef complete(Program& program, Op& op);
-  /// For an op that has its results.
+  /// Sets the cost of an op that has its results already.
   void measure(Op& op);
 
  private:
+  using InputStorages = std::unordered_map<ValueId, c10::Storage>;
   struct Known {
     Op call;
     OpProfile profile;
     unsigned asked = 0;
   };
 
-  OpProfile run(const Op& op, bool needs_warming);
+  OpProfile look_up(const Op& op, const InputStorages& inputs);
+  OpProfile run(const Op& op, const InputStorages& inputs, bool needs_warming);
+  double calibrated(double seconds);
 
   c10::Device device_;
   std::int64_t resident_bytes_;
   std::int64_t most_bytes_;
   bool is_careful_;
-  ClockCalibration calibration_;
-  std::unordered_map<ValueId, c10::Storage> inputs_;
+  double reference_seconds_ = 0;
+  std::chrono::steady_clock::time_point calibrated_at_;
+  InputStorages inputs_;
   std::unordered_multimap<std::string, Known> known_;
 };
 

@@ -11,7 +11,7 @@
 namespace refleet::detail {
 namespace {
 
-/// With other sizes, and strides in the same order with no gaps.
+/// `meta` with the given sizes along its axes, and strides in the same order with no gaps.
 TensorMeta resized(TensorMeta meta, const AxisMap& map, const c10::DimVector& sizes) {
   std::vector<int> order(map.size());
   std::iota(order.rbegin(), order.rend(), 0);
@@ -27,7 +27,7 @@ TensorMeta resized(TensorMeta meta, const AxisMap& map, const c10::DimVector& si
   return meta;
 }
 
-/// ATen then orders a result's dimensions by their sizes, which a slab does not keep.
+/// ATen then orders a result's dimensions by their sizes, which a sample does not keep.
 bool has_equal_strides(const Operand& operand) {
   const auto& [dtype, sizes, strides, offset, conjugated, negated] = operand.ref.meta;
   std::set<std::int64_t> seen;
@@ -39,23 +39,23 @@ bool has_equal_strides(const Operand& operand) {
   return false;
 }
 
-/// Of the largest tensor. A result is taken to be of float32, and as long along other dimensions as
-/// the first operand.
+/// The op's largest tensor at these sizes. A result is taken to be of float32, and as long along
+/// other dimensions as the first operand.
 std::int64_t largest_bytes(const Op& op, const Axes& axes, const c10::DimVector& sizes) {
-  std::int64_t widest = 0;
+  std::int64_t largest = 0;
   for (std::size_t index = 0; index < op.operands.size(); ++index) {
     const TensorMeta& operand = op.operands[index].ref.meta;
-    widest = std::max(widest, resized(operand, axes.operands[index], sizes).extent_bytes());
+    largest = std::max(largest, resized(operand, axes.operands[index], sizes).extent_bytes());
   }
   std::int64_t result = sizeof(float);
   for (const int axis : axes.results[0]) {
     result *= axis == kNone ? 1 : sizes[axis];
   }
-  return std::max(widest, result);
+  return std::max(largest, result);
 }
 
-/// An axis of size 1 would say nothing of the layout.
-c10::DimVector slab_sizes(const Op& op, const Axes& axes, std::int64_t most_bytes) {
+/// Halves the longest axis until the op fits, but never to size 1, which would hide the layout.
+c10::DimVector sample_sizes(const Op& op, const Axes& axes, std::int64_t most_bytes) {
   c10::DimVector sizes = axes.sizes;
   while (largest_bytes(op, axes, sizes) > most_bytes) {
     int longest = kNone;
@@ -82,7 +82,7 @@ std::optional<OpSample> OpSample::of(const Op& whole, std::int64_t most_bytes) {
       std::ranges::any_of(whole.operands, has_equal_strides)) {
     return std::nullopt;
   }
-  const c10::DimVector sizes = slab_sizes(whole, *axes, most_bytes);
+  const c10::DimVector sizes = sample_sizes(whole, *axes, most_bytes);
   OpSample sample{.op = whole,
                   .axes = *axes,
                   .scale = static_cast<double>(c10::multiply_integers(axes->sizes)) /

@@ -1,4 +1,5 @@
-// A small call that stands for an op whose tensors are too large to make.
+// A sample is a smaller call of an op whose own tensors are too large to allocate. Running it shows
+// the layout of the op's results, and gives an estimate of its time.
 #pragma once
 
 #include <cstdint>
@@ -10,16 +11,16 @@
 namespace refleet::detail {
 
 struct OpSample {
-  /// Nothing if no tensor of the op passes `most_bytes`, or if it cannot be cut.
+  /// Nothing if no tensor of the op is over `most_bytes`, or if the op cannot be cut.
   static std::optional<OpSample> of(const Op& whole, std::int64_t most_bytes);
 
-  /// The whole op's result, given the slab's.
+  /// The whole op's result, given the sample's.
   [[nodiscard]] TensorMeta whole_result(std::size_t index, const TensorMeta& meta) const;
 
   Op op;
   /// Of the whole op.
   Axes axes;
-  /// How many times the slab's work the whole op does.
+  /// How many times the sample's work the whole op does.
   double scale = 1;
 };
 

@@ -11,8 +11,8 @@ namespace {
 
 constexpr double kShortestRetimedSeconds = 5e-5;
 
-/// Any values will do for its operands.
-bool can_probe(const Op& op) {
+/// Whether dummy operands are safe for the op.
+bool can_profile(const Op& op) {
   const auto holds_numbers = [](const Operand& operand) {
     return c10::isFloatingType(operand.ref.meta.dtype);
   };
@@ -29,7 +29,7 @@ void retime(Program& program, OpProfiler& profiler) {
     if (op.cost.is_estimated) {
       continue;
     }
-    if (op.cost.seconds < kShortestRetimedSeconds || !can_probe(op)) {
+    if (op.cost.seconds < kShortestRetimedSeconds || !can_profile(op)) {
       others.push_back(&op);
       continue;
     }
@@ -42,7 +42,7 @@ void retime(Program& program, OpProfiler& profiler) {
   if (ratios.empty()) {
     return;
   }
-  // The upper quartile, as like calls will share the best of their times anyway.
+  // The upper quartile, as equal calls will share the best of their times anyway.
   const auto typical = ratios.begin() + (3 * std::ssize(ratios) / 4);
   std::ranges::nth_element(ratios, typical);
   for (Op* op : others) {

@@ -1,4 +1,5 @@
-// Puts a capture's times on one scale with those of the ops that passes make.
+// Times captured ops again, so that their costs can be compared with those of ops that passes make.
+// A capture runs with cold kernels and fresh pages, and under another load on the machine.
 #pragma once
 
 #include "compile/cost/op_profiler.h"
@@ -6,10 +7,9 @@
 
 namespace refleet::detail {
 
-/// Times the dearer ops again with the prober, and scales the others' times as theirs changed. A
-/// capture runs with cold kernels and fresh pages, and at another moment of a machine's load.
+/// Profiles the slower ops, and scales the others' times by the typical change.
 void retime(Program& program, OpProfiler& profiler);
-/// Only convolutions on the CPU, whose captured time includes generating their kernels.
+/// Profiles only convolutions on the CPU, whose captured time includes generating their kernels.
 void retime_convolutions(Program& program, OpProfiler& profiler);
 
 }  // namespace refleet::detail

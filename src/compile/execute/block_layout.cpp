@@ -36,7 +36,7 @@ std::vector<plan::Range> ranges_taken(const std::shared_ptr<Arena>& arena) {
 
 class BlockLayout::Run final : public BlockPool {
  public:
-  /// With no arena it only records.
+  /// With no arena it only records the blocks.
   Run(std::shared_ptr<Arena> arena, Case expected)
       : arena_(std::move(arena)), expected_(std::move(expected)) {}
 
@@ -47,9 +47,9 @@ class BlockLayout::Run final : public BlockPool {
     const std::scoped_lock lock(mutex_);
     const std::size_t index = blocks_.size();
     blocks_.push_back({.bytes = padded(bytes), .start = clock_++, .end = kUnlimitedBytes});
-    const bool is_foreseen = arena_ && index < expected_.blocks.size() &&
+    const bool is_expected = arena_ && index < expected_.blocks.size() &&
                              expected_.blocks[index].bytes == blocks_.back().bytes;
-    return {.data = is_foreseen ? arena_->take(expected_.placement.offsets[index], padded(bytes))
+    return {.data = is_expected ? arena_->take(expected_.placement.offsets[index], padded(bytes))
                                 : nullptr,
             .number = static_cast<std::int64_t>(index)};
   }

@@ -1,4 +1,5 @@
-// Puts a program's large host blocks in the arena, so that a steady step takes no page faults.
+// Gives a program's large CPU allocations (blocks) fixed places in the arena, a range of memory
+// that stays mapped between steps, so that a repeated step takes no page faults.
 #pragma once
 
 #include <cstdint>
@@ -11,8 +12,8 @@
 
 namespace refleet::detail {
 
-/// Kernels allocate for themselves, so it learns the blocks from one run and places them for the
-/// next. A block that does not come as foreseen is allocated as usual.
+/// Kernels allocate for themselves, so the blocks are recorded in one run and placed for the
+/// next. A block that differs from the recorded one is allocated as usual.
 class BlockLayout {
  public:
   BlockLayout() = default;
@@ -21,14 +22,14 @@ class BlockLayout {
   /// Gives the arena's free pages back.
   ~BlockLayout();
 
-  /// For one run's meter. The layout is used only if it needs little more than `limit_bytes`.
+  /// The pool for a run's meter. It uses the layout only if that needs little over `limit_bytes`.
   std::shared_ptr<BlockPool> begin_run(std::int64_t limit_bytes);
   /// After a run that has succeeded.
   void end_run();
 
  private:
   class Run;
-  /// What the user still holds of earlier runs, such as gradients, changes the run and its room.
+  /// A layout for one set of `taken` ranges: what the user still holds, such as gradients.
   struct Case {
     std::vector<plan::Range> taken;
     std::vector<plan::Block> blocks;

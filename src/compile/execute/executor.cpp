@@ -17,9 +17,10 @@
 namespace refleet::detail {
 namespace {
 
-class Run {
+/// The state of one run of a program.
+class Execution {
  public:
-  Run(const Program& program, std::span<const at::Tensor> inputs, const GradientSink& sink)
+  Execution(const Program& program, std::span<const at::Tensor> inputs, const GradientSink& sink)
       : program_(program),
         inputs_(inputs),
         sink_(sink),
@@ -39,6 +40,7 @@ class Run {
 
   std::optional<GuardMiss> step(const Instruction& instruction) {
     const Op& op = program_.ops[instruction.op];
+    // What the step does from here on cannot be undone, so it must not be interrupted.
     if (instruction.weight != kNone || !instruction.collectives.empty() ||
         (!op.is_call() && inputs_[op.grad_input()].grad().defined())) {
       hold_interruptions(true);
@@ -116,7 +118,7 @@ class Run {
     return make_tensor(storages_[ref.value], ref.meta);
   }
 
-  /// An op may have returned memory that it keeps, or that it also returned as something else.
+  /// Whether the storage may be overwritten. Its op may have kept it, or have returned it twice.
   [[nodiscard]] bool owns(ValueId value) const {
     return storages_[value].use_count() == 1 && storages_[value].resizable();
   }
@@ -179,7 +181,7 @@ class Run {
   const Program& program_;
   std::span<const at::Tensor> inputs_;
   const GradientSink& sink_;
-  /// By value: its latest computation.
+  /// By value: the storage from the latest run of its op.
   std::vector<c10::Storage> storages_;
   /// By input.
   std::vector<at::Tensor> new_gradients_;
@@ -197,7 +199,7 @@ std::variant<std::vector<at::Tensor>, GuardMiss> execute(const Program& program,
                                                          const GradientSink& sink,
                                                          MemoryMeter& meter) {
   const KernelScope kernels;
-  Run run(program, inputs, sink);
+  Execution run(program, inputs, sink);
   for (const Instruction& instruction : schedule) {
     if (std::optional<GuardMiss> miss = run.step(instruction)) {
       return std::move(*miss);

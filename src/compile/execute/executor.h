@@ -1,9 +1,7 @@
-// Runs a scheduled program on ATen's kernels.
+// Runs a program's ops in the order of a schedule. Writes to inputs, new gradients and generator
+// states take effect only at the end, so that a failed guard changes nothing.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
-#include <cstddef>
 #include <functional>
 #include <span>
 #include <string>
@@ -16,9 +14,10 @@
 
 namespace refleet::detail {
 
+/// A guard whose outcome differed from the captured one.
 struct GuardMiss {
   OpId op = kNone;
-  /// What each guard showed, up to and including the one that failed.
+  /// The outcome of each guard, up to and including the one that failed.
   std::vector<std::string> outcomes;
 };
 

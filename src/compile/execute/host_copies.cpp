@@ -16,7 +16,7 @@ HostCopies::~HostCopies() {
   }
 }
 
-/// The CPU, if the op uses no other.
+/// The first device other than the CPU that the op uses, or else the CPU.
 c10::Device HostCopies::device_of(const Op& op) const {
   for (const Operand& operand : op.operands) {
     if (!operand.device.is_cpu()) {

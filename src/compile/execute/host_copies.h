@@ -1,5 +1,5 @@
-// Waits for a run's copies to and from pinned memory. The step's own waits are not ops, so a
-// program lacks them.
+// Waits for a run's asynchronous copies to and from pinned memory. The step's own synchronize()
+// calls are not ops, so a program lacks them.
 #pragma once
 
 #include <c10/core/Event.h>
@@ -12,7 +12,7 @@
 
 namespace refleet::detail {
 
-/// `storages` are the run's, by value.
+/// `storages` holds the run's storage for each value.
 class HostCopies {
  public:
   explicit HostCopies(const Program& program) : program_(program) {}
@@ -29,8 +29,9 @@ class HostCopies {
 
  private:
   struct Copy {
-    /// Held, so that no op takes it over. torch's own count of its uses misses slices.
+    /// Held, so that nothing reuses it meanwhile. torch's own tracking misses slices.
     c10::Storage pinned;
+    /// The copy writes the pinned memory, and does not just read it.
     bool is_filled;
     c10::Event end;
   };

@@ -1,3 +1,4 @@
+// The schedule that checkpoints ask for, with no search.
 #pragma once
 
 #include <vector>
@@ -7,10 +8,10 @@
 namespace refleet::detail {
 
 /// The ops in their own order, with each marked segment again just before backward first reads it.
-/// A use reads its value's latest computation, so that is all the rewiring that backward needs.
+/// An op reads the latest computation of each value, so backward needs no other change.
 ///
-/// Only ops that backward needs are repeated. Values that forward reads outside the segment, that
-/// the step hands out, or that come from excluded or run-once ops are kept.
+/// Only ops that backward needs are repeated. A value is not evicted if forward reads it outside
+/// the segment, if the step hands it out, or if its op is excluded or has a side effect.
 std::vector<OpId> clone_segments(const Program& program);
 
 }  // namespace refleet::detail

@@ -58,7 +58,7 @@ double seconds_per_copied_byte(const Program& program) {
   return best;
 }
 
-/// A gradient that goes into a sum may first be widened to float32, or laid out like its weight.
+/// For the accumulator, a gradient may first be cast to float32, or laid out like its weight.
 plan::Bytes bytes_to_hand_over(const TensorMeta& gradient, const at::Tensor& weight) {
   const auto element_bytes = static_cast<plan::Bytes>(c10::elementSize(gradient.dtype));
   if (element_bytes >= 4 && weight.strides() == c10::IntArrayRef(gradient.strides)) {
@@ -176,9 +176,9 @@ void PlanProblem::add_overwrite(plan::Node& node, std::span<const ValueId> candi
   }
 }
 
-/// Nothing runs before the guards that led the step's code to it, sums keep their order, and a draw
-/// follows the one that leaves its state. A gradient that a sum takes is not put off, as that saves
-/// nothing and would hold up every bucket behind its own.
+/// No op runs before the guards that led the step's code to it, additions to one gradient keep
+/// their order, and a random op follows the one that leaves its generator state. A gradient for the
+/// accumulator is not put off, as that saves nothing and would delay every later all-reduce.
 void PlanProblem::add_order() {
   OpId latest_guard = kNone;
   OpId latest_handed_over = kNone;

@@ -1,7 +1,6 @@
-// A program as the planner's graph, and the planner's answer as a schedule.
+// Translates a program into the planner's graph, which knows only sizes, costs and dependencies,
+// and the planner's answer back into a schedule.
 #pragma once
-
-#include <ATen/core/Tensor.h>
 
 #include <optional>
 #include <span>
@@ -16,7 +15,8 @@
 namespace refleet::detail {
 
 struct ProblemOptions {
-  /// By input, or empty: the weight whose sum takes its gradient, or kNone.
+  /// By input: its index among the weights of the optimizer's GradientAccumulator, which then takes
+  /// its gradient in place of `.grad`; or kNone. Empty if there is no accumulator.
   std::vector<int> weight_of_input;
   bool reuses_buffers = true;
 };
@@ -24,7 +24,7 @@ struct ProblemOptions {
 /// Node i is op i. One more node at the end stands for handing out the results.
 class PlanProblem {
  public:
-  /// Gradients that do not exist yet in `inputs` count against the budget, unless a sum takes them.
+  /// A `.grad` that the step must create counts against the budget.
   PlanProblem(const Program& program, std::span<const at::Tensor> inputs,
               const ProblemOptions& options);
 

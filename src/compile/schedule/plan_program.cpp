@@ -17,13 +17,13 @@ namespace {
 
 /// Refining an earlier plan gets about a quarter of a plain step's time.
 constexpr double kRefiningMovesPerSecond = 80'000;
-/// In plain steps. A form that costs more leaves "min" too little time for recomputation.
+/// In plain steps. A variant that costs more leaves "min" too little time for recomputation.
 constexpr double kSlowestVariant = 1.5;
 /// A device's allocator may reserve a tenth more than the budget, and this many bytes.
 constexpr plan::Bytes kBudgetPerSpareByte = 10;
 constexpr plan::Bytes kSpareBytes = 128 << 20;
-/// Of a plan's peak: the room for gaps, and by how much each try lowers a peak that leaves too
-/// many.
+/// As parts of a plan's peak: the memory set aside for fragmentation, and by how much each try
+/// lowers a peak that fragments too much.
 constexpr plan::Bytes kPeakPerGapByte = 12;
 constexpr plan::Bytes kPeakPerLoweredByte = 24;
 constexpr int kMostLowerings = 6;
@@ -33,6 +33,7 @@ bool same_sizes(const plan::Graph& left, const plan::Graph& right) {
                             &plan::Value::bytes);
 }
 
+/// Starts the search from an earlier plan for a graph of the same structure, if there is one.
 plan::SearchOptions search_options(const PlannedProgram& planned,
                                    std::span<const PlannedProgram* const> earlier) {
   plan::SearchOptions options;
@@ -68,17 +69,18 @@ void describe_peak(PlannedProgram& planned, const PlanProblem& problem,
   }
 }
 
-class Chooser {
+/// Searches the variants of a program for the fastest plan that fits.
+class VariantSearch {
  public:
-  Chooser(const Program& captured, std::span<const at::Tensor> inputs,
-          std::optional<std::int64_t> budget, const PassOptions& passes,
-          std::span<const PlannedProgram* const> earlier, std::int64_t most_probed_bytes)
+  VariantSearch(const Program& captured, std::span<const at::Tensor> inputs,
+                std::optional<std::int64_t> budget, const PassOptions& passes,
+                std::span<const PlannedProgram* const> earlier, std::int64_t most_profiled_bytes)
       : inputs_(inputs),
         budget_(budget),
         options_{.weight_of_input = passes.weight_of_input, .reuses_buffers = passes.optimizes},
         earlier_(earlier),
         is_on_device_(!captured.device.is_cpu()),
-        profiler_(captured, inputs, budget.value_or(0), most_probed_bytes,
+        profiler_(captured, inputs, budget.value_or(0), most_profiled_bytes,
                   passes.timing == Timing::kCareful),
         variants_(captured, passes, profiler_) {
     const plan::Graph plain = PlanProblem(variants_.plain(), inputs, options_).graph();
@@ -97,7 +99,7 @@ class Chooser {
     PlannedProgram planned =
         budget_ ? fit(*budget_) : searched(finest(kSlowestVariant * plain_seconds_));
     if (is_on_device_ && budget_ != kUnlimitedBytes) {
-      leave_room_for_gaps(planned);
+      allow_for_fragmentation(planned);
     }
     return completed(std::move(planned));
   }
@@ -132,11 +134,11 @@ class Chooser {
         consider(variant);
       }
     }
-    // No budget chooses this form, so the peak that a failure names is found again.
+    // This variant does not depend on the budget, so the peak that a BudgetError names will fit.
     return best ? std::move(*best) : searched(finest(std::numeric_limits<double>::infinity()));
   }
 
-  /// In the given order.
+  /// The variant with its ops in their own order.
   std::optional<PlannedProgram> unplanned(int variant, std::int64_t most_bytes) {
     std::optional<Program> program = variants_.make(variant, most_bytes);
     if (!program) {
@@ -176,19 +178,19 @@ class Chooser {
     return planned;
   }
 
-  /// One segment of both sizes would show as a higher peak in the allocator's statistics.
-  void leave_room_for_gaps(PlannedProgram& planned) const {
+  /// Asks for two segments: a single one would raise the peak in the allocator's statistics.
+  void allow_for_fragmentation(PlannedProgram& planned) const {
     const plan::Bytes peak = planned.plan.peak;
     planned.segments = {peak / kPeakPerGapByte, peak};
     if (!budget_ || peak > *budget_) {
       return;
     }
-    const auto leaves_room = [&](const plan::Plan& plan) {
+    const auto fits_when_fragmented = [&](const plan::Plan& plan) {
       return plan::reserved_bytes(planned.graph, plan.schedule, planned.segments) <=
              *budget_ + (*budget_ / kBudgetPerSpareByte) + kSpareBytes;
     };
     plan::Plan lower = planned.plan;
-    for (int tries = 1; !leaves_room(lower); ++tries) {
+    for (int tries = 1; !fits_when_fragmented(lower); ++tries) {
       const plan::Bytes limit = lower.peak - (peak / kPeakPerLoweredByte);
       lower = plan::fit_budget(planned.graph, limit, {.start = lower.schedule, .persists = false});
       if (tries > kMostLowerings || lower.peak > limit) {
@@ -200,10 +202,10 @@ class Chooser {
 
   [[nodiscard]] PlannedProgram completed(PlannedProgram planned) const {
     const std::vector<int>& weights = options_.weight_of_input;
-    planned.room_for_gradient.assign(inputs_.size(), true);
+    planned.may_lack_gradient.assign(inputs_.size(), true);
     for (const Op& op : planned.program.ops) {
       if (!op.is_call() && (weights.empty() || weights[op.grad_input()] == kNone)) {
-        planned.room_for_gradient[op.grad_input()] = !inputs_[op.grad_input()].grad().defined();
+        planned.may_lack_gradient[op.grad_input()] = !inputs_[op.grad_input()].grad().defined();
       }
     }
     const PlanProblem problem(planned.program, inputs_, options_);
@@ -233,7 +235,7 @@ class Chooser {
 
 bool PlannedProgram::suits(std::span<const at::Tensor> inputs) const {
   for (std::size_t index = 0; index < inputs.size(); ++index) {
-    if (!room_for_gradient[index] && !inputs[index].grad().defined()) {
+    if (!may_lack_gradient[index] && !inputs[index].grad().defined()) {
       return false;
     }
   }
@@ -244,7 +246,7 @@ PlannedProgram plan_program(const Program& captured, std::span<const at::Tensor>
                             std::optional<std::int64_t> budget, const PassOptions& passes,
                             std::span<const PlannedProgram* const> earlier) {
   PlannedProgram planned =
-      Chooser(captured, inputs, budget, passes, earlier, kUnlimitedBytes).run();
+      VariantSearch(captured, inputs, budget, passes, earlier, kUnlimitedBytes).run();
   planned.source = {.captured = captured, .passes = passes};
   for (const at::Tensor& input : inputs) {
     planned.source.inputs.push_back(make_dataless_tensor(input.device(), TensorMeta::of(input)));
@@ -252,9 +254,10 @@ PlannedProgram plan_program(const Program& captured, std::span<const at::Tensor>
   return planned;
 }
 
-plan::Plan foresee_plan(const PlannedProgram& planned, std::optional<std::int64_t> budget) {
+plan::Plan plan_for_other_budget(const PlannedProgram& planned,
+                                 std::optional<std::int64_t> budget) {
   const auto& [captured, inputs, passes] = planned.source;
-  return Chooser(captured, inputs, budget, passes, {}, planned.plan.peak).run().plan;
+  return VariantSearch(captured, inputs, budget, passes, {}, planned.plan.peak).run().plan;
 }
 
 }  // namespace refleet::detail

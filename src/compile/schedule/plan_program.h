@@ -1,7 +1,5 @@
-// Chooses the order of a program's ops, and which of them run again, to fit a budget.
+// Fits a program to a budget: chooses its variant, the order of its ops, and which ones to repeat.
 #pragma once
-
-#include <ATen/core/Tensor.h>
 
 #include <cstdint>
 #include <optional>
@@ -20,7 +18,7 @@ namespace refleet::detail {
 using MemoryOverTime = std::vector<std::pair<double, std::int64_t>>;
 
 struct PlannedProgram {
-  /// What it was planned from. The inputs have no data.
+  /// What the plan was made from. The inputs have no data.
   struct Source {
     Program captured;
     std::vector<at::Tensor> inputs;
@@ -31,16 +29,18 @@ struct PlannedProgram {
   /// The captured program after every pass.
   Program program;
   Schedule schedule;
-  /// The planner's view, from which a like program's search can start.
+  /// The planner's view, from which a similar program's search can start.
   plan::Graph graph;
   plan::Plan plan;
-  /// Of the captured ops in their own order.
+  /// The time of the captured ops in their own order.
   double plain_seconds = 0;
-  /// By input: whether the plan has room for making its gradient.
-  std::vector<bool> room_for_gradient;
+  /// By input: whether the plan still holds if the input has no gradient yet.
+  std::vector<bool> may_lack_gradient;
 
   /// What a device's allocator should have free when the step starts. None without a budget.
   std::vector<plan::Bytes> segments;
+  /// Nothing if the step has no limit in bytes.
+  std::optional<std::int64_t> budget_bytes;
   FusionNotes fusion_notes;
 
   MemoryOverTime memory;
@@ -64,8 +64,8 @@ PlannedProgram plan_program(const Program& captured, std::span<const at::Tensor>
                             std::optional<std::int64_t> budget, const PassOptions& passes,
                             std::span<const PlannedProgram* const> earlier);
 
-/// What another budget would give, as from no gradients. Ops too large for this plan's memory keep
-/// their estimated times.
-plan::Plan foresee_plan(const PlannedProgram& planned, std::optional<std::int64_t> budget);
+/// The plan that another budget would give, starting with no gradients. Ops too large for this
+/// plan's memory keep their estimated times.
+plan::Plan plan_for_other_budget(const PlannedProgram& planned, std::optional<std::int64_t> budget);
 
 }  // namespace refleet::detail

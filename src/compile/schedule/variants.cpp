@@ -13,6 +13,7 @@ constexpr int kLastVariant = 6;
 constexpr std::int64_t kLargeValuesPerFloor = 12;
 constexpr std::int64_t kSmallestLargeBytes = 16 << 10;
 
+/// The memory that profiling the op would take.
 std::int64_t bytes_to_measure(const Program& program, const Op& op) {
   std::int64_t bytes = 0;
   for (const Operand& operand : op.operands) {

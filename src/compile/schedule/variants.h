@@ -1,12 +1,11 @@
-// The forms of one program among which a budget chooses.
+// The variants of a captured program: the results of different lists of passes, which trade time
+// for memory. The planner chooses among them.
 #pragma once
 
-#include <ATen/core/Tensor.h>
 #include <refleet/strategy.h>
 
 #include <cstdint>
 #include <optional>
-#include <span>
 #include <vector>
 
 #include "compile/cost/op_profiler.h"
@@ -18,12 +17,12 @@ namespace refleet::detail {
 /// A budget should hold about this many of the values that tiling leaves whole.
 inline constexpr std::int64_t kLargeValuesPerBudget = 16;
 
-/// What ops' times are worth. A step's first plan can afford more than that for each new shape.
+/// How much effort goes into timing ops. A step's first plan can afford more than later ones.
 enum class Timing : std::uint8_t { kAsCaptured, kQuick, kCareful };
 
 struct PassOptions {
   RecomputeConfigs recompute;
-  /// False leaves out every rewrite that neither the marks nor the budget ask for.
+  /// False leaves out every rewrite that neither checkpoints nor the budget ask for.
   bool optimizes = true;
   bool exact = true;
   Timing timing = Timing::kCareful;
@@ -31,29 +30,29 @@ struct PassOptions {
   std::vector<int> weight_of_input;
 };
 
-/// Each form saves more memory than the one before, and tends to be slower.
+/// Variants are numbered. Each saves more memory than the one before, and tends to be slower.
 class Variants {
  public:
   static constexpr int kFastest = 0;
-  /// Values are packed, and ops split. Those after it are tiled, ever more finely.
+  /// Values are packed, and ops split. Later variants are tiled, ever more finely.
   static constexpr int kCompact = 1;
 
-  /// Keeps references to `passes` and `prober`.
+  /// Keeps references to `passes` and `profiler`.
   Variants(Program captured, const PassOptions& passes, OpProfiler& profiler);
 
-  /// As captured, with the marks.
+  /// The program as captured, with its checkpointed segments marked.
   [[nodiscard]] const Program& plain() const { return plain_; }
   [[nodiscard]] bool may_tile() const { return passes_.optimizes && !passes_.exact; }
   /// Tiles far below a size that every plan needs anyway would gain nothing.
   void set_floor(std::int64_t bytes) { floor_bytes_ = bytes; }
-  /// The last form that differs from the one before it.
+  /// The last variant that differs from the one before it.
   [[nodiscard]] int finest() const;
-  /// The coarsest tiled form that leaves the planner room in this budget.
+  /// The coarsest tiled variant whose whole values are small beside this budget.
   [[nodiscard]] int suited_to(std::int64_t budget) const;
-  /// Nothing if the options rule the form out, if it has nothing to tile, or if merely measuring
+  /// Nothing if the options rule the variant out, if it has nothing to tile, or if merely measuring
   /// one of its ops would take more than `most_bytes`.
   std::optional<Program> make(int variant, std::int64_t most_bytes);
-  /// Of all forms made so far.
+  /// Of all variants made so far.
   [[nodiscard]] const FusionNotes& fusion_notes() const { return context_.fusion_notes; }
 
  private:
