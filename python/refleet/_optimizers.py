@@ -1,31 +1,26 @@
-"""LARS and LAMB as plain PyTorch optimizers."""
+"""LARS and LAMB as PyTorch optimizers. The checks and the arithmetic are in C++."""
 
 import abc
 from collections.abc import Callable
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar
 
 import torch
 from torch.optim.optimizer import ParamsT, StateDict
 
 from refleet import _native
 
-_Settings = TypeVar("_Settings")
 _Fields = dict[str, Any]
 
 
-class _Layerwise(torch.optim.Optimizer, abc.ABC, Generic[_Settings]):
-    """What the two share. A call that raises ValueError has changed nothing."""
+class _Layerwise(torch.optim.Optimizer, abc.ABC):
+    """What Lars and Lamb share. A call that raises ValueError has changed nothing."""
 
+    # The keys of a weight's state tensors, in the order that C++ takes them.
     _TENSORS: ClassVar[tuple[str, ...]]
 
     @abc.abstractmethod
-    def _settings(self, group: _Fields) -> _Settings:
-        """Raises ValueError for one that is out of range."""
-
-    @abc.abstractmethod
-    def _update(
-        self, weight: torch.Tensor, gradient: torch.Tensor, state: _Fields, settings: _Settings
-    ) -> None: ...
+    def _settings(self, group: _Fields) -> _native.LarsSettings | _native.LambSettings:
+        """The group's settings. Raises ValueError for one that is out of range."""
 
     def add_param_group(self, param_group: _Fields) -> None:
         self._settings({**self.defaults, **param_group})
@@ -36,27 +31,16 @@ class _Layerwise(torch.optim.Optimizer, abc.ABC, Generic[_Settings]):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        for weight, gradient, settings in self._checked_updates():
-            state = self.state[weight]
-            if not state:
-                state.update({key: _native.make_update_state(weight) for key in self._TENSORS})
-            state["step"] = state.get("step", 0) + 1
-            self._update(weight, gradient, state, settings)
+        groups = [(group["params"], self._settings(group)) for group in self.param_groups]
+        _native.layerwise_step(groups, self._find_state, self._store_state)
         return loss
 
-    def _checked_updates(self) -> list[tuple[torch.Tensor, torch.Tensor, _Settings]]:
-        updates = []
-        for group in self.param_groups:
-            settings = self._settings(group)
-            for weight in group["params"]:
-                if (gradient := weight.grad) is None:
-                    continue
-                _native.require_updatable(weight, gradient)
-                if state := self.state.get(weight):
-                    for key in self._TENSORS:
-                        _native.require_state_of(weight, state[key])
-                updates.append((weight, gradient, settings))
-        return updates
+    def _find_state(self, weight: torch.Tensor) -> tuple[int, list[torch.Tensor]]:
+        state = self.state.get(weight)
+        return (state.get("step", 0), [state[key] for key in self._TENSORS]) if state else (0, [])
+
+    def _store_state(self, weight: torch.Tensor, step: int, tensors: list[torch.Tensor]) -> None:
+        self.state[weight].update(zip(self._TENSORS, tensors, strict=True), step=step)
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         # torch would round the state to each weight's dtype, so the state is taken out after the
@@ -104,11 +88,11 @@ class _Layerwise(torch.optim.Optimizer, abc.ABC, Generic[_Settings]):
         return {**tensors, "step": step}
 
 
-class Lars(_Layerwise[_native.LarsSettings]):
+class Lars(_Layerwise):
     """SGD with momentum, where each weight's rate follows the ratio of its norm to its gradient's.
     A weight with no decay, or with either norm at 0, moves by `lr`.
 
-    Any other's rate is `lr * lars_coeff * |w| / (|g| + weight_decay * |w| + eps)`.
+    Any other weight's rate is `lr * lars_coeff * |w| / (|g| + weight_decay * |w| + eps)`.
     """
 
     _TENSORS = ("velocity",)
@@ -136,17 +120,8 @@ class Lars(_Layerwise[_native.LarsSettings]):
             group["lr"], group["momentum"], group["lars_coeff"], group["weight_decay"], group["eps"]
         )
 
-    def _update(
-        self,
-        weight: torch.Tensor,
-        gradient: torch.Tensor,
-        state: _Fields,
-        settings: _native.LarsSettings,
-    ) -> None:
-        _native.lars_update(weight, gradient, state["velocity"], settings)
 
-
-class Lamb(_Layerwise[_native.LambSettings]):
+class Lamb(_Layerwise):
     """Adam with decoupled decay, where each weight moves by `lr` times its own norm. That holds
     with no decay too. A weight at 0 takes Adam's step."""
 
@@ -166,15 +141,4 @@ class Lamb(_Layerwise[_native.LambSettings]):
     def _settings(self, group: _Fields) -> _native.LambSettings:
         return _native.LambSettings(
             group["lr"], group["betas"], group["eps"], group["weight_decay"]
-        )
-
-    def _update(
-        self,
-        weight: torch.Tensor,
-        gradient: torch.Tensor,
-        state: _Fields,
-        settings: _native.LambSettings,
-    ) -> None:
-        _native.lamb_update(
-            weight, gradient, state["exp_avg"], state["exp_avg_sq"], state["step"], settings
         )

@@ -1,6 +1,8 @@
 #include <pybind11/stl.h>
 
+#include <cstdint>
 #include <utility>
+#include <vector>
 
 #include "python/bindings.h"
 #include "train/update/layerwise.h"
@@ -20,10 +22,27 @@ Settings validated(const Settings& settings) {
   return settings;
 }
 
+/// `find(weight)` returns a state's step and tensors; `store(weight, step, tensors)` keeps them.
+void run_layerwise_step(const std::vector<detail::LayerwiseGroup>& groups, py::handle find,
+                        py::handle store) {
+  const py::gil_scoped_release released;
+  detail::layerwise_step(
+      groups,
+      [find](const at::Tensor& weight) {
+        const py::gil_scoped_acquire gil;
+        auto [step, tensors] =
+            find(weight).cast<std::pair<std::int64_t, std::vector<at::Tensor>>>();
+        return detail::LayerwiseState{.step = step, .tensors = std::move(tensors)};
+      },
+      [store](const at::Tensor& weight, const detail::LayerwiseState& state) {
+        const py::gil_scoped_acquire gil;
+        store(weight, state.step, state.tensors);
+      });
+}
+
 }  // namespace
 
 void bind_layerwise(py::module_& module) {
-  using WithoutGil = py::call_guard<py::gil_scoped_release>;
   py::class_<LarsSettings>(module, "LarsSettings")
       .def(py::init([](double lr, double momentum, double lars_coeff, double decay, double eps) {
         return validated(LarsSettings{.lr = lr,
@@ -40,12 +59,8 @@ void bind_layerwise(py::module_& module) {
                                       .eps = eps,
                                       .weight_decay = decay});
       }));
-  module.def("require_updatable", &detail::require_updatable);
-  module.def("require_state_of", &detail::require_state_of);
-  module.def("make_update_state", &detail::make_update_state);
+  module.def("layerwise_step", &run_layerwise_step);
   module.def("restore_update_state", &detail::restore_update_state);
-  module.def("lars_update", &detail::lars_update, WithoutGil());
-  module.def("lamb_update", &detail::lamb_update, WithoutGil());
 }
 
 }  // namespace refleet::python

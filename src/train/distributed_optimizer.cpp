@@ -19,7 +19,7 @@ using torch::optim::Optimizer;
 constexpr const char* kTreeKey = "refleet_tree";
 constexpr const char* kTensorsKey = "refleet_tensors";
 
-const Optimizer& present(const std::unique_ptr<Optimizer>& optimizer) {
+const Optimizer& checked_wrappable(const std::unique_ptr<Optimizer>& optimizer) {
   if (!optimizer) {
     throw std::invalid_argument("the optimizer is a null pointer");
   }
@@ -43,11 +43,11 @@ DistributedOptimizer::DistributedOptimizer(std::unique_ptr<Optimizer> optimizer,
                                            const detail::Models& model,
                                            const OptimizerOptions& options)
     : Optimizer(std::vector<torch::optim::OptimizerParamGroup>(),
-                present(optimizer).defaults().clone()) {
-  // add_param_group() would take options that equal a fresh object's for unset ones.
+                checked_wrappable(optimizer).defaults().clone()) {
+  // Not through add_param_group(), which treats options with default values as unset.
   param_groups_ = std::vector(optimizer->param_groups());
   adapter_ = std::make_shared<detail::LibTorchAdapter>(std::move(optimizer), model);
-  adapter_->follow(this);
+  adapter_->set_wrapper(this);
   core_ = std::make_shared<detail::OptimizerCore>(
       adapter_, strategy, options.group ? *options.group : init(), options.max_grad_norm);
 }
@@ -57,13 +57,13 @@ DistributedOptimizer::DistributedOptimizer(DistributedOptimizer&& other) noexcep
       adapter_(std::move(other.adapter_)),
       core_(std::move(other.core_)) {
   if (adapter_) {
-    adapter_->follow(this);
+    adapter_->set_wrapper(this);
   }
 }
 
 DistributedOptimizer::~DistributedOptimizer() {
   if (adapter_) {
-    adapter_->follow(nullptr);
+    adapter_->set_wrapper(nullptr);
   }
 }
 
@@ -97,7 +97,7 @@ void DistributedOptimizer::synchronize() {
 
 void DistributedOptimizer::add_param_group(const torch::optim::OptimizerParamGroup& group) {
   Optimizer::add_param_group(group);
-  // LibTorch puts the defaults in the place of any options but its own optimizers'.
+  // LibTorch replaces options with the defaults unless they are of one of its own types.
   if (group.has_options()) {
     const torch::optim::OptimizerOptions& options = group.options();
     if (!c10::demangle(typeid(options).name()).starts_with("torch::optim::")) {
@@ -146,11 +146,12 @@ void DistributedOptimizer::load(torch::serialize::InputArchive& archive) {
                 .toGenericDict();
   }
   Optimizer& wrapped = adapter_->optimizer();
-  core_->load_state(saved, [&] { detail::load_afresh(wrapped, archive); });
+  core_->load_state(saved, [&] { detail::load_replacing_state(wrapped, archive); });
   for (std::size_t index = 0; index < param_groups_.size(); ++index) {
     param_groups_[index].set_options(wrapped.param_groups()[index].options().clone());
   }
-  // Or the loaded rates would later pass for a scheduler's, and replace any that the user has set.
+  // Synchronize now. Later the loaded rates would look like a scheduler's change, and would
+  // override a rate that the user sets after loading.
   adapter_->optimizer();
 }
 

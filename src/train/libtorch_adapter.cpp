@@ -1,5 +1,6 @@
 #include "train/libtorch_adapter.h"
 
+#include <ATen/core/functional.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/optim/adam.h>
 #include <torch/optim/adamw.h>
@@ -16,7 +17,7 @@ namespace {
 
 namespace optim = torch::optim;
 
-/// A user's own options need not have one.
+/// Returns 0 for custom options that do not implement get_lr().
 double rate_of(const optim::OptimizerParamGroup& group) {
   try {
     return group.options().get_lr();
@@ -44,22 +45,17 @@ void read_sgd(const optim::OptimizerOptions& options, ParameterGroup& group) {
   }
 }
 
-/// Without template arguments, which may name other modules.
-std::string own_name(const torch::nn::Module& module) {
-  return module.name().substr(0, module.name().find('<'));
-}
-
 void collect(const torch::nn::Module& module, const std::string& prefix, bool buffers,
              std::vector<NamedTensor>& found) {
-  const auto children = module.named_children();
-  const bool in_norm = own_name(module).find("Norm") != std::string::npos;
+  // Only the name before any template arguments counts, since those may name other modules.
+  const bool in_norm = module.name().find("Norm") < module.name().find('<');
   for (const auto& item :
        buffers ? module.named_buffers(/*recurse=*/false) : module.named_parameters(false)) {
     if (item.value().defined()) {
       found.push_back({.name = prefix + item.key(), .tensor = item.value(), .in_norm = in_norm});
     }
   }
-  for (const auto& child : children) {
+  for (const auto& child : module.named_children()) {
     collect(*child.value(), prefix + child.key() + '.', buffers, found);
   }
 }
@@ -78,31 +74,28 @@ std::vector<NamedTensor> tensors_of(const Models& models, bool buffers) {
   return found;
 }
 
-LibTorchAdapter::LibTorchAdapter(std::unique_ptr<optim::Optimizer> optimizer, Models models)
-    : optimizer_(std::move(optimizer)), models_(std::move(models)) {}
-
 optim::Optimizer& LibTorchAdapter::optimizer() {
-  if (front_ == nullptr) {
+  if (wrapper_ == nullptr) {
     return *optimizer_;
   }
   std::vector<optim::OptimizerParamGroup>& ours = optimizer_->param_groups();
-  std::vector<optim::OptimizerParamGroup>& shown = front_->param_groups();
+  std::vector<optim::OptimizerParamGroup>& visible = wrapper_->param_groups();
   // A scheduler may have been given the wrapped optimizer before it was wrapped.
-  for (std::size_t index = 0; index < agreed_rates_.size() && index < shown.size(); ++index) {
-    if (rate_of(ours[index]) != agreed_rates_[index]) {
-      shown[index].options().set_lr(rate_of(ours[index]));
+  for (std::size_t index = 0; index < synced_rates_.size() && index < visible.size(); ++index) {
+    if (rate_of(ours[index]) != synced_rates_[index]) {
+      visible[index].options().set_lr(rate_of(ours[index]));
     }
   }
-  ours.erase(ours.begin() + std::min(std::ssize(ours), std::ssize(shown)), ours.end());
-  agreed_rates_.clear();
-  for (std::size_t index = 0; index < shown.size(); ++index) {
+  ours.erase(ours.begin() + std::min(std::ssize(ours), std::ssize(visible)), ours.end());
+  synced_rates_.clear();
+  for (std::size_t index = 0; index < visible.size(); ++index) {
     if (index == ours.size()) {
-      ours.push_back(shown[index]);
+      ours.push_back(visible[index]);
     } else {
-      ours[index].params() = shown[index].params();
-      ours[index].set_options(shown[index].options().clone());
+      ours[index].params() = visible[index].params();
+      ours[index].set_options(visible[index].options().clone());
     }
-    agreed_rates_.push_back(rate_of(ours[index]));
+    synced_rates_.push_back(rate_of(ours[index]));
   }
   return *optimizer_;
 }
@@ -124,22 +117,20 @@ std::string LibTorchAdapter::optimizer_name() const {
 }
 
 std::vector<ParameterGroup> LibTorchAdapter::groups() {
-  std::vector<ParameterGroup> groups;
-  for (const optim::OptimizerParamGroup& own : optimizer().param_groups()) {
+  return c10::fmap(optimizer().param_groups(), [](const optim::OptimizerParamGroup& own) {
     ParameterGroup group{.parameters = own.params(), .lr = rate_of(own)};
     read_sgd(own.options(), group);
     read_adam<optim::AdamOptions>(own.options(), group);
     read_adam<optim::AdamWOptions>(own.options(), group);
-    groups.push_back(std::move(group));
-  }
-  return groups;
+    return group;
+  });
 }
 
 void LibTorchAdapter::step(const Closure& closure) {
   // L-BFGS holds its options while the closure runs, so they must not be replaced meanwhile.
   optim::Optimizer& own = optimizer();
-  const auto follow_again =
-      c10::make_scope_exit([this, front = std::exchange(front_, nullptr)] { front_ = front; });
+  const auto restore_wrapper = c10::make_scope_exit(
+      [this, wrapper = std::exchange(wrapper_, nullptr)] { wrapper_ = wrapper; });
   own.step(closure);
 }
 
@@ -152,14 +143,6 @@ at::Tensor LibTorchAdapter::take_velocity(const at::Tensor& parameter) {
   at::Tensor velocity = dynamic_cast<optim::SGDParamState&>(*state->second).momentum_buffer();
   states.erase(state);
   return velocity;
-}
-
-std::vector<NamedTensor> LibTorchAdapter::parameters() const {
-  return tensors_of(models_, /*buffers=*/false);
-}
-
-std::vector<NamedTensor> LibTorchAdapter::buffers() const {
-  return tensors_of(models_, /*buffers=*/true);
 }
 
 }  // namespace refleet::detail

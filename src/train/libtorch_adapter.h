@@ -1,4 +1,4 @@
-// A LibTorch optimizer and its modules, as the core wants them.
+// The OptimizerAdapter for a LibTorch optimizer and its modules.
 #pragma once
 
 #include <refleet/detail/models.h>
@@ -7,21 +7,23 @@
 
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace refleet::detail {
 
-/// The parameters, or the buffers, by their whole names.
+/// The models' parameters, or their buffers, with fully qualified names.
 std::vector<NamedTensor> tensors_of(const Models& models, bool buffers);
 
 class LibTorchAdapter final : public OptimizerAdapter {
  public:
-  LibTorchAdapter(std::unique_ptr<torch::optim::Optimizer> optimizer, Models models);
+  LibTorchAdapter(std::unique_ptr<torch::optim::Optimizer> optimizer, Models models)
+      : optimizer_(std::move(optimizer)), models_(std::move(models)) {}
 
-  /// The optimizer whose parameter groups the user sees and changes, or null once it is gone.
-  /// LibTorch's accessors are not virtual, so its groups are copies that ours must follow.
-  void follow(torch::optim::Optimizer* front) { front_ = front; }
-  /// Brought up to date with the front.
+  /// Sets the optimizer that the user holds, or null once that is gone. LibTorch's param_groups()
+  /// is not virtual, so the wrapper has its own copy of the groups, which the user may change.
+  void set_wrapper(torch::optim::Optimizer* wrapper) { wrapper_ = wrapper; }
+  /// The wrapped optimizer, after copying the wrapper's groups into it.
   torch::optim::Optimizer& optimizer();
 
   [[nodiscard]] Kind kind() const override;
@@ -29,16 +31,20 @@ class LibTorchAdapter final : public OptimizerAdapter {
   [[nodiscard]] std::vector<ParameterGroup> groups() override;
   void step(const Closure& closure) override;
   at::Tensor take_velocity(const at::Tensor& parameter) override;
-  [[nodiscard]] std::vector<NamedTensor> parameters() const override;
-  [[nodiscard]] std::vector<NamedTensor> buffers() const override;
+  [[nodiscard]] std::vector<NamedTensor> parameters() const override {
+    return tensors_of(models_, /*buffers=*/false);
+  }
+  [[nodiscard]] std::vector<NamedTensor> buffers() const override {
+    return tensors_of(models_, /*buffers=*/true);
+  }
   [[nodiscard]] bool has_eager_checkpoints() const override { return false; }
 
  private:
   std::unique_ptr<torch::optim::Optimizer> optimizer_;
   Models models_;
-  torch::optim::Optimizer* front_ = nullptr;
-  /// By group: the rate that both had when they last agreed.
-  std::vector<double> agreed_rates_;
+  torch::optim::Optimizer* wrapper_ = nullptr;
+  /// By group: the learning rate at the last synchronization with the wrapper.
+  std::vector<double> synced_rates_;
 };
 
 }  // namespace refleet::detail

@@ -1,4 +1,7 @@
-// A distributed optimizer, as C++ and Python, eager mode and programs all share it.
+// The distributed optimizer behind both the C++ and the Python class, for eager and compiled steps.
+// A micro-batch is one backward. An accumulation cycle is the micro-batches of one update:
+// gradient_merge's `k_steps`, or else one. A GradientAccumulator sums and all-reduces their
+// gradients, and an Updater applies the result.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -18,7 +21,6 @@
 #include "train/gradients/gradient_accumulator.h"
 #include "train/gradients/gradient_hooks.h"
 #include "train/gradients/reducer.h"
-#include "train/gradients/stale_gradients.h"
 #include "train/gradients/weights.h"
 #include "train/strategy/composition.h"
 #include "train/update/updater.h"
@@ -27,12 +29,11 @@ namespace refleet::detail {
 
 class BudgetCore;
 
-/// Counts micro-batches into windows, and hands each finished window to the updater.
 class OptimizerCore {
  public:
   using Backward = std::function<void(const at::Tensor& loss)>;
 
-  /// Throws std::invalid_argument, on every rank and with nothing changed.
+  /// Throws std::invalid_argument on every rank, with nothing changed, if the set-up cannot work.
   OptimizerCore(std::shared_ptr<OptimizerAdapter> adapter, const DistributedStrategy& strategy,
                 const Group& group, std::optional<double> max_grad_norm);
 
@@ -40,57 +41,71 @@ class OptimizerCore {
   [[nodiscard]] const Weights& weights() const { return weights_; }
   [[nodiscard]] const Updater& updater() const { return *updater_; }
   [[nodiscard]] const std::string& start_up_program() const { return start_up_program_; }
-  /// Null where gradients simply accumulate in `.grad`.
+  /// Null if the strategy needs no accumulator, and gradients simply add up in `.grad`.
   [[nodiscard]] GradientAccumulator* accumulator() { return accumulator_.get(); }
-  [[nodiscard]] bool reduces_gradients() const { return updater_->sharing() == Sharing::kReduced; }
+  [[nodiscard]] bool reduces_gradients() const {
+    return updater_->sync() == GradientSync::kAllReduce;
+  }
   [[nodiscard]] const Group& group() const { return reducer_.group(); }
   [[nodiscard]] std::string optimizer_name() const { return adapter_->optimizer_name(); }
 
-  /// Before every rank saves or loads. Ranks that would save different steps all throw here.
+  /// Every rank calls this before it saves or loads. All throw if they would save different steps.
   void handshake_for_state(bool loads);
-  /// This rank's, beside the wrapped optimizer's. Its tensors may be the live ones.
+  /// This rank's state, without the wrapped optimizer's. The tensors may be live ones, not copies.
   [[nodiscard]] StateDict state();
-  /// Throws std::invalid_argument with nothing changed. With no `saved`, the strategy must keep
-  /// none.
+  /// Throws std::invalid_argument, and changes nothing, if the state does not fit. `saved` may be
+  /// absent only if the strategy keeps no state.
   void load_state(const std::optional<StateDict>& saved, const std::function<void()>& load_wrapped);
 
-  /// What forward runs under, until the result is dropped.
+  /// Applies autocast, the memory budget and offloading for as long as the result lives.
   [[nodiscard]] std::shared_ptr<void> enter_forward() { return enter_forward(budget_.get()); }
   void backward(const at::Tensor& loss, double weight, const Backward& run);
-  /// The same for a compiled step, with its eager budget, if any, in place of the strategy's.
+  /// The same two for a compiled step, whose `budget` (which may be null) replaces the strategy's.
   [[nodiscard]] std::shared_ptr<void> enter_forward(BudgetCore* budget);
   void backward(const at::Tensor& loss, double weight, const Backward& run, BudgetCore* budget);
   [[nodiscard]] bool has_eager_checkpoints() const { return adapter_->has_eager_checkpoints(); }
-  /// Of the strategy's budget in eager mode. Throws std::runtime_error if there is none yet.
+  /// Reports on the strategy's eager budget. Throws std::runtime_error if no step has used one.
   [[nodiscard]] Report report() const;
   /// Returns the closure's result.
   at::Tensor step(const OptimizerAdapter::Closure& closure);
   void flush();
   void synchronize();
-  /// Gives its parameters the values of rank 0, before a forward can read them.
+  /// Gives a new group's parameters the values of rank 0, before a forward can read them.
   void note_new_group();
   void zero_grad() const;
 
-  /// One micro-batch: begin(), which a failure may follow without harm; its gradients, into the
-  /// window or `.grad`; then end(), or fail() if anything before it threw.
+  /// For each micro-batch, call begin(), put the gradients into the accumulator or `.grad`, and
+  /// call end(). Call fail() if anything throws on the way. begin() alone needs no undoing.
   void begin(double weight);
   void end(const at::Tensor& loss);
   void fail();
 
  private:
-  void require_usable(const std::vector<NamedTensor>& new_parameters) const;
-  void admit(const std::vector<NamedTensor>& new_parameters);
-  void admit_newcomers(const std::vector<ParameterGroup>& groups);
-  std::vector<ParameterGroup> checked_groups();
-  void warn_of_idle_settings() const;
+  /// A gradient that an update has applied already, and left in `.grad`.
+  struct StaleGradient {
+    c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> tensor;
+    std::int64_t version;
+  };
+
+  // optimizer_core.cpp, lbfgs_step.cpp
+  static void require_no_capture();
   void require_eager_recompute();
+  void update();
+  at::Tensor step_lbfgs(const OptimizerAdapter::Closure& closure);
+  // parameter_registration.cpp
+  std::vector<ParameterGroup> checked_groups();
+  void require_usable(const std::vector<NamedTensor>& new_parameters) const;
+  void register_weights(const std::vector<NamedTensor>& new_parameters);
+  void register_new_parameters(const std::vector<ParameterGroup>& groups);
+  // micro_batch_counter.cpp
+  [[nodiscard]] bool has_gradients() const;
+  [[nodiscard]] bool has_fresh_gradients() const;
+  void mark_gradients_stale();
+  void prepare(double weight, bool is_last);
+  void count_plain_backward();
+  // optimizer_state.cpp
   [[nodiscard]] bool has_own_state() const;
   void list_state(StateFields& fields);
-  [[nodiscard]] bool has_gradients() const;
-  void prepare(double weight, bool closes);
-  void take_plain_backward();
-  at::Tensor step_lbfgs(const OptimizerAdapter::Closure& closure);
-  void update();
 
   std::shared_ptr<OptimizerAdapter> adapter_;
   std::optional<double> max_grad_norm_;
@@ -104,19 +119,21 @@ class OptimizerCore {
   std::optional<Updater> updater_;
   std::unique_ptr<GradientAccumulator> accumulator_;
   std::string start_up_program_;
-  /// The latest eager backward's, until step().
+  /// The hooks of the latest eager backward. They stay until step(), to notice any other backward.
   std::unique_ptr<GradientHooks> hooks_;
-  bool met_nested_backward_ = false;
-  /// How many regions had run at set-up, until the first eager backward has looked.
+  bool saw_nested_backward_ = false;
+  /// How many recomputed regions had run at set-up. The first eager backward checks and clears it.
   std::optional<std::int64_t> regions_at_set_up_;
 
-  StaleGradients stale_;
+  std::vector<StaleGradient> stale_;
   MicroBatch batch_;
-  /// Of the window so far. The loss is a weighted sum, kept only for adaptive LocalSGD.
+  /// Totals of the current cycle. The loss is a weighted sum, kept only for adaptive LocalSGD.
   std::int64_t micro_batches_ = 0;
   double loss_weight_ = 0;
   at::Tensor total_loss_;
-  bool is_closed_ = false;
+  /// Whether `.grad` holds a whole cycle's result. This stays true after a step() that was refused.
+  bool is_cycle_complete_ = false;
+  /// Whether a micro-batch has ended since the last step().
   bool awaits_step_ = false;
 };
 

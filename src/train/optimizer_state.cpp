@@ -7,19 +7,14 @@
 #include "train/optimizer_core.h"
 
 namespace refleet::detail {
-namespace {
-
-constexpr std::int64_t kOptimizerStateFormat = 1;
-
-}  // namespace
 
 void OptimizerCore::handshake_for_state(bool loads) {
-  const auto place = static_cast<double>(loads ? 0 : micro_batches_);
+  const auto position = static_cast<double>(loads ? 0 : micro_batches_);
   const Reducer::Numbers sums = reducer_.handshake(
-      loads ? Reducer::Purpose::kLoad : Reducer::Purpose::kSave, {place, place * place});
+      loads ? Reducer::Purpose::kLoad : Reducer::Purpose::kSave, {position, position * position});
   if (!reducer_.were_equal(sums[0], sums[1])) {
     throw std::runtime_error(
-        "the ranks are out of step: they are at different micro-batches of a window. Save after "
+        "the ranks are out of step: they are at different micro-batches of an update. Save after "
         "the same step on all of them");
   }
   note_new_group();
@@ -35,17 +30,17 @@ bool OptimizerCore::has_own_state() const {
 }
 
 void OptimizerCore::list_state(StateFields& fields) {
-  if (fields.loads() && fields.dict().contains("format") &&
-      fields.dict().at("format") != kOptimizerStateFormat) {
+  constexpr std::int64_t kFormat = 1;
+  if (fields.loads() && fields.dict().contains("format") && fields.dict().at("format") != kFormat) {
     throw std::invalid_argument("the optimizer state is from a later refleet; upgrade refleet");
   }
-  fields.constant("format", kOptimizerStateFormat);
+  fields.constant("format", kFormat);
   const DistributedStrategy& strategy = composition_.strategy;
-  const int length = strategy.gradient_merge ? strategy.gradient_merge_configs.k_steps : 1;
   const std::int64_t micro_batches = fields.count("micro_batches", micro_batches_);
-  fields.require(micro_batches < length,
-                 "it is further into a window than gradient_merge_configs.k_steps allows");
-  if (micro_batches > 0 || strategy.dgc || strategy.localsgd || strategy.adaptive_localsgd) {
+  fields.require(
+      micro_batches < cycle_length(strategy),
+      "it is further into an accumulation cycle than gradient_merge_configs.k_steps allows");
+  if (micro_batches > 0 || strategy.dgc || uses_local_sgd(strategy)) {
     fields.constant("ranks", reducer_.size());
     fields.constant("rank", reducer_.group().rank());
   }
@@ -60,7 +55,7 @@ void OptimizerCore::list_state(StateFields& fields) {
 }
 
 StateDict OptimizerCore::state() {
-  if (awaits_step_ && is_closed_) {
+  if (awaits_step_ && is_cycle_complete_) {
     throw std::invalid_argument(
         "an update's gradients are waiting, which are not part of the state; call step() first");
   }
@@ -83,7 +78,7 @@ void OptimizerCore::load_state(const std::optional<StateDict>& saved,
     fields.require_no_others();
   }
   {
-    // An optimizer casts its state to the dtype of the weights that it sees.
+    // An optimizer casts loaded state to its parameters' dtype, so show it the master weights.
     const c10::NoGradGuard no_grad;
     const MastersInPlace masters(weights_);
     load_wrapped();
@@ -91,7 +86,7 @@ void OptimizerCore::load_state(const std::optional<StateDict>& saved,
   fields.commit();
   if (saved) {
     hooks_.reset();
-    is_closed_ = awaits_step_ = false;
+    is_cycle_complete_ = awaits_step_ = false;
   }
 }
 

@@ -28,7 +28,7 @@ c10::Device device_of(const Optimizer& optimizer) {
   return c10::kCPU;
 }
 
-detail::Ranks meet_ranks_of(const Optimizer& optimizer, bool loads) {
+detail::Ranks handshake_with_ranks(const Optimizer& optimizer, bool loads) {
   detail::OptimizerCore* core = core_of(optimizer);
   if (core != nullptr) {
     core->handshake_for_state(loads);
@@ -50,7 +50,7 @@ RankState describe(const detail::Models& model, const Optimizer* optimizer) {
     const detail::OptimizerCore* core = core_of(*optimizer);
     const std::string name =
         core != nullptr ? core->optimizer_name() : c10::demangle(typeid(*optimizer).name());
-    // With no namespaces, which compilers spell in their own ways.
+    // Leave out namespaces, which each compiler spells in its own way.
     state.optimizer_class = "C++ " + name.substr(name.rfind(':') + 1);
     state.switches = core != nullptr ? core->composition().applied : std::vector<std::string>();
   }
@@ -67,7 +67,7 @@ void load_model(const detail::Models& model, const RankState& saved) {
 
 void save(const std::filesystem::path& folder, const detail::Models& model,
           const Optimizer& optimizer, const Extra& extra) {
-  detail::save_state(folder, meet_ranks_of(optimizer, /*loads=*/false), [&] {
+  detail::save_state(folder, handshake_with_ranks(optimizer, /*loads=*/false), [&] {
     RankState state = describe(model, &optimizer);
     state.optimizer = detail::save_to_tree(optimizer);
     const detail::StateDict entries = detail::make_state_dict();
@@ -82,7 +82,8 @@ void save(const std::filesystem::path& folder, const detail::Models& model,
 Extra load(const std::filesystem::path& folder, const detail::Models& model, Optimizer& optimizer) {
   Extra extra;
   detail::load_state(
-      folder, meet_ranks_of(optimizer, /*loads=*/true), [&] { return describe(model, &optimizer); },
+      folder, handshake_with_ranks(optimizer, /*loads=*/true),
+      [&] { return describe(model, &optimizer); },
       [&](const RankState& saved) {
         for (const auto& entry : saved.extra.toGenericDict()) {
           extra[entry.key().toStringRef()] = detail::with_item_types(entry.value());

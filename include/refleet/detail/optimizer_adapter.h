@@ -1,5 +1,5 @@
-// The user's optimizer and model, as the C++ and Python front ends show them. Not a public
-// interface.
+// How the library reaches the user's optimizer and model, whether those are LibTorch's or Python's.
+// Not a public interface.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -12,7 +12,8 @@
 
 namespace refleet::detail {
 
-/// With those settings of SGD and Adam that a strategy takes over. The others' are left at zero.
+/// A parameter group, with the SGD and Adam settings that LARS, LAMB and DGC use in its place. They
+/// stay zero for other optimizers.
 struct ParameterGroup {
   std::vector<at::Tensor> parameters;
   double lr = 0;
@@ -22,14 +23,14 @@ struct ParameterGroup {
   double beta1 = 0;
   double beta2 = 0;
   double eps = 0;
-  /// A setting that is on, and that no strategy can take over, such as "amsgrad".
+  /// The name of a setting that is on and that those three cannot follow, such as "amsgrad".
   std::string unusual_setting;
 };
 
 struct NamedTensor {
   std::string name;
   at::Tensor tensor;
-  /// It belongs to a normalisation layer.
+  /// Whether the tensor belongs to a normalisation layer.
   bool in_norm = false;
 };
 
@@ -44,12 +45,12 @@ class OptimizerAdapter : public FrontEnd {
   [[nodiscard]] virtual std::vector<ParameterGroup> groups() = 0;
   /// Only L-BFGS is given a closure.
   virtual void step(const Closure& closure) = 0;
-  /// Runs a strategy's update in the place of the optimizer's, between that one's hooks.
+  /// Runs `update` in place of the optimizer's own step, between that optimizer's step hooks.
   virtual void step_by(const std::function<void()>& update) { update(); }
   /// Removes SGD's velocity for the parameter, and returns it if there was one.
   virtual at::Tensor take_velocity(const at::Tensor& parameter) = 0;
 
-  /// The model's, in its own order. Empty without a model.
+  /// The model's tensors, in its own order. Empty if there is no model.
   [[nodiscard]] virtual std::vector<NamedTensor> parameters() const = 0;
   [[nodiscard]] virtual std::vector<NamedTensor> buffers() const = 0;
 

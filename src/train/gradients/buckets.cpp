@@ -12,16 +12,16 @@ Buckets::Buckets(const Weights& weights, const BucketSizes& sizes, bool in_float
   std::map<c10::ScalarType, std::size_t> open;
   for (const Weight& weight : weights.all()) {
     const at::Tensor& parameter = weight.parameter;
-    const bool widens =
+    const bool is_upcast =
         weight.master.defined() || (in_float32 && c10::isReducedFloatingType(weight.dtype));
-    const c10::ScalarType dtype = widens ? at::kFloat : weight.dtype;
-    const auto [place, is_new] = open.try_emplace(dtype, all_.size());
+    const c10::ScalarType dtype = is_upcast ? at::kFloat : weight.dtype;
+    const auto [entry, is_new] = open.try_emplace(dtype, all_.size());
     if (is_new) {
       all_.push_back({.dtype = dtype});
     }
-    Bucket& bucket = all_[place->second];
-    bucket.members.push_back(static_cast<int>(places_.size()));
-    places_.push_back({.meta = {.dtype = dtype,
+    Bucket& bucket = all_[entry->second];
+    bucket.members.push_back(static_cast<int>(slices_.size()));
+    slices_.push_back({.meta = {.dtype = dtype,
                                 .sizes = weight.sizes,
                                 .strides = parameter.is_non_overlapping_and_dense()
                                                ? c10::DimVector(parameter.strides())
@@ -29,24 +29,24 @@ Buckets::Buckets(const Weights& weights, const BucketSizes& sizes, bool in_float
                                 .offset = bucket.numel}});
     bucket.numel += parameter.numel();
     const auto bytes = static_cast<std::int64_t>(bucket.numel * c10::elementSize(dtype));
-    if (bytes >= (place->second == 0 ? std::min(sizes.last_bytes, sizes.bytes) : sizes.bytes)) {
-      open.erase(place);
+    if (bytes >= (entry->second == 0 ? std::min(sizes.last_bytes, sizes.bytes) : sizes.bytes)) {
+      open.erase(entry);
     }
   }
   std::ranges::reverse(all_);
   for (int bucket = 0; bucket < std::ssize(all_); ++bucket) {
     for (const int member : all_[bucket].members) {
-      places_[member].bucket = bucket;
+      slices_[member].bucket = bucket;
     }
   }
 }
 
 at::Tensor Buckets::sum_of(int weight) const {
-  // No view, since LibTorch's zero_grad() detaches a gradient in place.
-  return make_tensor(all_[bucket_of(weight)].flat.storage(), places_[weight].meta);
+  // Not a view, because LibTorch's zero_grad() detaches a gradient in place.
+  return make_tensor(all_[bucket_of(weight)].flat.storage(), slices_[weight].meta);
 }
 
-void Buckets::claim(c10::Device device) {
+void Buckets::allocate(c10::Device device) {
   for (Bucket& bucket : all_) {
     if (!bucket.flat.defined() || bucket.flat.storage().use_count() > 1) {
       bucket.flat = at::empty({bucket.numel}, at::dtype(bucket.dtype).device(device));

@@ -1,4 +1,5 @@
-// Flat buffers that hold the sums of gradients, a few weights to each.
+// Gradient buckets, as in DDP: flat buffers that each hold the gradient sums of several weights, so
+// that one all-reduce serves them all.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -13,7 +14,7 @@ namespace refleet::detail {
 
 struct BucketSizes {
   std::int64_t bytes = 0;
-  /// For the model's first weights, whose gradients come last.
+  /// The size of the bucket that is reduced last, which holds the model's first weights.
   std::int64_t last_bytes = 0;
 };
 
@@ -25,31 +26,30 @@ struct Bucket {
   at::Tensor flat;
 };
 
-/// The layout and the order follow from the list of weights alone: from three ranks on they decide
-/// how sums round, and ranks that run different programs must agree on them.
+/// The layout and order depend only on the list of weights. Ranks that run different programs must
+/// agree on them, and with three or more ranks they decide how sums round.
 class Buckets {
  public:
-  Buckets() = default;
   /// `in_float32` also keeps the sums of half-precision weights that have no master in float32.
   Buckets(const Weights& weights, const BucketSizes& sizes, bool in_float32);
 
   /// In the order of their reduction: the model's last weights first.
   [[nodiscard]] const std::vector<Bucket>& all() const { return all_; }
-  [[nodiscard]] int bucket_of(int weight) const { return places_[weight].bucket; }
+  [[nodiscard]] int bucket_of(int weight) const { return slices_[weight].bucket; }
   /// The weight's part of its bucket, in the weight's layout.
   [[nodiscard]] at::Tensor sum_of(int weight) const;
 
-  /// Gives new memory to each bucket that has none, or whose gradients someone still holds.
-  void claim(c10::Device device);
+  /// Allocates each bucket that has no memory, or whose old gradients are still referenced.
+  void allocate(c10::Device device);
 
  private:
-  struct Place {
+  struct Slice {
     int bucket = 0;
     TensorMeta meta;
   };
 
   std::vector<Bucket> all_;
-  std::vector<Place> places_;
+  std::vector<Slice> slices_;
 };
 
 }  // namespace refleet::detail

@@ -30,7 +30,7 @@ void assign_times(at::Tensor& sum, const at::Tensor& gradient, double factor) {
   }
 }
 
-/// ATen fuses the product and the sum on some paths only, so every gradient takes the same one.
+/// ATen fuses the multiply and the add only for some layouts. With one layout, all round alike.
 at::Tensor laid_out_like(const at::Tensor& gradient, const at::Tensor& sum) {
   const bool same =
       gradient.scalar_type() == sum.scalar_type() && gradient.strides() == sum.strides();
@@ -54,7 +54,7 @@ void GradientAccumulator::prepare(const MicroBatch& batch) {
   if (weights_.all().empty() || std::ranges::count(states_, State::kEmpty) < std::ssize(states_)) {
     return;
   }
-  buckets_.claim(weights_.all().front().device);
+  buckets_.allocate(weights_.all().front().device);
   for (std::size_t index = 0; index < halves_.size(); ++index) {
     const Bucket& bucket = buckets_.all()[index];
     if (settings_.sends_half && bucket.dtype == at::kFloat && !halves_[index].defined()) {
@@ -68,17 +68,16 @@ void GradientAccumulator::open() {
     return;
   }
   const KernelScope kernels;
-  const int ranks = batch_.sharing == Sharing::kAlone ? 1 : reducer_.size();
+  const int ranks = batch_.sync == GradientSync::kLocal ? 1 : reducer_.size();
   const double own = total_weight_ + batch_.weight;
-  if (batch_.closes && ranks > 1) {
-    meeting_ =
-        reducer_.start_meeting(Reducer::Purpose::kGradients,
-                               {own, batch_.rates_mark, batch_.rates_mark * batch_.rates_mark});
-  } else if (batch_.closes) {
-    meeting_ = [own] { return Reducer::Numbers{own}; };
+  if (batch_.is_last && ranks > 1) {
+    handshake_ = reducer_.start_handshake(Reducer::Purpose::kGradients,
+                                          {own, batch_.lr_hash, batch_.lr_hash * batch_.lr_hash});
+  } else if (batch_.is_last) {
+    handshake_ = [own] { return Reducer::Numbers{own}; };
   }
   is_open_ = true;
-  is_spoilt_ = others_wait_ = false;
+  has_partial_sums_ = peers_wait_ = false;
   const int copies = batch_.follows_result && !settings_.averages_ranks ? ranks : 1;
   for (int index = 0; const Weight& weight : weights_.all()) {
     if (const at::Tensor earlier = std::move(weight.parameter.mutable_grad()); earlier.defined()) {
@@ -88,27 +87,27 @@ void GradientAccumulator::open() {
   }
 }
 
-/// Put off until a gradient needs it, so that a rank which is ahead goes on with backward.
-void GradientAccumulator::agree() {
-  if (!meeting_) {
+/// Deferred until a gradient needs it, so that a rank which is ahead can go on with backward.
+void GradientAccumulator::finish_handshake() {
+  if (!handshake_) {
     return;
   }
-  const int ranks = batch_.sharing == Sharing::kAlone ? 1 : reducer_.size();
-  // If the meeting fails, the window's sums are of no more use.
-  const bool was_spoilt = std::exchange(is_spoilt_, true);
-  const auto [total, marks, squared_marks, unused] = std::exchange(meeting_, nullptr)();
-  if (total > 0 && !reducer_.were_equal(marks, squared_marks)) {
+  const int ranks = batch_.sync == GradientSync::kLocal ? 1 : reducer_.size();
+  // If the handshake throws, the cycle's sums must be discarded.
+  const bool had_partial_sums = std::exchange(has_partial_sums_, true);
+  const auto [total, hashes, squared_hashes, unused] = std::exchange(handshake_, nullptr)();
+  if (total > 0 && !reducer_.were_equal(hashes, squared_hashes)) {
     throw std::runtime_error(
         "the ranks have different learning rates, so their weights would drift apart. Step the "
         "scheduler after every update on every rank, also after flush(), and give it the same "
         "numbers");
   }
-  is_spoilt_ = was_spoilt;
-  batch_.sharing = total == 0 ? Sharing::kAlone : batch_.sharing;
+  has_partial_sums_ = had_partial_sums;
+  batch_.sync = total == 0 ? GradientSync::kLocal : batch_.sync;
   double divisor = settings_.averages_micro_batches && total > 0 ? total : ranks;
   divisor /= settings_.averages_ranks ? 1 : ranks;
-  share_ = (batch_.sharing == Sharing::kWeighed ? ranks : 1) / divisor;
-  others_wait_ = batch_.sharing != Sharing::kAlone;
+  multiplier_ = (batch_.sync == GradientSync::kDeferred ? ranks : 1) / divisor;
+  peers_wait_ = batch_.sync != GradientSync::kLocal;
 }
 
 void GradientAccumulator::add(int weight, const at::Tensor& gradient) {
@@ -124,43 +123,43 @@ void GradientAccumulator::take(int weight) {
 }
 
 void GradientAccumulator::add_times(int weight, const at::Tensor& gradient, double factor) {
-  // The mean loss of no tokens has NaN for a gradient.
+  // Skip rather than multiply, since a mean loss over no tokens has NaN gradients.
   if (factor == 0) {
     return;
   }
-  agree();
-  is_spoilt_ = true;
+  finish_handshake();
+  has_partial_sums_ = true;
   const at::Tensor dense = gradient.layout() == c10::kStrided ? gradient : gradient.to_dense();
   at::Tensor sum = buckets_.sum_of(weight);
   writers_.add_current(sum.device());
   State& state = states_[weight];
-  if (buckets_.bucket_of(weight) < started_) {
+  if (buckets_.bucket_of(weight) < started_buckets_) {
     at::Tensor& late = late_[weight];
-    late = (late.defined() ? late : at::zeros_like(sum)).add_(dense, factor * share_);
+    late = (late.defined() ? late : at::zeros_like(sum)).add_(dense, factor * multiplier_);
   } else if (state == State::kEmpty) {
-    assign_times(sum, dense, batch_.closes ? factor * share_ : factor);
-    state = batch_.closes ? State::kDivided : State::kSummed;
+    assign_times(sum, dense, batch_.is_last ? factor * multiplier_ : factor);
+    state = batch_.is_last ? State::kScaled : State::kSummed;
   } else {
-    sum.add_(laid_out_like(dense, sum), state == State::kDivided ? factor * share_ : factor);
-    if (batch_.closes) {
-      divide(weight);
+    sum.add_(laid_out_like(dense, sum), state == State::kScaled ? factor * multiplier_ : factor);
+    if (batch_.is_last) {
+      apply_multiplier(weight);
     }
   }
 }
 
-void GradientAccumulator::divide(int weight) {
+void GradientAccumulator::apply_multiplier(int weight) {
   if (states_[weight] == State::kSummed) {
-    scale(buckets_.sum_of(weight), share_);
-    states_[weight] = State::kDivided;
+    scale(buckets_.sum_of(weight), multiplier_);
+    states_[weight] = State::kScaled;
   }
 }
 
 void GradientAccumulator::reduce_through(int bucket) {
   const KernelScope kernels;
-  agree();
-  while (batch_.closes && batch_.sharing == Sharing::kReduced && started_ <= bucket) {
-    start_reducing(started_);
-    ++started_;
+  finish_handshake();
+  while (batch_.is_last && batch_.sync == GradientSync::kAllReduce && started_buckets_ <= bucket) {
+    start_reducing(started_buckets_);
+    ++started_buckets_;
   }
 }
 
@@ -168,7 +167,7 @@ void GradientAccumulator::start_reducing(int bucket) {
   const Bucket& own = buckets_.all()[bucket];
   writers_.join(weights_.all().front().device);
   for (const int member : own.members) {
-    divide(member);
+    apply_multiplier(member);
     if (states_[member] == State::kEmpty) {
       buckets_.sum_of(member).zero_();
     }
@@ -179,9 +178,9 @@ void GradientAccumulator::start_reducing(int bucket) {
   }
 }
 
-/// Ends the window's collectives, and returns by weight the flags that any rank has set.
-std::vector<std::uint8_t> GradientAccumulator::settle(bool failed) {
-  others_wait_ = false;
+/// Finishes the cycle's all-reduces. Returns, by weight, each Flag that any rank has set.
+std::vector<std::uint8_t> GradientAccumulator::finish_reduction(bool failed) {
+  peers_wait_ = false;
   reduce_through(static_cast<int>(buckets_.all().size()) - 1);
   for (const Wait& wait : std::exchange(waits_, {})) {
     wait();
@@ -193,7 +192,7 @@ std::vector<std::uint8_t> GradientAccumulator::settle(bool failed) {
                                            : (states_[index] == State::kEmpty ? 0 : kUsed));
   }
   flags.push_back(failed ? kFailed : 0);
-  if (batch_.sharing == Sharing::kAlone) {
+  if (batch_.sync == GradientSync::kLocal) {
     return flags;
   }
   const at::Tensor all = reducer_.gather(at::tensor(flags, at::kByte)).cpu();
@@ -223,15 +222,15 @@ void GradientAccumulator::reduce_late(const std::vector<std::uint8_t>& flags) {
   }
 }
 
-void GradientAccumulator::publish(const std::vector<std::uint8_t>& flags) {
+void GradientAccumulator::write_gradients(const std::vector<std::uint8_t>& flags) {
   for (int index = 0; index < std::ssize(states_); ++index) {
     if ((flags[index] & kUsed) == 0) {
       continue;
     }
     const Weight& weight = weights_.all()[index];
     const at::Tensor sum = buckets_.sum_of(index);
-    divide(index);
-    if (states_[index] == State::kEmpty && batch_.sharing != Sharing::kReduced) {
+    apply_multiplier(index);
+    if (states_[index] == State::kEmpty && batch_.sync != GradientSync::kAllReduce) {
       sum.zero_();
     }
     scale(sum, 1 / batch_.loss_scale);
@@ -245,18 +244,18 @@ void GradientAccumulator::finish() {
     take(index);
   }
   total_weight_ += batch_.weight;
-  if (batch_.closes) {
+  if (batch_.is_last) {
     const KernelScope kernels;
-    agree();
-    is_spoilt_ = true;
-    const std::vector<std::uint8_t> flags = settle(/*failed=*/false);
-    for (int bucket = 0; bucket < started_; ++bucket) {
+    finish_handshake();
+    has_partial_sums_ = true;
+    const std::vector<std::uint8_t> flags = finish_reduction(/*failed=*/false);
+    for (int bucket = 0; bucket < started_buckets_; ++bucket) {
       if (halves_[bucket].defined()) {
         buckets_.all()[bucket].flat.copy_(halves_[bucket]);
       }
     }
     reduce_late(flags);
-    publish(flags);
+    write_gradients(flags);
     clear();
   }
   is_open_ = false;
@@ -271,24 +270,24 @@ bool GradientAccumulator::abandon() noexcept {
   }
   try {
     const KernelScope kernels;
-    agree();
-    if (others_wait_) {
-      is_spoilt_ = true;
-      settle(/*failed=*/true);
+    finish_handshake();
+    if (peers_wait_) {
+      has_partial_sums_ = true;
+      finish_reduction(/*failed=*/true);
     }
   } catch (...) {  // NOLINT(bugprone-empty-catch): the caller has the first cause
   }
-  if (is_spoilt_) {
+  if (has_partial_sums_) {
     clear();
   }
-  return is_spoilt_;
+  return has_partial_sums_;
 }
 
 void GradientAccumulator::clear() {
   std::ranges::fill(states_, State::kEmpty);
   std::ranges::fill(late_, at::Tensor());
   total_weight_ = 0;
-  started_ = 0;
+  started_buckets_ = 0;
   waits_.clear();
 }
 

@@ -1,4 +1,5 @@
-// The gradients of the micro-batches between two updates: weighed, summed, and reduced over ranks.
+// Sums the weighted gradients of an accumulation cycle (the micro-batches between two updates), and
+// all-reduces the sums bucket by bucket during the cycle's last backward.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -13,13 +14,14 @@
 
 namespace refleet::detail {
 
-enum class Sharing : std::uint8_t {
-  /// Other ranks play no part.
-  kAlone,
-  /// Ranks agree on the divisor and on which weights were used. The mean of their results, which
-  /// is left to the update, is what kReduced gives.
-  kWeighed,
-  kReduced,
+/// How a cycle's gradients are combined across ranks.
+enum class GradientSync : std::uint8_t {
+  /// Not at all: there is one rank, or LocalSGD is on.
+  kLocal,
+  /// Ranks only agree on the divisor and on which weights were used. The update (DGC) must take the
+  /// mean of their results, which equals what kAllReduce gives.
+  kDeferred,
+  kAllReduce,
 };
 
 struct AccumulatorSettings {
@@ -32,19 +34,19 @@ struct AccumulatorSettings {
 
 struct MicroBatch {
   double weight = 1;
-  /// It is the window's last.
-  bool closes = true;
-  Sharing sharing = Sharing::kAlone;
-  /// The factor that its gradients carry.
+  /// Whether this micro-batch ends its cycle.
+  bool is_last = true;
+  GradientSync sync = GradientSync::kLocal;
+  /// The factor that the loss, and so each gradient, was multiplied by.
   double loss_scale = 1;
-  /// What `.grad` holds already is an earlier window's result, and no gradient of this rank's own.
+  /// Whether `.grad` still holds an earlier cycle's reduced result, rather than local gradients.
   bool follows_result = false;
-  /// A small whole number that follows from the learning rates.
-  double rates_mark = 0;
+  /// A hash of the learning rates, with which ranks check that theirs are equal.
+  double lr_hash = 0;
 };
 
-/// A micro-batch is prepare(), open(), any of add(), take() and reduce_through(), and then finish()
-/// or abandon().
+/// For each micro-batch, call prepare(), open(), any of add(), take() and reduce_through(), and
+/// then finish() or abandon().
 class GradientAccumulator {
  public:
   GradientAccumulator(const Weights& weights, Reducer& reducer,
@@ -53,35 +55,36 @@ class GradientAccumulator {
   [[nodiscard]] const Buckets& buckets() const { return buckets_; }
   [[nodiscard]] bool is_open() const { return is_open_; }
 
-  /// Allocates, but changes nothing that could be seen.
+  /// Allocates the buckets. This has no other effect, so a failure after it needs no abandon().
   void prepare(const MicroBatch& batch);
-  /// Calls on the other ranks, and takes what `.grad` holds already. Later calls do nothing.
+  /// Starts the handshake, if this micro-batch is the last, and moves any existing `.grad` into the
+  /// sums. Does nothing if the micro-batch is open already.
   void open();
   void add(int weight, const at::Tensor& gradient);
   /// Moves the weight's `.grad` into its sum.
   void take(int weight);
   /// Starts reducing this bucket and those before it, if this micro-batch reduces.
   void reduce_through(int bucket);
-  /// Takes every `.grad`. If the window closes, its results are then in `.grad`, unscaled, and none
-  /// is there for a weight that no rank used.
+  /// Takes every `.grad`. After the last micro-batch, `.grad` holds the unscaled results, and is
+  /// undefined for a weight that no rank used.
   void finish();
-  /// After a failure, also of finish(). Returns whether the window had to be dropped. Ranks that
-  /// wait for this one throw from their finish().
+  /// Cleans up after a failure, also one in finish(). Returns whether the cycle's sums had to be
+  /// discarded. Ranks that are waiting for this one throw from their finish().
   bool abandon() noexcept;
-  /// Between micro-batches.
+  /// Call only between micro-batches.
   void list_state(StateFields& fields);
 
  private:
-  enum class State : std::uint8_t { kEmpty, kSummed, kDivided };
+  enum class State : std::uint8_t { kEmpty, kSummed, kScaled };
   enum Flag : std::uint8_t { kUsed = 1, kLate = 2, kFailed = 4 };
 
-  void agree();
+  void finish_handshake();
   void add_times(int weight, const at::Tensor& gradient, double factor);
-  void divide(int weight);
+  void apply_multiplier(int weight);
   void start_reducing(int bucket);
-  std::vector<std::uint8_t> settle(bool failed);
+  std::vector<std::uint8_t> finish_reduction(bool failed);
   void reduce_late(const std::vector<std::uint8_t>& flags);
-  void publish(const std::vector<std::uint8_t>& flags);
+  void write_gradients(const std::vector<std::uint8_t>& flags);
   void clear();
 
   const Weights& weights_;
@@ -91,22 +94,23 @@ class GradientAccumulator {
   /// By bucket: its float16 copy, where one is sent.
   std::vector<at::Tensor> halves_;
   std::vector<State> states_;
-  /// By weight: a gradient that came after its bucket had left.
+  /// By weight: a gradient that arrived after its bucket's all-reduce had started.
   std::vector<at::Tensor> late_;
   double total_weight_ = 0;
 
   MicroBatch batch_;
-  /// A closing micro-batch's, until agree().
-  Reducer::Meeting meeting_;
+  /// Set from the last micro-batch's open() until finish_handshake().
+  Reducer::PendingHandshake handshake_;
   bool is_open_ = false;
-  /// The sums hold part of this micro-batch.
-  bool is_spoilt_ = false;
-  bool others_wait_ = false;
-  /// What a closing window's sums are multiplied by.
-  double share_ = 1;
-  int started_ = 0;
+  /// Whether the sums hold part of the open micro-batch, so that a failure must discard them.
+  bool has_partial_sums_ = false;
+  bool peers_wait_ = false;
+  /// What the finished sums are multiplied by, to make them the mean that the strategy asks for.
+  double multiplier_ = 1;
+  int started_buckets_ = 0;
   std::vector<Wait> waits_;
-  /// Autograd hands each gradient over on the stream that forward used its weight on.
+  /// The streams that wrote to the buckets. Autograd delivers each gradient on the stream that
+  /// forward used its weight on.
   UsedStreams writers_;
 };
 

@@ -1,6 +1,7 @@
 #include "train/gradients/gradient_hooks.h"
 
 #include <c10/util/flat_hash_map.h>
+#include <torch/csrc/autograd/utils/lambda_post_hook.h>
 #include <torch/csrc/autograd/variable.h>
 
 #include <memory>
@@ -10,7 +11,7 @@ namespace {
 
 namespace autograd = torch::autograd;
 
-ska::flat_hash_set<const autograd::Node*> nodes_behind(const at::Tensor& loss) {
+ska::flat_hash_set<const autograd::Node*> reachable_nodes(const at::Tensor& loss) {
   const autograd::Edge root = autograd::impl::gradient_edge(loss);
   ska::flat_hash_set<const autograd::Node*> seen;
   std::vector<const autograd::Node*> open{root.function.get()};
@@ -28,33 +29,24 @@ ska::flat_hash_set<const autograd::Node*> nodes_behind(const at::Tensor& loss) {
 
 }  // namespace
 
-class GradientHooks::Hook final : public autograd::FunctionPostHook {
- public:
-  Hook(GradientHooks& owner, int weight) : owner_(owner), weight_(weight) {}
-
-  autograd::variable_list operator()(const autograd::variable_list& outputs,
-                                     const autograd::variable_list& /*inputs*/) override {
-    owner_.on_gradient(weight_);
-    return outputs;
-  }
-
- private:
-  GradientHooks& owner_;
-  int weight_;
-};
-
 GradientHooks::GradientHooks(const Weights& weights, GradientAccumulator& accumulator,
-                             const at::Tensor& loss, bool met_nesting)
+                             const at::Tensor& loss, bool saw_nested_backward)
     : accumulator_(accumulator),
       expected_(weights.all().size()),
       missing_(accumulator.buckets().all().size()),
-      met_nesting_(met_nesting) {
-  const auto reachable = nodes_behind(loss);
+      saw_nested_backward_(saw_nested_backward) {
+  const auto reachable = reachable_nodes(loss);
   for (int index = 0; index < std::ssize(expected_); ++index) {
     if (NodePointer node = autograd::impl::grad_accumulator(weights.all()[index].parameter)) {
       expected_[index] = reachable.count(node.get()) > 0;
       missing_[accumulator.buckets().bucket_of(index)] += expected_[index] ? 1 : 0;
-      const std::uintptr_t key = node->add_post_hook(std::make_unique<Hook>(*this, index));
+      const std::uintptr_t key =
+          node->add_post_hook(std::make_unique<autograd::utils::LambdaPostHook>(
+              [this, index](const autograd::variable_list& outputs,
+                            const autograd::variable_list&) {
+                on_gradient(index);
+                return outputs;
+              }));
       hooks_.emplace_back(std::move(node), key);
     }
   }
@@ -68,11 +60,11 @@ GradientHooks::~GradientHooks() {
 
 void GradientHooks::on_gradient(int weight) {
   if (has_ended_) {
-    met_stray_gradient_ = true;
+    saw_stray_gradient_ = true;
     return;
   }
-  met_nesting_ = met_nesting_ || !expected_[weight];
-  if (met_nesting_) {
+  saw_nested_backward_ = saw_nested_backward_ || !expected_[weight];
+  if (saw_nested_backward_) {
     return;
   }
   expected_[weight] = false;

@@ -1,4 +1,5 @@
-// Hands each gradient to the window as soon as an eager backward has made it.
+// Autograd hooks that pass each gradient to the accumulator as soon as an eager backward has
+// computed it, so that the all-reduce overlaps the rest of backward.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -13,25 +14,23 @@
 
 namespace refleet::detail {
 
-/// For one backward. A gradient that the loss's graph does not announce shows a backward inside
-/// this one, as torch's reentrant checkpoints run. No gradient is then known to be complete, so the
-/// rest stay in `.grad` for the window's finish().
+/// The hooks for one backward. A gradient that the loss's graph does not lead to reveals a nested
+/// backward, as torch's reentrant checkpoints run. No gradient is then known to be complete, so the
+/// rest stay in `.grad` until the accumulator's finish().
 class GradientHooks {
  public:
   GradientHooks(const Weights& weights, GradientAccumulator& accumulator, const at::Tensor& loss,
-                bool met_nesting);
+                bool saw_nested_backward);
   GradientHooks(const GradientHooks&) = delete;
   GradientHooks& operator=(const GradientHooks&) = delete;
   ~GradientHooks();
 
   void end_backward() { has_ended_ = true; }
-  [[nodiscard]] bool met_nesting() const { return met_nesting_; }
+  [[nodiscard]] bool saw_nested_backward() const { return saw_nested_backward_; }
   /// Whether another backward has reached a weight since this one ended.
-  [[nodiscard]] bool met_stray_gradient() const { return met_stray_gradient_; }
+  [[nodiscard]] bool saw_stray_gradient() const { return saw_stray_gradient_; }
 
  private:
-  class Hook;
-
   void on_gradient(int weight);
 
   GradientAccumulator& accumulator_;
@@ -40,9 +39,9 @@ class GradientHooks {
   /// By bucket: how many gradients are still to come.
   std::vector<int> missing_;
   int complete_buckets_ = 0;
-  bool met_nesting_;
+  bool saw_nested_backward_;
   bool has_ended_ = false;
-  bool met_stray_gradient_ = false;
+  bool saw_stray_gradient_ = false;
 };
 
 }  // namespace refleet::detail

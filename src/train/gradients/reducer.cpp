@@ -1,5 +1,6 @@
 #include "train/gradients/reducer.h"
 
+#include <ATen/core/functional.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
@@ -12,26 +13,25 @@
 #include <map>
 #include <sstream>
 #include <stdexcept>
-#include <string_view>
+#include <utility>
 
 #include "base/format.h"
 
 namespace refleet::detail {
 namespace {
 
-constexpr std::size_t kMessageBytes = std::size_t{32} << 20U;
-
-std::string describe_place(const double* header) {
-  constexpr std::array kDoings{"setting up parameters",
-                               "reducing gradients",
-                               "in step()",
-                               "averaging weights",
-                               "in synchronize()",
-                               "saving",
-                               "loading"};
-  const bool known = header[0] >= 0 && header[0] < kDoings.size();
+std::string describe_header(const double* header) {
+  constexpr std::array kActivities{"setting up parameters",
+                                   "reducing gradients",
+                                   "in step()",
+                                   "averaging weights",
+                                   "in synchronize()",
+                                   "saving",
+                                   "loading"};
+  const bool known = header[0] >= 0 && header[0] < kActivities.size();
   return format("{} after {} updates",
-                known ? kDoings.at(static_cast<std::size_t>(header[0])) : "elsewhere", header[1]);
+                known ? kActivities.at(static_cast<std::size_t>(header[0])) : "elsewhere",
+                header[1]);
 }
 
 std::pair<std::string, std::string> first_difference(const std::string& left,
@@ -59,13 +59,13 @@ Reducer::Reducer(Group group, c10::Device device) : group_(std::move(group)), de
   }
 }
 
-Wait Reducer::watched(const std::function<Wait()>& start, const at::Tensor& sent) {
+Wait Reducer::start_checked(const std::function<Wait()>& start, const at::Tensor& sent) {
   const auto attempt = [this](const auto& call) {
-    if (std::exchange(broken_, true)) {
+    if (std::exchange(has_failed_, true)) {
       throw std::runtime_error("an earlier collective of this optimizer failed; restart the job");
     }
     call();
-    broken_ = false;
+    has_failed_ = false;
   };
   Wait wait;
   attempt([&] { wait = start(); });
@@ -74,13 +74,13 @@ Wait Reducer::watched(const std::function<Wait()>& start, const at::Tensor& sent
 }
 
 Wait Reducer::start_sum(const at::Tensor& flat) {
-  return watched([&] { return start_all_reduce(group_, flat); }, flat);
+  return start_checked([&] { return start_all_reduce(group_, flat); }, flat);
 }
 
 at::Tensor Reducer::gather(const at::Tensor& flat) {
   const at::Tensor sent = flat.to(device_);
   const at::Tensor received = at::empty({size() * sent.numel()}, sent.options());
-  watched([&] { return start_all_gather(group_, received, sent); }, sent)();
+  start_checked([&] { return start_all_gather(group_, received, sent); }, sent)();
   return received.view({size(), sent.numel()});
 }
 
@@ -88,26 +88,26 @@ void Reducer::broadcast(const at::Tensor& tensor) const {
   const at::Tensor own = tensor.detach().to(device_);
   const at::Tensor sent = own.clone();
   group_.broadcast(sent);
-  // A write would spoil a forward that has read the tensor already.
+  // Write only if needed: a write invalidates any forward that has saved the tensor.
   if (!sent.equal(own)) {
     tensor.detach().copy_(sent);
   }
 }
 
-Reducer::Meeting Reducer::start_meeting(Purpose purpose, const Numbers& numbers) {
+Reducer::PendingHandshake Reducer::start_handshake(Purpose purpose, const Numbers& numbers) {
   if (size() == 1) {
     return [numbers] { return numbers; };
   }
   std::vector<double> own{static_cast<double>(purpose),
-                          static_cast<double>(purpose == Purpose::kLoad ? 0 : windows_)};
+                          static_cast<double>(purpose == Purpose::kLoad ? 0 : cycles_)};
   own.insert(own.end(), numbers.begin(), numbers.end());
   header_.copy_(at::from_blob(own.data(), header_.sizes(), at::kDouble));
   const auto start = [&] { return start_all_gather(group_, headers_, header_); };
-  // Saving leaves no trace in the counters.
+  // Saving and loading must not change the counters.
   bytes_sent_ -= purpose == Purpose::kSave || purpose == Purpose::kLoad
                      ? static_cast<std::int64_t>(header_.nbytes())
                      : 0;
-  return [this, wait = watched(start, header_)] {
+  return [this, wait = start_checked(start, header_)] {
     wait();
     return sum_headers();
   };
@@ -123,7 +123,7 @@ Reducer::Numbers Reducer::sum_headers() const {
       throw std::runtime_error(format(
           "the ranks are out of step: rank 0 is {}, and rank {} is {}. Give every rank the same "
           "number of batches, and make the same calls on all of them",
-          describe_place(first), rank, describe_place(header)));
+          describe_header(first), rank, describe_header(header)));
     }
     std::ranges::transform(sums, std::span(header + 2, sums.size()), sums.begin(), std::plus());
   }
@@ -155,33 +155,28 @@ void Reducer::require_same(const std::string& description) {
 }
 
 void Reducer::sum(const std::vector<at::Tensor>& tensors, bool in_half) {
-  struct Message {
-    std::vector<at::Tensor> tensors;
-    std::size_t bytes = 0;
-  };
-  std::map<c10::ScalarType, Message> messages;
+  constexpr std::size_t kMessageBytes = std::size_t{32} << 20U;
+  // By dtype: the tensors of the next message, and their size.
+  std::map<c10::ScalarType, std::pair<std::vector<at::Tensor>, std::size_t>> messages;
   for (const at::Tensor& tensor : tensors) {
-    Message& message = messages[tensor.scalar_type()];
-    message.tensors.push_back(tensor);
-    message.bytes += tensor.nbytes();
-    if (message.bytes >= kMessageBytes) {
-      sum_joined(std::exchange(message, {}).tensors, in_half);
+    auto& [members, bytes] = messages[tensor.scalar_type()];
+    members.push_back(tensor);
+    bytes += tensor.nbytes();
+    if (bytes >= kMessageBytes) {
+      sum_joined(std::exchange(members, {}), in_half);
+      bytes = 0;
     }
   }
   for (const auto& [dtype, message] : messages) {
-    if (message.bytes > 0) {
-      sum_joined(message.tensors, in_half);
+    if (const auto& [members, bytes] = message; bytes > 0) {
+      sum_joined(members, in_half);
     }
   }
 }
 
 void Reducer::sum_joined(const std::vector<at::Tensor>& tensors, bool in_half) {
-  std::vector<at::Tensor> pieces;
-  pieces.reserve(tensors.size());
-  for (const at::Tensor& tensor : tensors) {
-    pieces.push_back(tensor.reshape(-1).to(device_));
-  }
-  at::Tensor flat = at::cat(pieces);
+  at::Tensor flat = at::cat(c10::fmap(
+      tensors, [this](const at::Tensor& tensor) { return tensor.reshape(-1).to(device_); }));
   at::Tensor half;
   if (in_half && flat.scalar_type() == at::kFloat) {
     half = flat.to(at::kHalf);
@@ -200,7 +195,7 @@ void Reducer::sum_joined(const std::vector<at::Tensor>& tensors, bool in_half) {
 }
 
 void Reducer::list_state(StateFields& fields) {
-  fields.count("windows", windows_);
+  fields.count("windows", cycles_);
   fields.count("bytes_sent", bytes_sent_);
 }
 

@@ -1,4 +1,6 @@
-// What an optimizer's ranks send each other.
+// The collectives that an optimizer runs. Each series of them opens with a handshake: a small
+// all-gather in which ranks say what they are about to do. Ranks that are out of step then all
+// throw, rather than hang or mix up their messages.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -7,9 +9,7 @@
 #include <array>
 #include <cstdint>
 #include <functional>
-#include <memory>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "comm/collectives.h"
@@ -17,7 +17,7 @@
 
 namespace refleet::detail {
 
-/// Counts bytes, and once a collective has failed refuses to start another.
+/// Counts the bytes sent, and refuses to start a collective once one has failed.
 class Reducer {
  public:
   enum class Purpose : std::uint8_t {
@@ -30,53 +30,54 @@ class Reducer {
     kLoad
   };
   using Numbers = std::array<double, 4>;
-  using Meeting = std::function<Numbers()>;
+  using PendingHandshake = std::function<Numbers()>;
 
   Reducer(Group group, c10::Device device);
 
   [[nodiscard]] const Group& group() const { return group_; }
   [[nodiscard]] int size() const { return group_.size(); }
   [[nodiscard]] std::int64_t bytes_sent() const { return bytes_sent_; }
-  /// Ranks that have not ended equally many windows cannot meet, except to load.
-  void count_window() { ++windows_; }
+  /// Call after each accumulation cycle. Every handshake but kLoad's needs equal counts.
+  void count_cycle() { ++cycles_; }
 
-  /// Returns the sums of the ranks' numbers. Every series of collectives starts with one, so ranks
-  /// that are out of step all throw here, before they could mix up each other's messages.
+  /// Returns the sums of the ranks' numbers.
   Numbers handshake(Purpose purpose, const Numbers& numbers = {}) {
-    return start_meeting(purpose, numbers)();
+    return start_handshake(purpose, numbers)();
   }
-  /// Call the result before any other collective.
-  [[nodiscard]] Meeting start_meeting(Purpose purpose, const Numbers& numbers);
-  /// Whether every rank gave one whole number, from the sums of those and of their squares.
+  /// The same without waiting. Call the result before starting any other collective.
+  [[nodiscard]] PendingHandshake start_handshake(Purpose purpose, const Numbers& numbers);
+  /// Whether all ranks gave the same whole number, judged by its sum and the sum of its squares.
   [[nodiscard]] bool were_equal(double sum, double squares) const {
     return sum * sum == squares * size();
   }
-  /// Throws std::invalid_argument on every rank, quoting the first line that differs. Its bytes
-  /// are not counted.
+  /// If the ranks' descriptions differ, throws std::invalid_argument on all of them, quoting the
+  /// first line that differs. The bytes are not counted.
   void require_same(const std::string& description);
 
   [[nodiscard]] Wait start_sum(const at::Tensor& flat);
-  /// In place, in a few large messages. `in_half` sends float32 as float16 wherever that is finite.
+  /// All-reduces in place, in a few large messages. With `in_half`, float32 is sent as float16, and
+  /// again as float32 if that overflows.
   void sum(const std::vector<at::Tensor>& tensors, bool in_half = false);
-  /// Every rank's flat tensor as one row, on the group's device.
+  /// All-gathers a flat tensor into one row for each rank, on the group's device.
   at::Tensor gather(const at::Tensor& flat);
-  /// From rank 0. Its bytes are not counted.
+  /// Broadcasts from rank 0. The bytes are not counted.
   void broadcast(const at::Tensor& tensor) const;
   void list_state(StateFields& fields);
 
  private:
-  Wait watched(const std::function<Wait()>& start, const at::Tensor& sent);
+  Wait start_checked(const std::function<Wait()>& start, const at::Tensor& sent);
   [[nodiscard]] Numbers sum_headers() const;
   void sum_joined(const std::vector<at::Tensor>& tensors, bool in_half);
 
   Group group_;
   c10::Device device_;
-  /// What meet() sends and gets. A backend frees its tensors when it likes, which no plan foresees.
+  /// The handshake's buffers. They are reused because a backend frees its tensors at times that no
+  /// memory plan can predict.
   at::Tensor header_;
   at::Tensor headers_;
-  std::int64_t windows_ = 0;
+  std::int64_t cycles_ = 0;
   std::int64_t bytes_sent_ = 0;
-  bool broken_ = false;
+  bool has_failed_ = false;
 };
 
 }  // namespace refleet::detail

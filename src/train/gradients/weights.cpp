@@ -20,6 +20,29 @@ bool Weights::has_masters() const {
   return std::ranges::any_of(all_, [](const Weight& weight) { return weight.master.defined(); });
 }
 
+std::vector<at::Tensor> Weights::gradients() const {
+  std::vector<at::Tensor> found;
+  for (const Weight& weight : all_) {
+    if (weight.parameter.grad().defined()) {
+      found.push_back(weight.parameter.grad());
+    }
+  }
+  return found;
+}
+
+std::vector<std::pair<const ParameterGroup*, int>> Weights::with_gradients(
+    const std::vector<ParameterGroup>& groups) const {
+  std::vector<std::pair<const ParameterGroup*, int>> found;
+  for (const ParameterGroup& group : groups) {
+    for (const at::Tensor& parameter : group.parameters) {
+      if (const int index = index_of(parameter); index != kAbsent && parameter.grad().defined()) {
+        found.emplace_back(&group, index);
+      }
+    }
+  }
+  return found;
+}
+
 std::vector<NamedTensor> Weights::new_parameters(const std::vector<ParameterGroup>& groups,
                                                  const OptimizerAdapter& adapter) const {
   for (const Weight& weight : all_) {
@@ -32,25 +55,19 @@ std::vector<NamedTensor> Weights::new_parameters(const std::vector<ParameterGrou
                  weight.name));
     }
   }
-  std::unordered_set<const c10::TensorImpl*> waiting;
+  std::unordered_set<const c10::TensorImpl*> unregistered;
   for (const ParameterGroup& group : groups) {
     for (const at::Tensor& parameter : group.parameters) {
       if (parameter.requires_grad() && index_of(parameter) == kAbsent) {
-        waiting.insert(parameter.unsafeGetTensorImpl());
+        unregistered.insert(parameter.unsafeGetTensorImpl());
       }
     }
   }
-  std::vector<NamedTensor> found;
-  if (waiting.empty()) {
-    return found;
-  }
-  for (const std::vector<NamedTensor>& list : {adapter.parameters(), name_by_place(groups)}) {
-    for (const NamedTensor& named : list) {
-      if (waiting.erase(named.tensor.unsafeGetTensorImpl()) > 0) {
-        found.push_back(named);
-      }
-    }
-  }
+  std::vector<NamedTensor> found =
+      unregistered.empty() ? std::vector<NamedTensor>() : shared_tensors(adapter, groups);
+  std::erase_if(found, [&](const NamedTensor& named) {
+    return !unregistered.contains(named.tensor.unsafeGetTensorImpl());
+  });
   return found;
 }
 
@@ -77,15 +94,30 @@ void Weights::add(const std::vector<NamedTensor>& new_parameters,
   }
 }
 
-std::vector<NamedTensor> name_by_place(const std::vector<ParameterGroup>& groups) {
+std::vector<NamedTensor> name_by_position(const std::vector<ParameterGroup>& groups) {
   std::vector<NamedTensor> named;
   for (std::size_t number = 0; number < groups.size(); ++number) {
-    for (int place = 0; const at::Tensor& parameter : groups[number].parameters) {
+    for (int position = 0; const at::Tensor& parameter : groups[number].parameters) {
       named.push_back(
-          {.name = format("param_groups[{}][{}]", number, place++), .tensor = parameter});
+          {.name = format("param_groups[{}][{}]", number, position++), .tensor = parameter});
     }
   }
   return named;
+}
+
+std::vector<NamedTensor> shared_tensors(const OptimizerAdapter& adapter,
+                                        const std::vector<ParameterGroup>& groups) {
+  std::vector<NamedTensor> tensors;
+  std::unordered_set<const c10::TensorImpl*> seen;
+  for (const std::vector<NamedTensor>& list :
+       {adapter.parameters(), name_by_position(groups), adapter.buffers()}) {
+    for (const NamedTensor& named : list) {
+      if (seen.insert(named.tensor.unsafeGetTensorImpl()).second) {
+        tensors.push_back(named);
+      }
+    }
+  }
+  return tensors;
 }
 
 void cast_to_half(const NamedTensor& parameter, c10::ScalarType half) {
@@ -97,20 +129,20 @@ void cast_to_half(const NamedTensor& parameter, c10::ScalarType half) {
 MastersInPlace::MastersInPlace(const Weights& weights) {
   for (const Weight& weight : weights.all()) {
     if (weight.master.defined()) {
-      // Whatever the user has loaded or clamped since the last update wins.
+      // Keep any values that the user has loaded or clamped since the last update.
       const at::Tensor half = weight.parameter.variable_data();
       weight.master.copy_(at::where(weight.master.to(weight.dtype).eq(half), weight.master, half));
-      swapped_.push_back({.weight = &weight, .half = half});
+      swapped_.emplace_back(&weight, half);
     }
   }
-  for (const Swapped& swapped : swapped_) {
-    swapped.weight->parameter.set_data(swapped.weight->master);
+  for (const auto& [weight, half] : swapped_) {
+    weight->parameter.set_data(weight->master);
   }
 }
 
 MastersInPlace::~MastersInPlace() {
   for (const auto& [weight, half] : swapped_) {
-    // From the parameter, since an optimizer may have rebound its data.
+    // Read the parameter, not the master, since an optimizer may have rebound its data.
     const at::Tensor updated = weight->parameter.variable_data();
     if (!updated.is_alias_of(weight->master)) {
       weight->master.copy_(updated);

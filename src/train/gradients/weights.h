@@ -1,4 +1,5 @@
-// The parameters that an optimizer trains, and the float32 copies of half-precision ones.
+// The parameters that an optimizer trains, and their master weights: the float32 copies that are
+// updated in place of half-precision parameters.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -7,6 +8,7 @@
 #include <optional>
 #include <string>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 namespace refleet::detail {
@@ -16,15 +18,16 @@ struct Weight {
 
   at::Tensor parameter;
   std::string name;
-  /// What the optimizer updates in the parameter's place, if defined.
+  /// Undefined if the optimizer updates the parameter itself.
   at::Tensor master;
-  /// As it was when it joined.
+  /// The parameter's metadata when it was registered.
   c10::ScalarType dtype = at::kFloat;
   c10::DimVector sizes;
   c10::Device device = c10::kCPU;
 };
 
-/// In the model's order. A parameter joins when it first needs a gradient, and never leaves.
+/// The registered parameters, in the model's order. A parameter is registered when it first
+/// requires a gradient, and is never removed.
 class Weights {
  public:
   static constexpr int kAbsent = -1;
@@ -32,9 +35,14 @@ class Weights {
   [[nodiscard]] const std::vector<Weight>& all() const { return all_; }
   [[nodiscard]] int index_of(const at::Tensor& parameter) const;
   [[nodiscard]] bool has_masters() const;
+  /// Every `.grad` that is defined.
+  [[nodiscard]] std::vector<at::Tensor> gradients() const;
+  /// The group and the index of each registered parameter that has a gradient, in group order.
+  [[nodiscard]] std::vector<std::pair<const ParameterGroup*, int>> with_gradients(
+      const std::vector<ParameterGroup>& groups) const;
 
-  /// The groups' trainable parameters that have not joined. Throws std::invalid_argument if one
-  /// that has was moved, cast or resized.
+  /// The groups' trainable parameters that are not registered yet. Throws std::invalid_argument if
+  /// a registered one was moved, cast or resized.
   [[nodiscard]] std::vector<NamedTensor> new_parameters(const std::vector<ParameterGroup>& groups,
                                                         const OptimizerAdapter& adapter) const;
   /// With `half`, each float32 parameter outside a normalisation layer is cast to it, and each
@@ -46,13 +54,16 @@ class Weights {
   std::unordered_map<const c10::TensorImpl*, int> indices_;
 };
 
-/// For parameters that no model names.
-std::vector<NamedTensor> name_by_place(const std::vector<ParameterGroup>& groups);
+/// Names such as "param_groups[0][2]", for parameters that no model names.
+std::vector<NamedTensor> name_by_position(const std::vector<ParameterGroup>& groups);
+/// The model's parameters, those that only the optimizer has, and the buffers, each once.
+std::vector<NamedTensor> shared_tensors(const OptimizerAdapter& adapter,
+                                        const std::vector<ParameterGroup>& groups);
 
 void cast_to_half(const NamedTensor& parameter, c10::ScalarType half);
 
-/// While it lives, each parameter that has a master holds the master's data, so that any optimizer
-/// updates that. Then the half-precision weights are rounded from the result.
+/// While this object lives, each parameter that has a master holds the master's data, so that any
+/// optimizer updates that. The destructor rounds the results back to half precision.
 class MastersInPlace {
  public:
   explicit MastersInPlace(const Weights& weights);
@@ -61,12 +72,8 @@ class MastersInPlace {
   ~MastersInPlace();
 
  private:
-  struct Swapped {
-    const Weight* weight;
-    at::Tensor half;
-  };
-
-  std::vector<Swapped> swapped_;
+  /// Each weight that has a master, with its half-precision data.
+  std::vector<std::pair<const Weight*, at::Tensor>> swapped_;
 };
 
 }  // namespace refleet::detail

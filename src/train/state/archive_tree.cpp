@@ -79,7 +79,7 @@ c10::IValue with_item_types(const c10::IValue& value) {
   return list;
 }
 
-void load_afresh(torch::optim::Optimizer& optimizer, InputArchive& archive) {
+void load_replacing_state(torch::optim::Optimizer& optimizer, InputArchive& archive) {
   auto earlier = std::exchange(optimizer.state(), {});
   try {
     optimizer.load(archive);
@@ -115,7 +115,7 @@ void load_from_tree(torch::optim::Optimizer& optimizer, const c10::IValue& tree,
   OutputArchive written(std::make_shared<torch::jit::CompilationUnit>());
   fill(written, tree);
   InputArchive archive = reopened(written, device);
-  load_afresh(optimizer, archive);
+  load_replacing_state(optimizer, archive);
 }
 
 }  // namespace refleet::detail

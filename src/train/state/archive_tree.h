@@ -1,4 +1,5 @@
-// A LibTorch optimizer's state as a plain tree. Its own archives are TorchScript, and hold code.
+// Converts a LibTorch optimizer's state to and from a tree of plain values. We do not store its own
+// archives, because they are TorchScript and so hold code.
 #pragma once
 
 #include <ATen/core/ivalue.h>
@@ -6,11 +7,11 @@
 
 namespace refleet::detail {
 
-/// LibTorch's load() keeps the state of weights that the archive has none for. This does not.
-void load_afresh(torch::optim::Optimizer& optimizer, torch::serialize::InputArchive& archive);
+/// As optimizer.load(), but also forgets the state of weights that the archive has none for.
+void load_replacing_state(torch::optim::Optimizer& optimizer,
+                          torch::serialize::InputArchive& archive);
 
-/// A tree's lists hold Any. Archives, and IValue's toIntVector() and its like, want the items'
-/// type.
+/// Gives a tree's lists, which hold Any, the element type that archives and toIntVector() need.
 c10::IValue with_item_types(const c10::IValue& value);
 
 /// These two throw std::invalid_argument for an optimizer whose save() writes nothing.

@@ -1,4 +1,4 @@
-// Lets each stage list its lasting state once, for saving and for loading.
+// Lets each part of an optimizer list its state once, in list_state(), for both saving and loading.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -7,11 +7,12 @@
 #include <cstdint>
 #include <functional>
 #include <string>
+#include <unordered_set>
 #include <vector>
 
 namespace refleet::detail {
 
-/// With text or numbers for keys.
+/// The keys are strings or numbers.
 using StateDict = c10::impl::GenericDict;
 
 inline StateDict make_state_dict() {
@@ -21,23 +22,22 @@ inline StateDict make_state_dict() {
 class StateFields {
  public:
   static StateFields saving() { return {make_state_dict(), /*loads=*/false}; }
-  /// Each field is checked as it is listed, and throws std::invalid_argument. Nothing changes
-  /// before commit().
+  /// Listing a field that does not fit throws std::invalid_argument. Only commit() changes any.
   static StateFields loading(const StateDict& saved) { return {saved, /*loads=*/true}; }
 
-  /// These two return the saved value.
+  /// Returns the saved value.
   std::int64_t count(const std::string& name, std::int64_t& field);
-  bool flag(const std::string& name, bool& field);
-  /// The saved value must be the same.
+  void flag(const std::string& name, bool& field);
+  /// A value that must be the same when loading.
   void constant(const std::string& name, std::int64_t value);
   void real(const std::string& name, double& field);
-  /// Returns whether the saved one is defined. It then has the shape and dtype that `make` gives.
+  /// An optional tensor with the shape and dtype of `make()`. Returns whether one is saved.
   bool tensor(const std::string& name, at::Tensor& field, const std::function<at::Tensor()>& make);
-  /// Loaded in place.
+  /// A tensor that always exists, and is loaded in place.
   void contents(const std::string& name, const at::Tensor& field);
-  /// For what follows from the fields.
+  /// Runs `action` in commit(), to update what is derived from the fields.
   void after_loading(std::function<void()> action);
-  /// Throws if the condition does not hold of a state that is being loaded.
+  /// While loading, throws if the condition is false.
   void require(bool holds, const std::string& otherwise) const;
 
   [[nodiscard]] bool loads() const { return loads_; }
@@ -49,12 +49,12 @@ class StateFields {
  private:
   StateFields(const StateDict& dict, bool loads) : dict_(dict), loads_(loads) {}
 
-  /// The saved value, after saving `present`.
-  c10::IValue reducer(const std::string& name, c10::IValue present);
+  /// When saving, stores `present`. Returns the saved value either way.
+  c10::IValue save_or_find(const std::string& name, c10::IValue present);
 
   StateDict dict_;
   bool loads_;
-  std::vector<std::string> listed_;
+  std::unordered_set<std::string> listed_;
   std::vector<std::function<void()>> changes_;
 };
 

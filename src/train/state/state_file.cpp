@@ -1,5 +1,6 @@
 #include "train/state/state_file.h"
 
+#include <ATen/core/functional.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 #include <c10/util/StringUtil.h>
@@ -33,39 +34,36 @@ struct Trailer {
   std::array<char, kMagic.size()> magic;
 };
 
-struct TypeName {
-  c10::ScalarType dtype;
-  std::string_view name;
-};
+using TypeName = std::pair<c10::ScalarType, std::string_view>;
 
-/// As safetensors has them. It lacks the last.
-constexpr std::array<TypeName, 17> kTypeNames{{{.dtype = at::kBool, .name = "BOOL"},
-                                               {.dtype = at::kByte, .name = "U8"},
-                                               {.dtype = at::kChar, .name = "I8"},
-                                               {.dtype = at::kShort, .name = "I16"},
-                                               {.dtype = at::kInt, .name = "I32"},
-                                               {.dtype = at::kLong, .name = "I64"},
-                                               {.dtype = at::kUInt16, .name = "U16"},
-                                               {.dtype = at::kUInt32, .name = "U32"},
-                                               {.dtype = at::kUInt64, .name = "U64"},
-                                               {.dtype = at::kFloat8_e5m2, .name = "F8_E5M2"},
-                                               {.dtype = at::kFloat8_e4m3fn, .name = "F8_E4M3"},
-                                               {.dtype = at::kHalf, .name = "F16"},
-                                               {.dtype = at::kBFloat16, .name = "BF16"},
-                                               {.dtype = at::kFloat, .name = "F32"},
-                                               {.dtype = at::kDouble, .name = "F64"},
-                                               {.dtype = at::kComplexFloat, .name = "C64"},
-                                               {.dtype = at::kComplexDouble, .name = "C128"}}};
+/// The names that safetensors gives to dtypes. It has no C128, so json_entry() writes that as F64.
+constexpr auto kTypeNames = std::to_array<TypeName>({{at::kBool, "BOOL"},
+                                                     {at::kByte, "U8"},
+                                                     {at::kChar, "I8"},
+                                                     {at::kShort, "I16"},
+                                                     {at::kInt, "I32"},
+                                                     {at::kLong, "I64"},
+                                                     {at::kUInt16, "U16"},
+                                                     {at::kUInt32, "U32"},
+                                                     {at::kUInt64, "U64"},
+                                                     {at::kFloat8_e5m2, "F8_E5M2"},
+                                                     {at::kFloat8_e4m3fn, "F8_E4M3"},
+                                                     {at::kHalf, "F16"},
+                                                     {at::kBFloat16, "BF16"},
+                                                     {at::kFloat, "F32"},
+                                                     {at::kDouble, "F64"},
+                                                     {at::kComplexFloat, "C64"},
+                                                     {at::kComplexDouble, "C128"}});
 
 std::string name_of(c10::ScalarType dtype) {
-  const auto* known = std::ranges::find(kTypeNames, dtype, &TypeName::dtype);
+  const auto* known = std::ranges::find(kTypeNames, dtype, &TypeName::first);
   if (known == kTypeNames.end()) {
     throw std::invalid_argument(format("it has a tensor of type {}", c10::toString(dtype)));
   }
-  return std::string(known->name);
+  return std::string(known->second);
 }
 
-void require(bool holds, const char* otherwise = "its index is damaged") {
+void require_intact(bool holds, const char* otherwise = "its index is damaged") {
   if (!holds) {
     throw std::invalid_argument(otherwise);
   }
@@ -115,26 +113,27 @@ bool is_dense(const std::vector<std::int64_t>& sizes, const std::vector<std::int
 }
 
 StoredTensor decode_tensor(const c10::IValue& entry) {
-  require(entry.isTuple() && entry.toTupleRef().size() == 5);
+  require_intact(entry.isTuple() && entry.toTupleRef().size() == 5);
   const c10::ArrayRef<c10::IValue> parts = entry.toTupleRef().elements().asArrayRef();
-  require(parts[0].isString() && parts[1].isList() && parts[2].isInt() && parts[3].isInt() &&
-          parts[4].isList());
-  const auto* type = std::ranges::find(kTypeNames, parts[0].toStringView(), &TypeName::name);
-  require(type != kTypeNames.end() && parts[1].toListRef().size() <= kMostDimensions);
-  StoredTensor tensor{.dtype = type->dtype,
+  require_intact(parts[0].isString() && parts[1].isList() && parts[2].isInt() && parts[3].isInt() &&
+                 parts[4].isList());
+  const auto* type = std::ranges::find(kTypeNames, parts[0].toStringView(), &TypeName::second);
+  require_intact(type != kTypeNames.end() && parts[1].toListRef().size() <= kMostDimensions);
+  StoredTensor tensor{.dtype = type->first,
                       .checksum = static_cast<std::uint64_t>(parts[2].toInt()),
                       .offset = parts[3].toInt()};
   auto most_bytes = static_cast<std::int64_t>(c10::elementSize(tensor.dtype));
   for (const c10::IValue& size : parts[1].toListRef()) {
-    require(size.isInt() && size.toInt() >= 0 &&
-            !c10::mul_overflows(most_bytes, std::max<std::int64_t>(size.toInt(), 1), &most_bytes));
+    require_intact(
+        size.isInt() && size.toInt() >= 0 &&
+        !c10::mul_overflows(most_bytes, std::max<std::int64_t>(size.toInt(), 1), &most_bytes));
     tensor.sizes.push_back(size.toInt());
   }
   for (const c10::IValue& stride : parts[4].toListRef()) {
-    require(stride.isInt() && stride.toInt() >= 0);
+    require_intact(stride.isInt() && stride.toInt() >= 0);
     tensor.strides.push_back(stride.toInt());
   }
-  require(tensor.strides.empty() || is_dense(tensor.sizes, tensor.strides));
+  require_intact(tensor.strides.empty() || is_dense(tensor.sizes, tensor.strides));
   return tensor;
 }
 
@@ -170,7 +169,8 @@ std::string RankIndex::encode() const {
 
 RankIndex RankIndex::decode(std::string_view bytes) {
   const c10::IValue entries = decode_tree(bytes, {});
-  require(entries.isList() && !entries.toListRef().empty() && entries.toListRef()[0].isString());
+  require_intact(entries.isList() && !entries.toListRef().empty() &&
+                 entries.toListRef()[0].isString());
   RankIndex index{.tree = entries.toListRef()[0].toStringRef()};
   for (const c10::IValue& entry : entries.toListRef().slice(1)) {
     index.tensors.push_back(decode_tensor(entry));
@@ -214,10 +214,8 @@ StateLayout::StateLayout(std::vector<RankIndex> ranks, const std::vector<std::st
     at(repeat).offset = at(first).offset;
   }
 
-  std::vector<std::string> encoded;
-  std::ranges::transform(ranks, std::back_inserter(encoded), &RankIndex::encode);
-  tail = encode_plain(encoded);
-  require(std::ssize(tail) <= kMostIndexBytes, "its plain values take more than 1 GiB");
+  tail = encode_plain(c10::fmap(ranks, [](const RankIndex& rank) { return rank.encode(); }));
+  require_intact(std::ssize(tail) <= kMostIndexBytes, "its plain values take more than 1 GiB");
   const auto tail_bytes = static_cast<std::int64_t>(tail.size() + sizeof(Trailer));
   json += json_entry(".refleet.index", {.sizes = {tail_bytes}, .offset = offset}) + '}';
   json.resize((json.size() + 7) / 8 * 8, ' ');
@@ -231,16 +229,16 @@ StateLayout::StateLayout(std::vector<RankIndex> ranks, const std::vector<std::st
 }
 
 StateReader::StateReader(const std::filesystem::path& file) : file_(file, std::ios::binary) {
-  constexpr const char* kForeign = "it was not written by refleet's save, or has been cut short";
+  constexpr const char* kNotOurFile = "it was not written by refleet's save, or has been cut short";
   if (!file_) {
     throw std::invalid_argument(std::generic_category().message(errno));
   }
   const std::int64_t end = static_cast<std::int64_t>(file_.seekg(0, std::ios::end).tellg()) -
                            static_cast<std::int64_t>(sizeof(Trailer));
-  require(end >= 8, kForeign);
+  require_intact(end >= 8, kNotOurFile);
   Trailer trailer{};
   std::memcpy(&trailer, read_bytes(end, sizeof trailer).data(), sizeof trailer);
-  require(std::ranges::equal(trailer.magic, kMagic), kForeign);
+  require_intact(std::ranges::equal(trailer.magic, kMagic), kNotOurFile);
   if (trailer.format != kStateFileFormat) {
     throw std::invalid_argument(
         format("it has format {}, and this refleet reads format {}; upgrade refleet",
@@ -249,25 +247,25 @@ StateReader::StateReader(const std::filesystem::path& file) : file_(file, std::i
   std::int64_t json_bytes = 0;
   std::memcpy(&json_bytes, read_bytes(0, sizeof json_bytes).data(), sizeof json_bytes);
   for (const std::int64_t bytes : {json_bytes, trailer.index_bytes}) {
-    require(bytes >= 0 && bytes <= kMostIndexBytes);
+    require_intact(bytes >= 0 && bytes <= kMostIndexBytes);
   }
   data_start_ = 8 + json_bytes;
   data_bytes_ = end - trailer.index_bytes - data_start_;
-  require(data_bytes_ >= 0);
+  require_intact(data_bytes_ >= 0);
   const std::string index = read_bytes(end - trailer.index_bytes, trailer.index_bytes);
   identity_ = checksum(index);
-  require(identity_ == trailer.index_checksum &&
-          checksum(read_bytes(0, data_start_)) == trailer.head_checksum);
+  require_intact(identity_ == trailer.index_checksum &&
+                 checksum(read_bytes(0, data_start_)) == trailer.head_checksum);
   const c10::IValue ranks = decode_tree(index, {});
-  require(ranks.isList() && !ranks.toListRef().empty());
+  require_intact(ranks.isList() && !ranks.toListRef().empty());
   for (const c10::IValue& rank : ranks.toListRef()) {
-    require(rank.isString());
+    require_intact(rank.isString());
     ranks_.push_back(rank.toStringRef());
   }
 }
 
 void StateReader::read_into(char* target, std::int64_t offset, std::int64_t count) {
-  require(static_cast<bool>(file_.seekg(offset).read(target, count)), "reading it failed");
+  require_intact(static_cast<bool>(file_.seekg(offset).read(target, count)), "reading it failed");
 }
 
 std::string StateReader::read_bytes(std::int64_t offset, std::int64_t count) {
@@ -280,11 +278,11 @@ c10::IValue StateReader::read(int rank) {
   const RankIndex index = RankIndex::decode(ranks_.at(rank));
   std::vector<at::Tensor> tensors;
   for (const StoredTensor& stored : index.tensors) {
-    require(stored.offset >= 0 && stored.bytes() <= data_bytes_ - stored.offset);
+    require_intact(stored.offset >= 0 && stored.bytes() <= data_bytes_ - stored.offset);
     at::Tensor& tensor = tensors.emplace_back(at::empty(stored.sizes, stored.dtype));
     read_into(static_cast<char*>(tensor.mutable_data_ptr()), data_start_ + stored.offset,
               stored.bytes());
-    require(checksum(bytes_of(tensor)) == stored.checksum, "a tensor in it is damaged");
+    require_intact(checksum(bytes_of(tensor)) == stored.checksum, "a tensor in it is damaged");
     if (!stored.strides.empty()) {
       tensor = at::empty_strided(stored.sizes, stored.strides, stored.dtype).copy_(tensor);
     }

@@ -1,4 +1,5 @@
-// The one file that holds every rank's training state. It is also a safetensors file.
+// The format of the file that holds every rank's training state. It is a safetensors file, whose
+// last tensor is our own index of each rank's values.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -15,20 +16,20 @@ namespace refleet::detail {
 /// One tensor's description, and its place among the file's data.
 struct StoredTensor {
   static StoredTensor of(const at::Tensor& tensor);
-  /// Contiguous, on the host.
+  /// The tensor as it is stored: contiguous, and on the host.
   static at::Tensor to_plain(const at::Tensor& tensor);
 
   [[nodiscard]] std::int64_t bytes() const;
 
   c10::ScalarType dtype = at::kByte;
   std::vector<std::int64_t> sizes;
-  /// To load it with, since kernels round by layout. The bytes are always in contiguous order.
+  /// The strides to restore, since rounding depends on layout. The stored bytes are contiguous.
   std::vector<std::int64_t> strides{};
   std::uint64_t checksum = 0;
   std::int64_t offset = 0;
 };
 
-/// A rank's state: a tree, and the tensors that it refers to.
+/// One rank's state: an encoded tree (see state_tree.h), and the tensors that it refers to.
 struct RankIndex {
   [[nodiscard]] std::string encode() const;
   static RankIndex decode(std::string_view bytes);
@@ -37,14 +38,14 @@ struct RankIndex {
   std::vector<StoredTensor> tensors;
 };
 
-/// Where everything goes. Tensors with equal contents are stored once, unless they are named.
+/// The layout of a file to write. Unnamed tensors with equal contents are stored once.
 struct StateLayout {
   struct Block {
     int rank = 0;
     std::size_t tensor = 0;
   };
 
-  /// `names` are for the first of rank 0's tensors, where they are not empty.
+  /// `names[i]`, unless it is empty or missing, is the safetensors name of rank 0's tensor `i`.
   StateLayout(std::vector<RankIndex> ranks, const std::vector<std::string>& names);
 
   /// The file is the head, each block's bytes, and the tail.
@@ -53,13 +54,13 @@ struct StateLayout {
   std::string tail;
 };
 
-/// All that it throws for a bad file is std::invalid_argument.
+/// Reads a state file. Throws only std::invalid_argument for a bad one.
 class StateReader {
  public:
   explicit StateReader(const std::filesystem::path& file);
 
   [[nodiscard]] int ranks() const { return static_cast<int>(ranks_.size()); }
-  /// Differs between any two states.
+  /// A checksum that tells one saved state from another.
   [[nodiscard]] std::uint64_t identity() const { return identity_; }
   c10::IValue read(int rank);
 

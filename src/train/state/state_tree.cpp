@@ -36,6 +36,12 @@ bool is_key(const c10::IValue& value) {
   return value.isString() || value.isInt() || value.isDouble() || value.isBool();
 }
 
+void require_key(const c10::IValue& value) {
+  if (!is_key(value)) {
+    throw std::invalid_argument("it has a dict whose keys are not text or numbers");
+  }
+}
+
 void require_depth(int depth) {
   if (depth > kMostStateDepth) {
     throw std::invalid_argument(
@@ -43,70 +49,48 @@ void require_depth(int depth) {
   }
 }
 
-class Encoder {
- public:
-  explicit Encoder(std::vector<at::Tensor>& tensors) : tensors_(tensors) {}
-
-  void add(const c10::IValue& value, int depth) {
-    require_depth(depth);
-    if (value.isNone() || (value.isTensor() && !value.toTensor().defined())) {
-      put(kNothing, 0);
-    } else if (value.isBool()) {
-      put(kBool, value.toBool() ? 1 : 0);
-    } else if (value.isInt()) {
-      put(kInt, value.toInt());
-    } else if (value.isDouble()) {
-      put(kReal, std::bit_cast<std::int64_t>(value.toDouble()));
-    } else if (value.isString()) {
-      put(kText, std::ssize(value.toStringRef()));
-      bytes += value.toStringRef();
-    } else if (value.isTensor()) {
-      add_tensor(value.toTensor());
-    } else {
-      add_container(value, depth);
-    }
-  }
-
-  std::string bytes;
-
- private:
-  void add_tensor(const at::Tensor& tensor) {
-    if (const char* kind = unusual_kind(tensor)) {
-      throw std::invalid_argument(format("it has a {} tensor; use plain dense ones", kind));
-    }
-    put(kTensor, std::ssize(tensors_));
-    tensors_.push_back(tensor.detach());
-  }
-
-  void add_container(const c10::IValue& value, int depth) {
-    if (value.isList() || value.isTuple()) {
-      const c10::ArrayRef<c10::IValue> items =
-          value.isList() ? value.toListRef() : value.toTupleRef().elements().asArrayRef();
-      put(value.isList() ? kList : kTuple, std::ssize(items));
-      for (const c10::IValue& item : items) {
-        add(item, depth + 1);
-      }
-    } else if (value.isGenericDict()) {
-      put(kDict, std::ssize(value.toGenericDict()));
-      for (const auto& entry : value.toGenericDict()) {
-        if (!is_key(entry.key())) {
-          throw std::invalid_argument("it has a dict whose keys are not text or numbers");
-        }
-        add(entry.key(), depth + 1);
-        add(entry.value(), depth + 1);
-      }
-    } else {
-      throw std::invalid_argument(format("it has a value of the kind {}", value.tagKind()));
-    }
-  }
-
-  void put(Tag tag, std::int64_t word) {
+void encode_node(const c10::IValue& value, int depth, std::string& bytes,
+                 std::vector<at::Tensor>& tensors) {
+  require_depth(depth);
+  const auto put = [&](Tag tag, std::int64_t word) {
     bytes += static_cast<char>(tag);
     bytes.append(std::bit_cast<std::array<char, sizeof word>>(word).data(), sizeof word);
+  };
+  if (value.isNone() || (value.isTensor() && !value.toTensor().defined())) {
+    put(kNothing, 0);
+  } else if (value.isBool()) {
+    put(kBool, static_cast<std::int64_t>(value.toBool()));
+  } else if (value.isInt()) {
+    put(kInt, value.toInt());
+  } else if (value.isDouble()) {
+    put(kReal, std::bit_cast<std::int64_t>(value.toDouble()));
+  } else if (value.isString()) {
+    put(kText, std::ssize(value.toStringRef()));
+    bytes += value.toStringRef();
+  } else if (value.isTensor()) {
+    if (const char* kind = unusual_kind(value.toTensor())) {
+      throw std::invalid_argument(format("it has a {} tensor; use plain dense ones", kind));
+    }
+    put(kTensor, std::ssize(tensors));
+    tensors.push_back(value.toTensor().detach());
+  } else if (value.isList() || value.isTuple()) {
+    const c10::ArrayRef<c10::IValue> items =
+        value.isList() ? value.toListRef() : value.toTupleRef().elements().asArrayRef();
+    put(value.isList() ? kList : kTuple, std::ssize(items));
+    for (const c10::IValue& item : items) {
+      encode_node(item, depth + 1, bytes, tensors);
+    }
+  } else if (value.isGenericDict()) {
+    put(kDict, std::ssize(value.toGenericDict()));
+    for (const auto& entry : value.toGenericDict()) {
+      require_key(entry.key());
+      encode_node(entry.key(), depth + 1, bytes, tensors);
+      encode_node(entry.value(), depth + 1, bytes, tensors);
+    }
+  } else {
+    throw std::invalid_argument(format("it has a value of the kind {}", value.tagKind()));
   }
-
-  std::vector<at::Tensor>& tensors_;
-};
+}
 
 class Decoder {
  public:
@@ -181,9 +165,9 @@ class Decoder {
 }  // namespace
 
 std::string encode_tree(const c10::IValue& tree, std::vector<at::Tensor>& tensors) {
-  Encoder encoder(tensors);
-  encoder.add(tree, 0);
-  return std::move(encoder.bytes);
+  std::string bytes;
+  encode_node(tree, 0, bytes, tensors);
+  return bytes;
 }
 
 c10::IValue decode_tree(std::string_view bytes, std::span<const at::Tensor> tensors) {

@@ -1,5 +1,6 @@
 #include "train/state/training_state.h"
 
+#include <ATen/core/functional.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
 #include <c10/core/DeviceGuard.h>
@@ -15,8 +16,9 @@
 
 #include "base/draft_file.h"
 #include "base/format.h"
+#include "interop/tensor/generators.h"
 #include "interop/tensor/storages.h"
-#include "train/state/generator_states.h"
+#include "recompute/named_streams.h"
 #include "train/state/state_file.h"
 #include "train/state/state_tree.h"
 
@@ -27,8 +29,8 @@ namespace fs = std::filesystem;
 
 constexpr const char* kFileName = "state.safetensors";
 
-/// The bytes of `root`, on every rank. Each passes a tensor of the right size.
-at::Tensor from_rank(const Ranks& ranks, int root, const at::Tensor& bytes) {
+/// Returns the bytes of `root` on every rank. Each rank passes a tensor of the right size.
+at::Tensor broadcast_bytes(const Ranks& ranks, int root, const at::Tensor& bytes) {
   const at::Tensor sent = bytes.to(ranks.device);
   if (sent.numel() > 0) {
     ranks.group.broadcast(sent, root);
@@ -36,7 +38,7 @@ at::Tensor from_rank(const Ranks& ranks, int root, const at::Tensor& bytes) {
   return sent.cpu();
 }
 
-std::vector<std::string> from_all(const Ranks& ranks, const std::string& own) {
+std::vector<std::string> all_gather_text(const Ranks& ranks, const std::string& own) {
   const at::Tensor sizes =
       ranks.group
           .all_gather(at::full({}, std::ssize(own), at::device(ranks.device).dtype(at::kLong)))
@@ -46,15 +48,16 @@ std::vector<std::string> from_all(const Ranks& ranks, const std::string& own) {
     const at::Tensor bytes = rank == ranks.group.rank()
                                  ? copy_bytes(own)
                                  : at::empty({sizes[rank].item<std::int64_t>()}, at::kByte);
-    texts.emplace_back(bytes_of(from_rank(ranks, rank, bytes)));
+    texts.emplace_back(bytes_of(broadcast_bytes(ranks, rank, bytes)));
   }
   return texts;
 }
 
-/// Holds a rank's first error back until all can throw together.
-class Attempt {
+/// Holds back a rank's first error until all ranks can throw together, so that none hangs.
+class CollectiveAttempt {
  public:
-  Attempt(const Ranks& ranks, std::string doing) : ranks_(ranks), doing_(std::move(doing)) {}
+  CollectiveAttempt(const Ranks& ranks, std::string doing)
+      : ranks_(ranks), doing_(std::move(doing)) {}
 
   /// Does nothing after an error.
   template <typename Action>
@@ -72,8 +75,8 @@ class Attempt {
     }
   }
 
-  void agree() {
-    const std::vector<std::string> causes = from_all(ranks_, cause_);
+  void throw_if_any_failed() {
+    const std::vector<std::string> causes = all_gather_text(ranks_, cause_);
     if (error_) {
       std::rethrow_exception(error_);
     }
@@ -91,49 +94,97 @@ class Attempt {
   std::exception_ptr error_;
 };
 
-using Place = std::pair<const c10::StorageImpl*, std::int64_t>;
-
-Place place_of(const at::Tensor& tensor) {
-  return unusual_kind(tensor) != nullptr
-             ? Place()
-             : Place(tensor.storage().unsafeGetStorageImpl(), tensor.storage_offset());
+std::vector<at::Tensor> states_of(const std::vector<at::Generator>& generators) {
+  return c10::fmap(generators, [](const at::Generator& one) { return copy_of(one).get_state(); });
 }
 
-std::map<Place, std::string> names_by_place(const StateDict& model) {
-  std::map<Place, std::string> names;
+/// The states of devices that this process lacks are left out.
+std::vector<at::Generator> generators_from(const c10::IValue& states) {
+  std::vector<at::Generator> generators = default_generators();
+  generators.resize(std::min(generators.size(), states.toListRef().size()));
+  for (std::size_t index = 0; at::Generator& generator : generators) {
+    generator = copy_of(generator);
+    generator.set_state(states.toListRef()[index++].toTensor());
+  }
+  return generators;
+}
+
+/// The states of torch's default generators and of the named random streams.
+c10::IValue save_generators() {
+  StateDict streams = make_state_dict();
+  for (const NamedStreams all = named_streams(); const auto& [name, stream] : *all) {
+    if (stream.is_open) {
+      throw std::invalid_argument(
+          format("the random stream \"{}\" is in use; leave its scope first", name));
+    }
+    streams.insert(name,
+                   std::tuple(static_cast<std::int64_t>(stream.seed), states_of(stream.states)));
+  }
+  return c10::ivalue::Tuple::create(states_of(default_generators()), streams);
+}
+
+/// Checks the saved generators now, and returns a function that installs them.
+std::function<void()> prepare_generators(const c10::IValue& saved) {
+  const auto& parts = saved.toTupleRef().elements();
+  const auto streams = std::make_shared<std::map<std::string, NamedStream>>();
+  for (const auto& entry : parts.at(1).toGenericDict()) {
+    const auto& stream = entry.value().toTupleRef().elements();
+    (*streams)[entry.key().toStringRef()] = {
+        .seed = static_cast<std::uint64_t>(stream.at(0).toInt()),
+        .states = generators_from(stream.at(1))};
+  }
+  return [streams, defaults = generators_from(parts.at(0))] {
+    for (std::size_t index = 0; index < defaults.size(); ++index) {
+      assign_state(default_generators()[index], defaults[index]);
+    }
+    set_named_streams(streams);
+  };
+}
+
+/// Identifies a tensor, also through the detached alias that a state dict holds.
+using Address = std::pair<const c10::StorageImpl*, std::int64_t>;
+
+Address address_of(const at::Tensor& tensor) {
+  return unusual_kind(tensor) != nullptr
+             ? Address()
+             : Address(tensor.storage().unsafeGetStorageImpl(), tensor.storage_offset());
+}
+
+std::map<Address, std::string> names_by_address(const StateDict& model) {
+  std::map<Address, std::string> names;
   for (const auto& entry : model) {
     if (entry.key().isString() && entry.value().isTensor()) {
-      names.try_emplace(place_of(entry.value().toTensor()), entry.key().toStringRef());
+      names.try_emplace(address_of(entry.value().toTensor()), entry.key().toStringRef());
     }
   }
   return names;
 }
 
-/// Those that the optimizer trains and the model lacks, such as a loss's temperature.
+/// The parameters that the optimizer trains and the model lacks, such as a loss's temperature.
 std::vector<at::Tensor> other_parameters(const RankState& state) {
-  const std::map<Place, std::string> names = names_by_place(state.model);
+  const std::map<Address, std::string> names = names_by_address(state.model);
   std::vector<at::Tensor> others;
   for (const std::vector<at::Tensor>& parameters : state.parameter_groups) {
     std::ranges::copy_if(parameters, std::back_inserter(others), [&](const at::Tensor& parameter) {
-      return !names.contains(place_of(parameter));
+      return !names.contains(address_of(parameter));
     });
   }
   return others;
 }
 
-/// These words are part of the format.
+/// These strings are saved and compared, so they are part of the file format.
 std::vector<std::string> describe_optimizer(const RankState& state) {
   if (state.optimizer_class.empty()) {
     return {};
   }
-  std::map<Place, std::string> names = names_by_place(state.model);
+  std::map<Address, std::string> names = names_by_address(state.model);
   std::set<std::string> switches(state.switches.begin(), state.switches.end());
   switches.erase("recompute");
   std::vector<std::string> items{state.optimizer_class,
                                  format("switches [{}]", c10::Join(", ", switches))};
   for (int group = 0; const std::vector<at::Tensor>& parameters : state.parameter_groups) {
     for (const at::Tensor& parameter : parameters) {
-      items.push_back(format("group {}: {}[{}]", group, names[place_of(parameter)],
+      items.push_back(format("group {}: {}[{}]", group, names[address_of(parameter)],
                              c10::Join(", ", parameter.sizes())));
     }
     ++group;
@@ -141,7 +192,7 @@ std::vector<std::string> describe_optimizer(const RankState& state) {
   return items;
 }
 
-/// The model comes first, so its tensors have the first places.
+/// The model comes first, so that its tensors' indices match names_of_tensors().
 c10::IValue to_tree(const RankState& state) {
   StateDict tree = make_state_dict();
   tree.insert("model", state.model);
@@ -204,7 +255,7 @@ void require_same_optimizer(const std::vector<std::string>& present,
   }
 }
 
-/// Checks now, and returns what copies them.
+/// Checks the saved parameters now, and returns a function that copies them.
 std::function<void()> prepare_other_parameters(const RankState& present, const StateDict& tree) {
   const std::vector<at::Tensor> others = other_parameters(present);
   const std::vector<c10::IValue> saved = tree.contains("other_parameters")
@@ -229,30 +280,24 @@ std::function<void()> prepare_other_parameters(const RankState& present, const S
 void save_state(const fs::path& folder, const Ranks& ranks,
                 const std::function<RankState()>& collect) {
   const c10::NoGradGuard no_grad;
-  // The generator that counts is that of the model's device.
+  // Makes the model's device current, so that its generator is the one saved.
   const c10::DeviceGuard on_device(ranks.device);
   const int own_rank = ranks.group.rank();
-  Attempt attempt(ranks, format("cannot save the state to '{}'", folder.string()));
+  CollectiveAttempt attempt(ranks, format("cannot save the state to '{}'", folder.string()));
   std::vector<at::Tensor> tensors;
   std::vector<std::string> names;
   std::string index;
   std::optional<DraftFile> draft;
   attempt.run([&] {
     const RankState state = collect();
-    RankIndex own{.tree = encode_tree(to_tree(state), tensors)};
-    for (const at::Tensor& tensor : tensors) {
-      own.tensors.push_back(StoredTensor::of(tensor));
-    }
-    index = own.encode();
+    const std::string tree = encode_tree(to_tree(state), tensors);
+    index = RankIndex{.tree = tree, .tensors = c10::fmap(tensors, StoredTensor::of)}.encode();
     names = names_of_tensors(state.model);
   });
-  attempt.agree();
+  attempt.throw_if_any_failed();
 
-  std::vector<RankIndex> all;
-  for (const std::string& other : from_all(ranks, index)) {
-    all.push_back(RankIndex::decode(other));
-  }
-  // Names add only blocks of rank 0, so the ranks agree on the order of those that travel.
+  const std::vector<RankIndex> all = c10::fmap(all_gather_text(ranks, index), RankIndex::decode);
+  // Names add only blocks of rank 0, so all ranks agree on the order of the blocks that are sent.
   const StateLayout layout(all, own_rank == 0 ? names : std::vector<std::string>());
   const auto on_rank_0 = [&](const auto& action) {
     if (own_rank == 0) {
@@ -264,11 +309,11 @@ void save_state(const fs::path& folder, const Ranks& ranks,
     DraftFile::remove_abandoned(folder);
     draft.emplace(folder / kFileName).write(layout.head);
   });
-  for (const auto& [rank, place] : layout.blocks) {
-    const StoredTensor& stored = all[rank].tensors[place];
-    at::Tensor block = rank == own_rank ? StoredTensor::to_plain(tensors[place]) : at::Tensor();
+  for (const auto& [rank, position] : layout.blocks) {
+    const StoredTensor& stored = all[rank].tensors[position];
+    at::Tensor block = rank == own_rank ? StoredTensor::to_plain(tensors[position]) : at::Tensor();
     if (rank != 0) {
-      block = from_rank(
+      block = broadcast_bytes(
           ranks, rank,
           rank == own_rank ? copy_bytes(bytes_of(block)) : at::empty({stored.bytes()}, at::kByte));
     }
@@ -283,16 +328,16 @@ void save_state(const fs::path& folder, const Ranks& ranks,
     draft->write(layout.tail);
     draft->commit();
   });
-  attempt.agree();
+  attempt.throw_if_any_failed();
 }
 
 void load_state(const fs::path& folder, const Ranks& ranks,
                 const std::function<RankState()>& present,
                 const std::function<void(const RankState&)>& apply) {
   const c10::NoGradGuard no_grad;
-  // The generator that counts is that of the model's device.
+  // Makes the model's device current, so that its generator is the one restored.
   const c10::DeviceGuard on_device(ranks.device);
-  Attempt attempt(ranks, format("cannot load the state in '{}'", folder.string()));
+  CollectiveAttempt attempt(ranks, format("cannot load the state in '{}'", folder.string()));
   RankState saved;
   std::function<void()> install_generators = [] {};
   std::function<void()> install_other_parameters = [] {};
@@ -321,9 +366,8 @@ void load_state(const fs::path& folder, const Ranks& ranks,
                .optimizer = tree.at("optimizer"),
                .foreign_generators = tree.at("foreign_generators"),
                .extra = tree.at("extra")};
-      for (const c10::IValue& item : tree.at("optimizer_kind").toListRef()) {
-        saved_kind.push_back(item.toStringRef());
-      }
+      saved_kind = c10::fmap(tree.at("optimizer_kind").toListRef(),
+                             [](const c10::IValue& item) { return item.toStringRef(); });
       install_generators = resumes ? prepare_generators(tree.at("generators")) : install_generators;
     } catch (const std::exception&) {
       throw std::invalid_argument(
@@ -335,8 +379,8 @@ void load_state(const fs::path& folder, const Ranks& ranks,
       install_other_parameters = prepare_other_parameters(now, whole.toGenericDict());
     }
   });
-  const std::vector<std::string> identities = from_all(ranks, identity);
-  attempt.agree();
+  const std::vector<std::string> identities = all_gather_text(ranks, identity);
+  attempt.throw_if_any_failed();
   attempt.run([&] {
     if (std::ranges::count(identities, identity) != std::ssize(identities)) {
       throw std::invalid_argument("the ranks see different files there; give all the same one");
@@ -345,7 +389,7 @@ void load_state(const fs::path& folder, const Ranks& ranks,
     install_other_parameters();
     install_generators();
   });
-  attempt.agree();
+  attempt.throw_if_any_failed();
 }
 
 }  // namespace refleet::detail

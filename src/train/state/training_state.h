@@ -1,4 +1,4 @@
-// Saves and loads every rank's state as one, for C++ and Python alike.
+// Saves and loads the training state of all ranks in one file, for both C++ and Python.
 #pragma once
 
 #include <refleet/group.h>
@@ -12,15 +12,16 @@
 
 namespace refleet::detail {
 
-/// What a front end holds of one rank's state. torch's generators are added to it.
+/// The part of one rank's state that C++ or Python supplies. Saving adds torch's generators.
 struct RankState {
-  /// By name.
+  /// The parameters and buffers, by name.
   StateDict model = make_state_dict();
-  /// These three say which optimizers `optimizer` suits. The class is empty if there is none.
+  /// These three must match for `optimizer` to load. The class is empty if there is no optimizer.
   std::string optimizer_class;
   std::vector<std::string> switches;
   std::vector<std::vector<at::Tensor>> parameter_groups;
   c10::IValue optimizer;
+  /// The states of generators outside torch, such as Python's and NumPy's.
   c10::IValue foreign_generators;
   c10::IValue extra;
 };
@@ -34,8 +35,8 @@ struct Ranks {
 /// Every rank must call these two. If one fails, all throw, and nothing has changed.
 void save_state(const std::filesystem::path& folder, const Ranks& ranks,
                 const std::function<RankState()>& collect);
-/// `present` gives the model and the optimizer's kind, which the state must fit. With no optimizer,
-/// any ranks get the model of rank 0, and keep their generators.
+/// `present` describes the model and optimizer that the state must fit. Without an optimizer, any
+/// number of ranks may load: each gets the model of rank 0, and keeps its own generators.
 void load_state(const std::filesystem::path& folder, const Ranks& ranks,
                 const std::function<RankState()>& present,
                 const std::function<void(const RankState&)>& apply);

@@ -58,33 +58,33 @@ void require_combinable(const Strategy& strategy) {
   }
 }
 
-void require(bool holds, std::string_view key, double value, std::string_view range) {
+void require_setting(bool holds, std::string_view key, double value, std::string_view range) {
   if (!holds || !std::isfinite(value)) {
     throw std::invalid_argument(format("{} is {}; it must be {}", key, value, range));
   }
 }
 
-void require_from(double lowest, std::string_view key, double value) {
-  require(value >= lowest, key, value, format("at least {}", lowest));
+void require_at_least(double lowest, std::string_view key, double value) {
+  require_setting(value >= lowest, key, value, format("at least {}", lowest));
 }
 
 void require_in_range(const AmpConfigs& amp) {
-  require(amp.init_loss_scaling >= std::numeric_limits<float>::min() &&
-              amp.init_loss_scaling <= std::numeric_limits<float>::max(),
-          "amp_configs.init_loss_scaling", amp.init_loss_scaling, "a positive float32");
-  require_from(1, "amp_configs.incr_every_n_steps", amp.incr_every_n_steps);
-  require_from(1, "amp_configs.decr_every_n_nan_or_inf", amp.decr_every_n_nan_or_inf);
-  require_from(1, "amp_configs.incr_ratio", amp.incr_ratio);
-  require(amp.decr_ratio > 0 && amp.decr_ratio < 1, "amp_configs.decr_ratio", amp.decr_ratio,
-          "between 0 and 1");
+  require_setting(amp.init_loss_scaling >= std::numeric_limits<float>::min() &&
+                      amp.init_loss_scaling <= std::numeric_limits<float>::max(),
+                  "amp_configs.init_loss_scaling", amp.init_loss_scaling, "a positive float32");
+  require_at_least(1, "amp_configs.incr_every_n_steps", amp.incr_every_n_steps);
+  require_at_least(1, "amp_configs.decr_every_n_nan_or_inf", amp.decr_every_n_nan_or_inf);
+  require_at_least(1, "amp_configs.incr_ratio", amp.incr_ratio);
+  require_setting(amp.decr_ratio > 0 && amp.decr_ratio < 1, "amp_configs.decr_ratio",
+                  amp.decr_ratio, "between 0 and 1");
   if (amp.use_pure_fp16 && amp.use_pure_bf16) {
     throw std::invalid_argument("amp_configs has both use_pure_fp16 and use_pure_bf16; choose one");
   }
 }
 
 void require_in_range(const Strategy& strategy) {
-  require_from(0, "fuse_grad_size_in_MB", strategy.fuse_grad_size_in_MB);
-  require_from(0, "last_comm_group_size_MB", strategy.last_comm_group_size_MB);
+  require_at_least(0, "fuse_grad_size_in_MB", strategy.fuse_grad_size_in_MB);
+  require_at_least(0, "last_comm_group_size_MB", strategy.last_comm_group_size_MB);
   const std::string& scaling = strategy.gradient_scale_configs.scale_strategy;
   if (scaling != "avg" && scaling != "sum" && scaling != "customized") {
     throw std::invalid_argument(format(
@@ -95,27 +95,27 @@ void require_in_range(const Strategy& strategy) {
     require_in_range(strategy.amp_configs);
   }
   if (strategy.gradient_merge) {
-    require_from(1, "gradient_merge_configs.k_steps", strategy.gradient_merge_configs.k_steps);
+    require_at_least(1, "gradient_merge_configs.k_steps", strategy.gradient_merge_configs.k_steps);
   }
   if (strategy.localsgd) {
-    require_from(1, "localsgd_configs.k_steps", strategy.localsgd_configs.k_steps);
-    require_from(0, "localsgd_configs.begin_step", strategy.localsgd_configs.begin_step);
+    require_at_least(1, "localsgd_configs.k_steps", strategy.localsgd_configs.k_steps);
+    require_at_least(0, "localsgd_configs.begin_step", strategy.localsgd_configs.begin_step);
   }
   if (const auto& configs = strategy.adaptive_localsgd_configs; strategy.adaptive_localsgd) {
-    require_from(1, "adaptive_localsgd_configs.init_k_steps", configs.init_k_steps);
-    require_from(0, "adaptive_localsgd_configs.begin_step", configs.begin_step);
+    require_at_least(1, "adaptive_localsgd_configs.init_k_steps", configs.init_k_steps);
+    require_at_least(0, "adaptive_localsgd_configs.begin_step", configs.begin_step);
   }
   if (const DgcConfigs& dgc = strategy.dgc_configs; strategy.dgc) {
-    require_from(0, "dgc_configs.rampup_begin_step", dgc.rampup_begin_step);
-    require_from(1, "dgc_configs.rampup_step", dgc.rampup_step);
+    require_at_least(0, "dgc_configs.rampup_begin_step", dgc.rampup_begin_step);
+    require_at_least(1, "dgc_configs.rampup_step", dgc.rampup_step);
     for (const double sparsity : dgc.sparsity) {
-      require(sparsity >= 0 && sparsity <= 1, "an entry of dgc_configs.sparsity", sparsity,
-              "from 0 to 1");
+      require_setting(sparsity >= 0 && sparsity <= 1, "an entry of dgc_configs.sparsity", sparsity,
+                      "from 0 to 1");
     }
   }
 }
 
-/// For a switch that does the optimizer's update itself, with that optimizer's settings.
+/// Checks the optimizer for a switch that replaces its update but uses its settings.
 void require_replaceable(std::string_view name, const OptimizerAdapter& adapter,
                          const std::vector<ParameterGroup>& groups) {
   const bool wants_adam = name == kLamb.name;
@@ -143,6 +143,16 @@ void require_replaceable(std::string_view name, const OptimizerAdapter& adapter,
 
 }  // namespace
 
+c10::ScalarType amp_dtype(const AmpConfigs& configs) {
+  return configs.use_pure_bf16 ? at::kBFloat16 : static_cast<c10::ScalarType>(configs.dtype);
+}
+
+bool scales_loss(const DistributedStrategy& strategy) {
+  const AmpConfigs& configs = strategy.amp_configs;
+  return strategy.amp && amp_dtype(configs) == at::kHalf &&
+         (configs.use_dynamic_loss_scaling || configs.init_loss_scaling != 1);
+}
+
 Composition compose(const DistributedStrategy& strategy, int ranks) {
   require_combinable(strategy);
   require_in_range(strategy);
@@ -150,10 +160,10 @@ Composition compose(const DistributedStrategy& strategy, int ranks) {
   for (const Switch& each : kOutermostFirst) {
     bool& is_on = composition.strategy.*each.flag;
     const bool is_alone = each.needs_ranks && ranks == 1;
-    const bool has_no_window = each.name == kMerge.name &&
-                               strategy.gradient_merge_configs.k_steps == 1 &&
-                               strategy.gradient_merge_configs.avg;
-    if (is_on && (is_alone || has_no_window)) {
+    const bool merges_nothing = each.name == kMerge.name &&
+                                strategy.gradient_merge_configs.k_steps == 1 &&
+                                strategy.gradient_merge_configs.avg;
+    if (is_on && (is_alone || merges_nothing)) {
       is_on = false;
       composition.inactive.emplace(
           each.name, is_alone ? "there is only one worker" : "gradient_merge_configs.k_steps is 1");

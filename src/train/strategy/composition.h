@@ -1,4 +1,5 @@
-// Which of a strategy's switches are in force, and which cannot be.
+// Checks a strategy's switches (`amp`, `lars` and so on) against each other and the optimizer, and
+// decides which of them take effect.
 #pragma once
 
 #include <refleet/detail/optimizer_adapter.h>
@@ -13,13 +14,26 @@ namespace refleet::detail {
 
 struct Composition {
   DistributedStrategy requested;
-  /// The same, with the inactive switches off.
+  /// `requested`, with the inactive switches turned off.
   DistributedStrategy strategy;
-  /// Outermost first.
+  /// The switches that take effect, outermost first.
   std::vector<std::string> applied;
-  /// By switch: why it has nothing to do.
+  /// For each switch that is on but has no effect, the reason.
   std::map<std::string, std::string> inactive;
 };
+
+/// The half-precision dtype that amp computes in.
+c10::ScalarType amp_dtype(const AmpConfigs& configs);
+bool scales_loss(const DistributedStrategy& strategy);
+
+inline bool uses_local_sgd(const DistributedStrategy& strategy) {
+  return strategy.localsgd || strategy.adaptive_localsgd;
+}
+
+/// The number of micro-batches in one update.
+inline int cycle_length(const DistributedStrategy& strategy) {
+  return strategy.gradient_merge ? strategy.gradient_merge_configs.k_steps : 1;
+}
 
 /// Throws std::invalid_argument for a setting out of range, and for switches that do not combine.
 Composition compose(const DistributedStrategy& strategy, int ranks);

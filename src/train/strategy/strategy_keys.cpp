@@ -5,7 +5,6 @@
 
 #include "base/format.h"
 #include "base/prototxt.h"
-#include "train/strategy/strategy_paddle_keys.h"
 
 namespace refleet {
 
@@ -97,19 +96,13 @@ template <class T>
 concept List = std::same_as<T, std::vector<typename T::value_type>>;
 
 template <class T>
-constexpr Type kTypeOf = Type::kGroup;
-template <>
-constexpr Type kTypeOf<bool> = Type::kBool;
-template <>
-constexpr Type kTypeOf<int> = Type::kInt;
-template <>
-constexpr Type kTypeOf<double> = Type::kReal;
-template <>
-constexpr Type kTypeOf<std::string> = Type::kText;
-template <>
-constexpr Type kTypeOf<Budget> = Type::kBudget;
-template <>
-constexpr Type kTypeOf<HalfType> = Type::kHalfType;
+constexpr Type kTypeOf = std::same_as<T, bool>          ? Type::kBool
+                         : std::same_as<T, int>         ? Type::kInt
+                         : std::same_as<T, double>      ? Type::kReal
+                         : std::same_as<T, std::string> ? Type::kText
+                         : std::same_as<T, Budget>      ? Type::kBudget
+                         : std::same_as<T, HalfType>    ? Type::kHalfType
+                                                        : Type::kGroup;
 
 /// In the largest unit that loses nothing.
 std::string exact_size(std::int64_t bytes) {

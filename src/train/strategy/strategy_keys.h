@@ -1,11 +1,12 @@
-// A strategy as plain data: the keys that exist, and trees of their values. Files, the table and
-// Python all work on these.
+// A strategy as plain data: a tree of the keys that exist (SettingKey), and a tree of their values
+// (Setting). Strategy files, the printed table and the Python class all work on these.
 #pragma once
 
 #include <refleet/strategy.h>
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -16,7 +17,7 @@ namespace refleet::detail {
 using SettingValue = std::variant<bool, int, double, std::string>;
 
 struct SettingKey {
-  /// Budgets, half types and modes are held as text. What a kUnread group holds is skipped.
+  /// Budgets, half types and modes are held as text. A kUnread group's contents are skipped.
   enum class Type : std::uint8_t {
     kBool,
     kInt,
@@ -32,7 +33,7 @@ struct SettingKey {
 
   std::string name{};
   Type type = Type::kGroup;
-  /// A list starts empty.
+  /// A list's default is empty.
   bool is_list = false;
   SettingValue initial{};
   std::vector<SettingKey> keys{};
@@ -53,13 +54,25 @@ auto* find_named(Items& items, std::string_view name) {
   return found == items.end() ? nullptr : &*found;
 }
 
-/// The group that holds all others: our keys, then those that only Paddle has.
+/// The root group: our keys, then those that only Paddle has.
 const SettingKey& strategy_key();
 
 bool is_default(const SettingKey& key, const Setting& setting);
 
 /// For a group such as "amp_configs", whether "amp" is off. False for a group that has no switch.
 bool is_switched_off(std::string_view group, const Setting& settings);
+
+/// Adds the keys of Paddle's strategy that ours lacks. Each of them is ignored or refused.
+SettingKey with_paddle_keys(SettingKey ours);
+
+struct RefusedSetting {
+  /// As in "hybrid_configs.mp_degree".
+  std::string path;
+  std::string reason;
+};
+
+/// The first setting that asks for something that we do not implement.
+std::optional<RefusedSetting> find_refused(const Setting& settings);
 
 Setting settings_of(const DistributedStrategy& strategy);
 

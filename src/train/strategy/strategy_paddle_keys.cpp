@@ -1,10 +1,10 @@
-#include "train/strategy/strategy_paddle_keys.h"
-
+// The keys of Paddle Fleet's strategy that refleet does not implement. Listing them lets us read
+// Paddle's files: a key that only tunes speed is ignored, and one that changes training is refused.
 #include <array>
 #include <initializer_list>
-#include <utility>
 
 #include "base/format.h"
+#include "train/strategy/strategy_keys.h"
 
 namespace refleet::detail {
 namespace {
@@ -51,7 +51,7 @@ void extend_our_groups(Keys& top) {
   add(find_named(top, "gradient_scale_configs")->keys, {"scale_gradient"}, false);
 }
 
-void add_switches(Keys& top) {
+void add_top_level_keys(Keys& top) {
   add(top,
       {"pipeline", "elastic", "auto", "a_sync", "sync_batch_norm", "sharding", "tensor_parallel",
        "asp", "semi_auto", "auto_search", "heter_ccl_mode", "is_fl_ps_mode", "with_coordinator",
@@ -59,9 +59,8 @@ void add_switches(Keys& top) {
       false, Support::kRefused);
   top.push_back(
       {.name = "mode", .type = Type::kMode, .initial = "COLLECTIVE", .support = Support::kRefused});
-}
 
-void add_executor_tuning(Keys& top) {
+  // These tune Paddle's executor.
   add(top, {"sync_nccl_allreduce", "split_data"}, true);
   add(top,
       {"use_hierarchical_allreduce", "cudnn_exhaustive_search",
@@ -75,7 +74,8 @@ void add_executor_tuning(Keys& top) {
   add_unread(top, {"build_strategy", "execution_strategy"});
 }
 
-void add_model_parallel_groups(Keys& top) {
+/// The groups for model parallelism, parameter servers and quantization.
+void add_paddle_groups(Keys& top) {
   Keys& sharding = add_group(top, "sharding_configs");
   add(sharding, {"sharding_segment_strategy"}, "segment_broadcast_MB");
   add(sharding, {"segment_broadcast_MB"}, 32.0);
@@ -107,9 +107,7 @@ void add_model_parallel_groups(Keys& top) {
                       "sep_configs", "dp_sep_configs", "pp_tp_configs", "ep_configs",
                       "moe_sharding_configs", "default_comm_group_configs", "cp_configs",
                       "cp_sharding_configs", "dp_cp_configs", "cp_mp_configs"});
-}
 
-void add_parameter_server_groups(Keys& top) {
   Keys& a_sync = add_group(top, "a_sync_configs");
   add(a_sync, {"k_steps"}, -1);
   add(a_sync,
@@ -122,9 +120,7 @@ void add_parameter_server_groups(Keys& top) {
   add(a_sync, {"lr_decay_steps"}, 10);
   add(a_sync, {"use_ps_gpu", "use_gpu_graph"}, 0);
   add_unread(top, {"trainer_desc_configs", "downpour_table_param", "fs_client_param"});
-}
 
-void add_quantization_group(Keys& top) {
   Keys& qat = add_group(top, "qat_configs");
   add(qat, {"channel_wise_abs_max"}, true);
   add(qat, {"weight_bits", "activation_bits"}, 8);
@@ -133,7 +129,7 @@ void add_quantization_group(Keys& top) {
 }
 
 /// What to do instead, if this key is refused and the setting asks for it.
-std::optional<std::string_view> way_out(const SettingKey& key, const Setting& setting) {
+std::optional<std::string_view> remedy_for(const SettingKey& key, const Setting& setting) {
   if (key.support != Support::kRefused || is_default(key, setting)) {
     return std::nullopt;
   }
@@ -153,32 +149,29 @@ std::optional<std::string_view> way_out(const SettingKey& key, const Setting& se
 
 SettingKey with_paddle_keys(SettingKey ours) {
   extend_our_groups(ours.keys);
-  add_switches(ours.keys);
-  add_executor_tuning(ours.keys);
-  add_model_parallel_groups(ours.keys);
-  add_parameter_server_groups(ours.keys);
-  add_quantization_group(ours.keys);
+  add_top_level_keys(ours.keys);
+  add_paddle_groups(ours.keys);
   return ours;
 }
 
 std::optional<RefusedSetting> find_refused(const Setting& settings) {
-  const auto refusal = [](const std::string& path, std::string_view advice) {
+  const auto refusal = [](const std::string& path, std::string_view remedy) {
     return RefusedSetting{.path = path,
                           .reason = format("refleet does not implement what Fleet's {} asks "
                                            "for. {}",
-                                           path, advice)};
+                                           path, remedy)};
   };
   for (const Setting& setting : settings.parts) {
     const SettingKey& key = *find_named(strategy_key().keys, setting.name);
-    if (const auto advice = way_out(key, setting)) {
-      return refusal(key.name, *advice);
+    if (const auto remedy = remedy_for(key, setting)) {
+      return refusal(key.name, *remedy);
     }
     if (is_switched_off(key.name, settings)) {
       continue;
     }
     for (const Setting& part : setting.parts) {
-      if (const auto advice = way_out(*find_named(key.keys, part.name), part)) {
-        return refusal(key.name + "." + part.name, *advice);
+      if (const auto remedy = remedy_for(*find_named(key.keys, part.name), part)) {
+        return refusal(key.name + "." + part.name, *remedy);
       }
     }
   }

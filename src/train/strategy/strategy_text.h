@@ -1,4 +1,4 @@
-// A strategy as text: Fleet's prototxt, and a table for people.
+// A strategy as text: files in Paddle Fleet's prototxt format, and a table for people to read.
 #pragma once
 
 #include <refleet/strategy.h>
@@ -10,17 +10,17 @@
 
 namespace refleet::detail {
 
-/// The format's line, then each setting that differs from its default, one to a line. Equal
+/// A line with the format's version, then each setting that differs from its default. Equal
 /// strategies give equal text.
 std::string to_prototxt(const DistributedStrategy& strategy);
 std::string to_prototxt(const Setting& settings);
 
 void save_settings(const Setting& settings, const std::filesystem::path& path);
 
-/// `settings`, with the file's in their place. Throws std::invalid_argument.
+/// Returns `settings`, overridden by those in the file. Throws std::invalid_argument.
 Setting load_settings(Setting settings, const std::filesystem::path& path);
 
-/// As a file spells it.
+/// The value as it is written in a file.
 std::string literal_of(const SettingValue& value);
 
 std::string to_table(const Setting& settings);

@@ -16,18 +16,25 @@ namespace {
 constexpr std::int64_t kFewestCompressed = 16384;
 constexpr float kDefaultSparsity = 0.999F;
 
+struct CompressedWeight {
+  const ParameterGroup* group;
+  at::Tensor parameter;
+  at::Tensor gradient;
+  std::int64_t count;
+};
+
 bool is_compressed(const at::Tensor& parameter) {
   return parameter.scalar_type() == at::kFloat && parameter.numel() >= kFewestCompressed &&
          parameter.numel() <= std::numeric_limits<std::int32_t>::max();
 }
 
-/// In float32, as Fleet has it.
+/// Computes in float32, to send as many entries as Paddle's Fleet does.
 std::int64_t count_to_send(std::int64_t numel, float sparsity) {
   const auto count = static_cast<std::int64_t>(static_cast<float>(numel) * (1 - sparsity));
   return std::clamp<std::int64_t>(count, 1, numel);
 }
 
-/// A position travels as the low bytes of its int32, as few as the weight needs.
+/// A position is sent as the low bytes of its int32, as few as the weight's size needs.
 std::int64_t position_bytes(const at::Tensor& parameter) {
   static_assert(std::endian::native == std::endian::little);
   return (std::bit_width(static_cast<std::uint64_t>(parameter.numel() - 1)) + 7) / 8;
@@ -47,19 +54,17 @@ at::Tensor flat_zeros(const at::Tensor& parameter) {
   return at::zeros({parameter.numel()}, parameter.options());
 }
 
-}  // namespace
-
-float Dgc::sparsity_at(std::int64_t update) const {
-  const std::int64_t stairs = std::ssize(configs_.sparsity);
-  if (stairs == 0) {
+float sparsity_at(const DgcConfigs& configs, std::int64_t update) {
+  const std::int64_t stages = std::ssize(configs.sparsity);
+  if (stages == 0) {
     return kDefaultSparsity;
   }
-  const std::int64_t stair = (update - configs_.rampup_begin_step) * stairs / configs_.rampup_step;
-  return static_cast<float>(configs_.sparsity[std::min(stair, stairs - 1)]);
+  const std::int64_t stage = (update - configs.rampup_begin_step) * stages / configs.rampup_step;
+  return static_cast<float>(configs.sparsity[std::min(stage, stages - 1)]);
 }
 
-/// Bytes: of each entry its value, and then its position.
-at::Tensor Dgc::compress(const Compressed& weight, const State& state) {
+/// Returns the bytes to send: each entry's value, and then its position.
+at::Tensor compress(const CompressedWeight& weight, const DgcState& state) {
   const ParameterGroup& group = *weight.group;
   const at::Tensor gradient =
       (group.weight_decay == 0 ? weight.gradient
@@ -79,9 +84,9 @@ at::Tensor Dgc::compress(const Compressed& weight, const State& state) {
   return at::cat({to_byte_rows(values), to_byte_rows(positions).narrow(1, 0, width)}, 1).view(-1);
 }
 
-void Dgc::apply(const std::vector<Compressed>& weights, const at::Tensor& messages) {
+void apply_messages(const std::vector<CompressedWeight>& weights, const at::Tensor& messages) {
   std::int64_t offset = 0;
-  for (const Compressed& weight : weights) {
+  for (const CompressedWeight& weight : weights) {
     const at::Tensor sum = flat_zeros(weight.parameter);
     const std::int64_t entry_bytes = 4 + position_bytes(weight.parameter);
     // Rank by rank, so that every rank rounds alike.
@@ -97,49 +102,47 @@ void Dgc::apply(const std::vector<Compressed>& weights, const at::Tensor& messag
   }
 }
 
+}  // namespace
+
 void Dgc::update(std::int64_t update, const std::vector<ParameterGroup>& groups,
                  const Weights& weights, OptimizerAdapter& adapter, Reducer& reducer) {
   states_.resize(weights.all().size());
-  std::vector<Compressed> compressed;
+  std::vector<CompressedWeight> compressed;
   std::vector<at::Tensor> dense;
   std::vector<at::Tensor> messages;
-  for (const ParameterGroup& group : groups) {
-    for (const at::Tensor& parameter : group.parameters) {
-      const int index = weights.index_of(parameter);
-      if (index == Weights::kAbsent || !parameter.grad().defined()) {
-        continue;
-      }
-      if (!is_compressed(parameter)) {
-        dense.push_back(parameter.grad());
-        continue;
-      }
-      State& state = states_[index];
-      if (!state.residual.defined()) {
-        const at::Tensor velocity = adapter.take_velocity(parameter);
-        state = {.velocity = velocity.defined() ? velocity.reshape(-1) : flat_zeros(parameter),
-                 .residual = flat_zeros(parameter)};
-      }
-      compressed.push_back({.group = &group,
-                            .parameter = parameter,
-                            .gradient = parameter.grad(),
-                            .count = count_to_send(parameter.numel(), sparsity_at(update))});
-      messages.push_back(compress(compressed.back(), state));
+  for (const auto& [group, index] : weights.with_gradients(groups)) {
+    const at::Tensor& parameter = weights.all()[index].parameter;
+    if (!is_compressed(parameter)) {
+      dense.push_back(parameter.grad());
+      continue;
     }
+    DgcState& state = states_[index];
+    if (!state.residual.defined()) {
+      const at::Tensor velocity = adapter.take_velocity(parameter);
+      state = {.velocity = velocity.defined() ? velocity.reshape(-1) : flat_zeros(parameter),
+               .residual = flat_zeros(parameter)};
+    }
+    compressed.push_back(
+        {.group = group,
+         .parameter = parameter,
+         .gradient = parameter.grad(),
+         .count = count_to_send(parameter.numel(), sparsity_at(configs_, update))});
+    messages.push_back(compress(compressed.back(), state));
   }
   reducer.sum(dense);
   for (const at::Tensor& gradient : dense) {
     gradient.div_(reducer.size());
   }
   if (!messages.empty()) {
-    apply(compressed, reducer.gather(at::cat(messages)));
+    apply_messages(compressed, reducer.gather(at::cat(messages)));
   }
 
-  const auto show_gradients = c10::make_scope_exit([&] {
-    for (const Compressed& weight : compressed) {
+  const auto restore_gradients = c10::make_scope_exit([&] {
+    for (const CompressedWeight& weight : compressed) {
       weight.parameter.mutable_grad() = weight.gradient;
     }
   });
-  for (const Compressed& weight : compressed) {
+  for (const CompressedWeight& weight : compressed) {
     weight.parameter.mutable_grad().reset();
   }
   adapter.step({});
@@ -148,7 +151,7 @@ void Dgc::update(std::int64_t update, const std::vector<ParameterGroup>& groups,
 void Dgc::list_state(StateFields& fields, const Weights& weights) {
   states_.resize(weights.all().size());
   for (std::size_t index = 0; const Weight& weight : weights.all()) {
-    State& state = states_[index++];
+    DgcState& state = states_[index++];
     const auto make = [&weight] { return flat_zeros(weight.updated()); };
     const bool has_velocity = fields.tensor("dgc.velocity." + weight.name, state.velocity, make);
     const bool has_residual = fields.tensor("dgc.residual." + weight.name, state.residual, make);

@@ -1,5 +1,5 @@
-// Deep Gradient Compression (Lin et al., 2018): each rank sends only its largest entries, and keeps
-// the rest until they have grown.
+// Deep Gradient Compression (Lin et al., 2018): each rank sends only its largest gradient entries,
+// and accumulates the rest in a residual until they are large enough.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -15,6 +15,12 @@
 
 namespace refleet::detail {
 
+/// One weight's state. Both tensors are flat, in the weight's contiguous order.
+struct DgcState {
+  at::Tensor velocity;
+  at::Tensor residual;
+};
+
 class Dgc {
  public:
   explicit Dgc(DgcConfigs configs) : configs_(std::move(configs)) {}
@@ -24,33 +30,16 @@ class Dgc {
     return update >= configs_.rampup_begin_step;
   }
 
-  /// `.grad` holds this rank's own finite gradients. Small weights get their mean over the ranks,
-  /// and then SGD's own step.
+  /// `.grad` must hold this rank's own finite gradients. Weights that are not compressed get the
+  /// mean over the ranks, and then SGD's own step.
   void update(std::int64_t update, const std::vector<ParameterGroup>& groups,
               const Weights& weights, OptimizerAdapter& adapter, Reducer& reducer);
   void list_state(StateFields& fields, const Weights& weights);
 
  private:
-  /// Both flat, in the order of the weight's indices.
-  struct State {
-    at::Tensor velocity;
-    at::Tensor residual;
-  };
-
-  struct Compressed {
-    const ParameterGroup* group;
-    at::Tensor parameter;
-    at::Tensor gradient;
-    std::int64_t count;
-  };
-
-  [[nodiscard]] float sparsity_at(std::int64_t update) const;
-  static at::Tensor compress(const Compressed& weight, const State& state);
-  static void apply(const std::vector<Compressed>& weights, const at::Tensor& messages);
-
   DgcConfigs configs_;
   /// By weight.
-  std::vector<State> states_;
+  std::vector<DgcState> states_;
 };
 
 }  // namespace refleet::detail

@@ -21,7 +21,7 @@
 namespace refleet::detail {
 namespace {
 
-void require_size(const char* name, double value) {
+void require_non_negative(const char* name, double value) {
   if (!std::isfinite(static_cast<float>(value)) || value < 0) {
     throw std::invalid_argument(format("{} must be finite and at least 0, but is {}", name, value));
   }
@@ -43,7 +43,7 @@ bool is_strided(const at::Tensor& tensor) {
   return tensor.layout() == at::kStrided && !tensor.is_nested();
 }
 
-bool lies_like(const at::Tensor& weight, const at::Tensor& other) {
+bool has_shape_of(const at::Tensor& weight, const at::Tensor& other) {
   return other.defined() && is_strided(other) && other.sizes() == weight.sizes() &&
          other.device() == weight.device();
 }
@@ -52,7 +52,7 @@ at::ScalarType arithmetic_type(const at::Tensor& weight) {
   return weight.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
 }
 
-/// Whether a fused pass can walk the tensor's memory in step with the weight's.
+/// Whether the fused CPU kernels can index the tensor's memory as they do the weight's.
 bool fuses_with(const at::Tensor& weight, const at::Tensor& tensor) {
   if (!tensor.is_cpu() || tensor.scalar_type() != at::kFloat || at::isTensorSubclassLike(tensor) ||
       tensor.is_neg() || tensor._is_zerotensor() || !tensor.is_non_overlapping_and_dense()) {
@@ -71,19 +71,19 @@ bool can_fuse(const at::Tensor& weight, const Tensors&... others) {
   return fuses_with(weight, weight) && (fuses_with(weight, others) && ...);
 }
 
-/// The memory of a tensor that is about to change. Autograd learns of the change.
-float* written(const at::Tensor& tensor) {
+/// The data of a tensor that is about to be written. Bumps its version, so that autograd notices.
+float* mutable_floats(const at::Tensor& tensor) {
   tensor.unsafeGetTensorImpl()->bump_version();
   return tensor.mutable_data_ptr<float>();
 }
 
-/// On the CPU, ATen adds the squares one after another, and a float32 sum drifts.
+/// Uses float64 on the CPU, where ATen adds the squares in sequence and a float32 sum drifts.
 at::Tensor norm_of(const at::Tensor& tensor) {
   return at::linalg_vector_norm(tensor, 2, std::nullopt, /*keepdim=*/false,
                                 tensor.is_cpu() ? at::kDouble : tensor.scalar_type());
 }
 
-/// One formula for numbers and for tensors.
+/// LARS's local learning rate, for doubles or tensors.
 template <typename Number>
 Number lars_rate(const Number& weight_norm, const Number& gradient_norm,
                  const LarsSettings& settings) {
@@ -94,9 +94,9 @@ Number lars_rate(const Number& weight_norm, const Number& gradient_norm,
 void fused_lars(const at::Tensor& weight, const at::Tensor& gradient, const at::Tensor& velocity,
                 const LarsSettings& settings) {
   const LarsPasses passes{.size = weight.numel(),
-                          .weight = written(weight),
+                          .weight = mutable_floats(weight),
                           .gradient = gradient.const_data_ptr<float>(),
-                          .velocity = written(velocity),
+                          .velocity = mutable_floats(velocity),
                           .momentum = static_cast<float>(settings.momentum),
                           .weight_decay = static_cast<float>(settings.weight_decay)};
   const Norms norms = settings.weight_decay > 0 ? passes.measure() : Norms{};
@@ -104,21 +104,27 @@ void fused_lars(const at::Tensor& weight, const at::Tensor& gradient, const at::
   passes.move(adapts ? lars_rate(norms.weight, norms.direction, settings) : settings.lr);
 }
 
-void lars_by_ops(const at::Tensor& weight, const at::Tensor& gradient, const at::Tensor& velocity,
-                 const LarsSettings& settings) {
-  const at::Tensor wide_weight = weight.to(velocity.scalar_type());
-  const at::Tensor wide_gradient = gradient.to(velocity.scalar_type());
+void update_weight(const at::Tensor& weight, const LayerwiseState& state,
+                   const LarsSettings& settings) {
+  const at::Tensor& gradient = weight.grad();
+  const at::Tensor& velocity = state.tensors[0];
+  if (can_fuse(weight, gradient, velocity)) {
+    fused_lars(weight, gradient, velocity, settings);
+    return;
+  }
+  const at::Tensor cast_weight = weight.to(velocity.scalar_type());
+  const at::Tensor cast_gradient = gradient.to(velocity.scalar_type());
   velocity.mul_(settings.momentum);
   if (settings.weight_decay > 0) {
-    const at::Tensor weight_norm = norm_of(wide_weight);
-    const at::Tensor gradient_norm = norm_of(wide_gradient);
+    const at::Tensor weight_norm = norm_of(cast_weight);
+    const at::Tensor gradient_norm = norm_of(cast_gradient);
     const at::Tensor rate = at::where(weight_norm.gt(0).logical_and(gradient_norm.gt(0)),
                                       lars_rate(weight_norm, gradient_norm, settings), settings.lr);
-    velocity.addcmul_(wide_gradient.add(wide_weight, settings.weight_decay), rate);
+    velocity.addcmul_(cast_gradient.add(cast_weight, settings.weight_decay), rate);
   } else {
-    velocity.add_(wide_gradient, settings.lr);
+    velocity.add_(cast_gradient, settings.lr);
   }
-  weight.copy_(wide_weight.sub_(velocity));
+  weight.copy_(cast_weight.sub_(velocity));
 }
 
 double bias_correction(double beta, std::int64_t step) {
@@ -133,10 +139,10 @@ double positive_eps(const LambSettings& settings) {
 void fused_lamb(const at::Tensor& weight, const at::Tensor& gradient, const at::Tensor& mean,
                 const at::Tensor& mean_square, std::int64_t step, const LambSettings& settings) {
   const LambPasses passes{.size = weight.numel(),
-                          .weight = written(weight),
+                          .weight = mutable_floats(weight),
                           .gradient = gradient.const_data_ptr<float>(),
-                          .mean = written(mean),
-                          .mean_square = written(mean_square),
+                          .mean = mutable_floats(mean),
+                          .mean_square = mutable_floats(mean_square),
                           .beta1 = static_cast<float>(settings.beta1),
                           .beta2 = static_cast<float>(settings.beta2),
                           .gain1 = static_cast<float>(1 - settings.beta1),
@@ -150,40 +156,31 @@ void fused_lamb(const at::Tensor& weight, const at::Tensor& gradient, const at::
   passes.move(settings.lr * (adapts ? norms.weight / norms.direction : 1));
 }
 
-void lamb_by_ops(const at::Tensor& weight, const at::Tensor& gradient, const at::Tensor& mean,
-                 const at::Tensor& mean_square, std::int64_t step, const LambSettings& settings) {
-  const at::Tensor wide_weight = weight.to(mean.scalar_type());
-  const at::Tensor wide_gradient = gradient.to(mean.scalar_type());
-  mean.mul_(settings.beta1).add_(wide_gradient, 1 - settings.beta1);
-  mean_square.mul_(settings.beta2).addcmul_(wide_gradient, wide_gradient, 1 - settings.beta2);
-  const at::Tensor spread =
+void update_weight(const at::Tensor& weight, const LayerwiseState& state,
+                   const LambSettings& settings) {
+  const std::int64_t step = state.step;
+  TORCH_CHECK_VALUE(step >= 1, "LAMB counts steps from 1, but got ", step);
+  const at::Tensor& gradient = weight.grad();
+  const at::Tensor& mean = state.tensors[0];
+  const at::Tensor& mean_square = state.tensors[1];
+  if (can_fuse(weight, gradient, mean, mean_square)) {
+    fused_lamb(weight, gradient, mean, mean_square, step, settings);
+    return;
+  }
+  const at::Tensor cast_weight = weight.to(mean.scalar_type());
+  const at::Tensor cast_gradient = gradient.to(mean.scalar_type());
+  mean.mul_(settings.beta1).add_(cast_gradient, 1 - settings.beta1);
+  mean_square.mul_(settings.beta2).addcmul_(cast_gradient, cast_gradient, 1 - settings.beta2);
+  const at::Tensor denominator =
       mean_square.mul(bias_correction(settings.beta2, step)).sqrt_().add_(positive_eps(settings));
   const at::Tensor direction = mean.mul(bias_correction(settings.beta1, step))
-                                   .div_(spread)
-                                   .add_(wide_weight, settings.weight_decay);
-  const at::Tensor weight_norm = norm_of(wide_weight);
+                                   .div_(denominator)
+                                   .add_(cast_weight, settings.weight_decay);
+  const at::Tensor weight_norm = norm_of(cast_weight);
   const at::Tensor direction_norm = norm_of(direction);
   const at::Tensor trust = at::where(weight_norm.gt(0).logical_and(direction_norm.gt(0)),
                                      weight_norm.div(direction_norm), 1);
-  weight.copy_(wide_weight.addcmul_(direction, trust, -settings.lr));
-}
-
-}  // namespace
-
-void require_valid(const LarsSettings& settings) {
-  require_size("LARS's lr", settings.lr);
-  require_fraction("LARS's momentum", settings.momentum);
-  require_size("LARS's lars_coeff", settings.lars_coeff);
-  require_size("LARS's weight_decay", settings.weight_decay);
-  require_size("LARS's epsilon", settings.epsilon);
-}
-
-void require_valid(const LambSettings& settings) {
-  require_size("LAMB's lr", settings.lr);
-  require_fraction("LAMB's beta1", settings.beta1);
-  require_fraction("LAMB's beta2", settings.beta2);
-  require_size("LAMB's eps", settings.eps);
-  require_size("LAMB's weight_decay", settings.weight_decay);
+  weight.copy_(cast_weight.addcmul_(direction, trust, -settings.lr));
 }
 
 void require_updatable(const at::Tensor& weight, const at::Tensor& gradient) {
@@ -198,7 +195,7 @@ void require_updatable(const at::Tensor& weight, const at::Tensor& gradient) {
         "the {} weight to another optimizer",
         describe(weight)));
   }
-  if (!lies_like(weight, gradient)) {
+  if (!has_shape_of(weight, gradient)) {
     throw std::invalid_argument(
         format("the weight is {}, but its gradient is {}: clear the gradient after changing "
                "a weight's shape or device",
@@ -213,17 +210,35 @@ void require_updatable(const at::Tensor& weight, const at::Tensor& gradient) {
   }
 }
 
-at::Tensor make_update_state(const at::Tensor& weight) {
-  return at::zeros_like(weight, weight.options().dtype(arithmetic_type(weight)));
-}
-
 void require_state_of(const at::Tensor& weight, const at::Tensor& state) {
-  if (!lies_like(weight, state) || state.scalar_type() != arithmetic_type(weight)) {
+  if (!has_shape_of(weight, state) || state.scalar_type() != arithmetic_type(weight)) {
     throw std::invalid_argument(
         format("the weight is {}, but its optimizer state is {}: use the state with the model "
                "that it was made for, or make a new optimizer",
                describe(weight), describe(state)));
   }
+}
+
+}  // namespace
+
+void require_valid(const LayerwiseSettings& settings) {
+  if (const auto* lars = std::get_if<LarsSettings>(&settings)) {
+    require_non_negative("LARS's lr", lars->lr);
+    require_fraction("LARS's momentum", lars->momentum);
+    require_non_negative("LARS's lars_coeff", lars->lars_coeff);
+    require_non_negative("LARS's weight_decay", lars->weight_decay);
+    require_non_negative("LARS's epsilon", lars->epsilon);
+  } else if (const auto* lamb = std::get_if<LambSettings>(&settings)) {
+    require_non_negative("LAMB's lr", lamb->lr);
+    require_fraction("LAMB's beta1", lamb->beta1);
+    require_fraction("LAMB's beta2", lamb->beta2);
+    require_non_negative("LAMB's eps", lamb->eps);
+    require_non_negative("LAMB's weight_decay", lamb->weight_decay);
+  }
+}
+
+at::Tensor make_update_state(const at::Tensor& weight) {
+  return at::zeros_like(weight, weight.options().dtype(arithmetic_type(weight)));
 }
 
 at::Tensor restore_update_state(const at::Tensor& weight, const at::Tensor& saved) {
@@ -232,29 +247,33 @@ at::Tensor restore_update_state(const at::Tensor& weight, const at::Tensor& save
   return make_update_state(weight).copy_(converted);
 }
 
-void lars_update(const at::Tensor& weight, const at::Tensor& gradient, const at::Tensor& velocity,
-                 const LarsSettings& settings) {
-  require_updatable(weight, gradient);
-  require_state_of(weight, velocity);
+void layerwise_step(
+    const std::vector<LayerwiseGroup>& groups,
+    const std::function<LayerwiseState(const at::Tensor& weight)>& find,
+    const std::function<void(const at::Tensor& weight, const LayerwiseState&)>& store) {
   const c10::NoGradGuard no_grad;
-  if (can_fuse(weight, gradient, velocity)) {
-    fused_lars(weight, gradient, velocity, settings);
-  } else {
-    lars_by_ops(weight, gradient, velocity, settings);
+  std::vector<std::pair<at::Tensor, LayerwiseSettings>> updates;
+  for (const auto& [weights, settings] : groups) {
+    require_valid(settings);
+    for (const at::Tensor& weight : weights) {
+      if (weight.grad().defined()) {
+        require_updatable(weight, weight.grad());
+        for (const at::Tensor& tensor : find(weight).tensors) {
+          require_state_of(weight, tensor);
+        }
+        updates.emplace_back(weight, settings);
+      }
+    }
   }
-}
-
-void lamb_update(const at::Tensor& weight, const at::Tensor& gradient, const at::Tensor& mean,
-                 const at::Tensor& mean_square, std::int64_t step, const LambSettings& settings) {
-  require_updatable(weight, gradient);
-  require_state_of(weight, mean);
-  require_state_of(weight, mean_square);
-  TORCH_CHECK_VALUE(step >= 1, "LAMB counts steps from 1, but got ", step);
-  const c10::NoGradGuard no_grad;
-  if (can_fuse(weight, gradient, mean, mean_square)) {
-    fused_lamb(weight, gradient, mean, mean_square, step, settings);
-  } else {
-    lamb_by_ops(weight, gradient, mean, mean_square, step, settings);
+  for (const auto& [weight, settings] : updates) {
+    LayerwiseState state = find(weight);
+    while (std::ssize(state.tensors) < state_tensor_count(settings)) {
+      state.tensors.push_back(make_update_state(weight));
+    }
+    ++state.step;
+    store(weight, state);
+    std::visit([&state, &weight = weight](const auto& own) { update_weight(weight, state, own); },
+               settings);
   }
 }
 

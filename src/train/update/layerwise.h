@@ -1,9 +1,14 @@
-// LARS and LAMB: updates whose size follows each weight's norm.
+// The LARS and LAMB updates, which scale each weight's step by that weight's norm. The C++ classes,
+// the Python classes and the strategy's switches all run layerwise_step().
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <functional>
+#include <utility>
+#include <variant>
+#include <vector>
 
 namespace refleet::detail {
 
@@ -23,26 +28,34 @@ struct LambSettings {
   double weight_decay = 0;
 };
 
-/// Both throw std::invalid_argument, naming the setting that is out of range.
-void require_valid(const LarsSettings& settings);
-void require_valid(const LambSettings& settings);
+using LayerwiseSettings = std::variant<LarsSettings, LambSettings>;
+using LayerwiseGroup = std::pair<std::vector<at::Tensor>, LayerwiseSettings>;
 
-/// Throws std::invalid_argument for a sparse or complex one. Call it for every weight before any is
-/// updated.
-void require_updatable(const at::Tensor& weight, const at::Tensor& gradient);
+/// One weight's state. Before its first update there are no tensors.
+struct LayerwiseState {
+  std::int64_t step = 0;
+  /// LARS's velocity, or LAMB's two moments, in the weight's layout and in at least float32.
+  std::vector<at::Tensor> tensors;
+};
 
-/// Zeros in the weight's layout, and in at least float32: a velocity or a moment.
+inline int state_tensor_count(const LayerwiseSettings& settings) {
+  return std::holds_alternative<LarsSettings>(settings) ? 1 : 2;
+}
+
+/// Throws std::invalid_argument, naming the setting that is out of range.
+void require_valid(const LayerwiseSettings& settings);
+
+/// A state tensor of zeros for the weight.
 at::Tensor make_update_state(const at::Tensor& weight);
-/// Throws std::invalid_argument unless `state` has the shape, type and device of such zeros.
-void require_state_of(const at::Tensor& weight, const at::Tensor& state);
-/// A copy of `saved` that has all three. Throws std::invalid_argument for another shape.
+/// A state tensor with the values of `saved`. Throws std::invalid_argument for another shape.
 at::Tensor restore_update_state(const at::Tensor& weight, const at::Tensor& saved);
 
-/// These write the weight and the state in place, outside autograd, and only read the gradient.
-void lars_update(const at::Tensor& weight, const at::Tensor& gradient, const at::Tensor& velocity,
-                 const LarsSettings& settings);
-/// `step` counts from 1.
-void lamb_update(const at::Tensor& weight, const at::Tensor& gradient, const at::Tensor& mean,
-                 const at::Tensor& mean_square, std::int64_t step, const LambSettings& settings);
+/// Updates each weight that has a gradient, in place and outside autograd. The caller keeps the
+/// states, and gives access through `find` and `store`. All settings, weights and states are
+/// checked first, so nothing has changed if this throws std::invalid_argument.
+void layerwise_step(
+    const std::vector<LayerwiseGroup>& groups,
+    const std::function<LayerwiseState(const at::Tensor& weight)>& find,
+    const std::function<void(const at::Tensor& weight, const LayerwiseState&)>& store);
 
 }  // namespace refleet::detail

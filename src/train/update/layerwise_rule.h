@@ -1,11 +1,10 @@
-// LARS or LAMB in the place of the user's SGD or Adam, with that optimizer's settings.
+// The strategy's `lars` and `lamb` switches, which replace the step of the user's SGD or Adam but
+// use its settings.
 #pragma once
 
-#include <ATen/core/Tensor.h>
 #include <refleet/detail/optimizer_adapter.h>
 #include <refleet/strategy.h>
 
-#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -22,32 +21,23 @@ class LayerwiseRule {
 
   /// Throws std::invalid_argument for settings that are out of range.
   void require_usable(const std::vector<ParameterGroup>& groups) const;
-  /// The entries of `exclude_from_weight_decay` that are in no parameter's name.
-  [[nodiscard]] std::vector<std::string> idle_exclusions(
-      const std::vector<NamedTensor>& parameters) const;
+  /// Warns of each entry of `exclude_from_weight_decay` that is in no parameter's name.
+  void warn_of_unused_exclusions(const OptimizerAdapter& adapter) const;
 
   void update(const std::vector<ParameterGroup>& groups, const Weights& weights);
   void list_state(StateFields& fields, const Weights& weights);
 
  private:
-  struct State {
-    at::Tensor mean;
-    at::Tensor mean_square;
-    std::int64_t steps = 0;
-  };
-
   [[nodiscard]] const std::vector<std::string>& exclusions() const {
     return is_lars_ ? lars_.exclude_from_weight_decay : lamb_.exclude_from_weight_decay;
   }
-  [[nodiscard]] LarsSettings lars_settings(const ParameterGroup& group, bool decays) const;
-  [[nodiscard]] LambSettings lamb_settings(const ParameterGroup& group, bool decays) const;
-  void update_one(const ParameterGroup& group, const Weight& weight, State& state) const;
+  [[nodiscard]] LayerwiseSettings settings(const ParameterGroup& group, bool decays) const;
 
   bool is_lars_;
   LarsConfigs lars_;
   LambConfigs lamb_;
   /// By weight.
-  std::vector<State> states_;
+  std::vector<LayerwiseState> states_;
 };
 
 }  // namespace refleet::detail

@@ -4,11 +4,6 @@
 #include <cmath>
 
 namespace refleet::detail {
-namespace {
-
-constexpr std::int64_t kLongestPeriod = 16;
-
-}  // namespace
 
 LocalSgd::LocalSgd(const DistributedStrategy& strategy)
     : adapts_(strategy.adaptive_localsgd),
@@ -30,22 +25,24 @@ void LocalSgd::take_snapshots(const Weights& weights) {
 
 void LocalSgd::after_update(const Weights& weights, Reducer& reducer, double loss, double lr) {
   ++updates_;
-  if (std::isnan(start_.loss) && std::isfinite(loss) && loss > 0 && lr > 0) {
-    start_ = {.loss = loss, .lr = lr};
+  if (std::isnan(first_loss_) && std::isfinite(loss) && loss > 0 && lr > 0) {
+    first_loss_ = loss;
+    first_lr_ = lr;
   }
   if (updates_ > begin_ && updates_ - averaged_at_ < period_) {
     return;
   }
   const Reducer::Numbers sums =
-      reducer.handshake(Reducer::Purpose::kAverage, {start_.loss, start_.lr, loss, lr});
+      reducer.handshake(Reducer::Purpose::kAverage, {first_loss_, first_lr_, loss, lr});
   average(weights, reducer);
   if (adapts_ && updates_ > begin_) {
     adapt(sums);
   }
 }
 
-/// Wang and Joshi's rule (AdaComm, 2019). Where it has no answer, the period stays.
+/// Wang and Joshi's rule (AdaComm, 2019). The period stays as it is if the rule gives NaN.
 void LocalSgd::adapt(const Reducer::Numbers& sums) {
+  constexpr std::int64_t kLongestPeriod = 16;
   const auto [first_loss, first_lr, loss, lr] = sums;
   const double period = std::ceil(static_cast<double>(first_period_) *
                                   std::sqrt(first_lr * loss / (lr * first_loss)));
@@ -55,12 +52,12 @@ void LocalSgd::adapt(const Reducer::Numbers& sums) {
   }
 }
 
-/// Sending the changes keeps a weight that no rank moved as it is, and suits half precision.
+/// Sends changes, not weights: they suit half precision, and an unchanged weight stays exact.
 void LocalSgd::average(const Weights& weights, Reducer& reducer) {
   std::vector<at::Tensor> changes;
   changes.reserve(snapshots_.size());
   for (std::size_t index = 0; index < snapshots_.size(); ++index) {
-    // Or a NaN would come back after the user has loaded sound weights.
+    // A NaN in the snapshot would otherwise return after the user has loaded good weights.
     snapshots_[index].nan_to_num_(0, 0, 0);
     changes.push_back(snapshots_[index].sub(weights.all()[index].parameter));
   }
@@ -78,8 +75,8 @@ void LocalSgd::list_state(StateFields& fields, const Weights& weights) {
   fields.count("localsgd.averaged_at", averaged_at_);
   if (adapts_) {
     fields.count("localsgd.period", period_);
-    fields.real("localsgd.first_loss", start_.loss);
-    fields.real("localsgd.first_lr", start_.lr);
+    fields.real("localsgd.first_loss", first_loss_);
+    fields.real("localsgd.first_lr", first_lr_);
   }
   for (std::size_t index = 0; index < snapshots_.size(); ++index) {
     fields.contents("localsgd.average." + weights.all()[index].name, snapshots_[index]);

@@ -1,4 +1,4 @@
-// LocalSGD: ranks update by themselves, and average their weights from time to time.
+// LocalSGD: each rank updates its own weights, and the ranks average them once in each period.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -17,20 +17,15 @@ class LocalSgd {
  public:
   explicit LocalSgd(const DistributedStrategy& strategy);
 
-  /// For weights that have joined, while they are still equal on all ranks.
+  /// Records newly registered weights. Call while they are still equal on all ranks.
   void take_snapshots(const Weights& weights);
-  /// Once for each update, taken or skipped. Only the adaptive period reads `loss` and `lr`.
+  /// Call once for each update, taken or skipped. Only the adaptive period uses `loss` and `lr`.
   void after_update(const Weights& weights, Reducer& reducer, double loss, double lr);
-  /// Starts a new period. The ranks have met.
+  /// Averages the weights and starts a new period. Call after a handshake.
   void average(const Weights& weights, Reducer& reducer);
   void list_state(StateFields& fields, const Weights& weights);
 
  private:
-  struct Progress {
-    double loss = 0;
-    double lr = 0;
-  };
-
   void adapt(const Reducer::Numbers& sums);
 
   bool adapts_;
@@ -40,8 +35,9 @@ class LocalSgd {
   std::int64_t begin_;
   std::int64_t updates_ = 0;
   std::int64_t averaged_at_ = 0;
-  /// At the first update that had a positive loss and rate.
-  Progress start_{.loss = NAN, .lr = NAN};
+  /// From the first update that had a positive loss and learning rate.
+  double first_loss_ = NAN;
+  double first_lr_ = NAN;
   /// By weight: its latest average.
   std::vector<at::Tensor> snapshots_;
 };

@@ -1,6 +1,9 @@
 #include "train/update/updater.h"
 
+#include <ATen/ops/_foreach_norm.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/stack.h>
 #include <c10/core/GradMode.h>
 
 #include <cmath>
@@ -8,24 +11,66 @@
 
 #include "base/format.h"
 #include "interop/tensor/storages.h"
-#include "train/update/clip.h"
+#include "train/strategy/composition.h"
 
 namespace refleet::detail {
 namespace {
 
-constexpr std::int64_t kMostHopelessUpdates = 10;
+/// The norm of all gradients together, in at least float32. It is finite only if they all are.
+at::Tensor total_norm(const std::vector<at::Tensor>& gradients) {
+  std::vector<at::Tensor> full;
+  std::vector<at::Tensor> half;
+  for (const at::Tensor& gradient : gradients) {
+    (c10::isReducedFloatingType(gradient.scalar_type()) ? half : full)
+        .push_back(gradient.is_sparse() ? gradient.coalesce()._values() : gradient);
+  }
+  std::vector<at::Tensor> norms = full.empty() ? full : at::_foreach_norm(full, 2);
+  if (!half.empty()) {
+    const std::vector<at::Tensor> more = at::_foreach_norm(half, 2, at::kFloat);
+    norms.insert(norms.end(), more.begin(), more.end());
+  }
+  return at::linalg_vector_norm(at::stack(norms), 2);
+}
+
+/// As torch's clip_grad_norm_.
+void clip_by_norm(const std::vector<at::Tensor>& gradients, const at::Tensor& norm,
+                  double max_norm) {
+  constexpr double kEpsilon = 1e-6;
+  const at::Tensor factor = norm.add(kEpsilon).reciprocal().mul(max_norm).clamp_max(1.0);
+  // Only on the CPU can the factor be read without waiting for a device.
+  if (factor.is_cpu() && factor.item<double>() == 1) {
+    return;
+  }
+  for (const at::Tensor& gradient : gradients) {
+    gradient.mul_(factor);
+  }
+}
+
+/// Floating-point buffers become their mean over the ranks. The others take the values of rank 0.
+void unify_buffers(const std::vector<NamedTensor>& buffers, Reducer& reducer) {
+  // Average the offsets from rank 0's values, so that equal buffers keep every bit.
+  std::vector<at::Tensor> averaged;
+  std::vector<at::Tensor> offsets;
+  for (const NamedTensor& buffer : buffers) {
+    if (unusual_kind(buffer.tensor) != nullptr) {
+      continue;
+    }
+    const at::Tensor own = buffer.tensor.clone();
+    reducer.broadcast(buffer.tensor);
+    if (own.is_floating_point()) {
+      averaged.push_back(buffer.tensor);
+      offsets.push_back(own.sub(buffer.tensor).masked_fill_(own.eq(buffer.tensor), 0));
+    }
+  }
+  reducer.sum(offsets);
+  for (std::size_t index = 0; index < averaged.size(); ++index) {
+    if (offsets[index].any().item<bool>()) {
+      averaged[index].add_(offsets[index], 1.0 / reducer.size());
+    }
+  }
+}
 
 }  // namespace
-
-c10::ScalarType amp_dtype(const AmpConfigs& configs) {
-  return configs.use_pure_bf16 ? at::kBFloat16 : static_cast<c10::ScalarType>(configs.dtype);
-}
-
-bool scales_loss(const DistributedStrategy& strategy) {
-  const AmpConfigs& configs = strategy.amp_configs;
-  return strategy.amp && amp_dtype(configs) == at::kHalf &&
-         (configs.use_dynamic_loss_scaling || configs.init_loss_scaling != 1);
-}
 
 Updater::Updater(const DistributedStrategy& strategy, std::optional<double> max_grad_norm,
                  OptimizerAdapter& adapter, const Weights& weights, Reducer& reducer,
@@ -37,8 +82,7 @@ Updater::Updater(const DistributedStrategy& strategy, std::optional<double> max_
       sends_half_(strategy.fp16_allreduce) {
   if (scales_loss(strategy)) {
     const c10::NoGradGuard no_grad;
-    scaler_.emplace(strategy.amp_configs, device);
-    statistics_.emplace().remember(adapter.buffers());
+    scaler_.emplace(strategy.amp_configs, device, adapter.buffers());
   }
   if (strategy.lars || strategy.lamb) {
     layerwise_.emplace(strategy);
@@ -46,16 +90,17 @@ Updater::Updater(const DistributedStrategy& strategy, std::optional<double> max_
   if (strategy.dgc) {
     dgc_.emplace(strategy.dgc_configs);
   }
-  if (strategy.localsgd || strategy.adaptive_localsgd) {
+  if (uses_local_sgd(strategy)) {
     local_sgd_.emplace(strategy);
   }
 }
 
-Sharing Updater::sharing() const {
+GradientSync Updater::sync() const {
   if (reducer_.size() == 1 || local_sgd_) {
-    return Sharing::kAlone;
+    return GradientSync::kLocal;
   }
-  return dgc_ && dgc_->compresses_at(stats_.updates) ? Sharing::kWeighed : Sharing::kReduced;
+  return dgc_ && dgc_->compresses_at(stats_.updates) ? GradientSync::kDeferred
+                                                     : GradientSync::kAllReduce;
 }
 
 OptimizerStats Updater::stats() const {
@@ -66,24 +111,14 @@ OptimizerStats Updater::stats() const {
   return stats;
 }
 
-void Updater::admit_weights() {
+void Updater::on_new_weights() {
   if (local_sgd_) {
     local_sgd_->take_snapshots(weights_);
   }
 }
 
-std::vector<at::Tensor> Updater::gradients() const {
-  std::vector<at::Tensor> found;
-  for (const Weight& weight : weights_.all()) {
-    if (weight.parameter.grad().defined()) {
-      found.push_back(weight.parameter.grad());
-    }
-  }
-  return found;
-}
-
 bool Updater::is_finite(std::size_t gradient_count) {
-  if (sharing() == Sharing::kWeighed) {
+  if (sync() == GradientSync::kDeferred) {
     const auto count = static_cast<double>(gradient_count);
     const Reducer::Numbers sums =
         reducer_.handshake(Reducer::Purpose::kUpdate, {norm_.item<double>(), count, count * count});
@@ -100,10 +135,10 @@ bool Updater::is_finite(std::size_t gradient_count) {
 
 void Updater::apply(const std::vector<ParameterGroup>& groups,
                     const std::vector<at::Tensor>& gradients) {
-  const bool compresses = sharing() == Sharing::kWeighed;
+  const bool compresses = sync() == GradientSync::kDeferred;
   if (max_grad_norm_) {
     // Each rank's share of the mean is held to max_grad_norm / sqrt(ranks), as in DGC's paper.
-    clip(gradients, norm_, *max_grad_norm_ * (compresses ? std::sqrt(reducer_.size()) : 1));
+    clip_by_norm(gradients, norm_, *max_grad_norm_ * (compresses ? std::sqrt(reducer_.size()) : 1));
   }
   if (compresses) {
     adapter_.step_by([&] { dgc_->update(stats_.updates, groups, weights_, adapter_, reducer_); });
@@ -116,26 +151,13 @@ void Updater::apply(const std::vector<ParameterGroup>& groups,
   stats_.updated = true;
 }
 
-void Updater::note_outcome(bool finite) {
-  stats_.skipped_steps += finite ? 0 : 1;
-  hopeless_ = finite || (scaler_ && scaler_->can_fall()) ? 0 : hopeless_ + 1;
-  if (scaler_) {
-    scaler_->note(finite);
-    if (finite) {
-      statistics_->remember(adapter_.buffers());
-    } else {
-      statistics_->repair(adapter_.buffers());
-    }
-  }
-}
-
 void Updater::update(const std::vector<ParameterGroup>& groups, double loss) {
   const c10::NoGradGuard no_grad;
   if (layerwise_) {
     layerwise_->require_usable(groups);
   }
   stats_.updated = false;
-  const std::vector<at::Tensor> present = gradients();
+  const std::vector<at::Tensor> present = weights_.gradients();
   const MastersInPlace masters(weights_);
   if (!present.empty()) {
     norm_ = total_norm(present);
@@ -143,28 +165,33 @@ void Updater::update(const std::vector<ParameterGroup>& groups, double loss) {
     if (finite) {
       apply(groups, present);
     }
-    note_outcome(finite);
+    stats_.skipped_steps += finite ? 0 : 1;
+    skips_in_a_row_ = finite || (scaler_ && scaler_->can_decrease()) ? 0 : skips_in_a_row_ + 1;
+    if (scaler_) {
+      scaler_->update(finite, adapter_.buffers());
+    }
   }
-  reducer_.count_window();
+  reducer_.count_cycle();
   if (local_sgd_) {
     local_sgd_->after_update(weights_, reducer_, loss, groups.front().lr);
   }
-  if (hopeless_ >= kMostHopelessUpdates) {
+  constexpr std::int64_t kMostSkipsInARow = 10;
+  if (skips_in_a_row_ >= kMostSkipsInARow) {
     throw std::runtime_error(format(
         "the gradients have not been finite for {} updates in a row, with no lower loss scale to "
         "try. Those updates were skipped. Look for a NaN in the data or the loss, lower the "
         "learning rate, or use bfloat16",
-        hopeless_));
+        skips_in_a_row_));
   }
 }
 
 void Updater::update_by(const OptimizerAdapter::Closure& closure) {
   stats_.updated = false;
   adapter_.step(closure);
-  if (const std::vector<at::Tensor> present = gradients(); !present.empty()) {
+  if (const std::vector<at::Tensor> present = weights_.gradients(); !present.empty()) {
     norm_ = total_norm(present);
   }
-  reducer_.count_window();
+  reducer_.count_cycle();
   ++stats_.updates;
   stats_.updated = true;
 }
@@ -191,7 +218,7 @@ void Updater::list_state(StateFields& fields) {
   fields.flag("updated", stats_.updated);
   fields.count("updates", stats_.updates);
   fields.count("skipped_steps", stats_.skipped_steps);
-  fields.count("hopeless_updates", hopeless_);
+  fields.count("hopeless_updates", skips_in_a_row_);
   const auto norm = std::make_shared<at::Tensor>(norm_.defined() ? norm_.to(at::kDouble) : norm_);
   fields.tensor("grad_norm", *norm, [] { return at::empty({}, at::kDouble); });
   fields.after_loading([this, norm] { norm_ = *norm; });
@@ -202,7 +229,6 @@ void Updater::list_state(StateFields& fields) {
   }
   if (scaler_) {
     scaler_->list_state(fields);
-    statistics_->list_state(fields);
   }
   if (layerwise_) {
     layerwise_->list_state(fields, weights_);

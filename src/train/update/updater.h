@@ -1,4 +1,5 @@
-// From a window's finished gradients to new weights.
+// Turns an accumulation cycle's finished gradients into new weights. It skips an update whose
+// gradients overflowed, clips, and runs the user's optimizer or the strategy's LARS, LAMB or DGC.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -13,7 +14,6 @@
 #include "train/gradients/gradient_accumulator.h"
 #include "train/gradients/reducer.h"
 #include "train/gradients/weights.h"
-#include "train/update/buffers.h"
 #include "train/update/dgc.h"
 #include "train/update/layerwise_rule.h"
 #include "train/update/local_sgd.h"
@@ -21,38 +21,32 @@
 
 namespace refleet::detail {
 
-/// The half-precision type that amp computes in, and whether its loss is scaled.
-c10::ScalarType amp_dtype(const AmpConfigs& configs);
-bool scales_loss(const DistributedStrategy& strategy);
-
 class Updater {
  public:
-  /// Every switch that is on in `strategy` is in force.
+  /// `strategy` must have its inactive switches off, as in Composition::strategy.
   Updater(const DistributedStrategy& strategy, std::optional<double> max_grad_norm,
           OptimizerAdapter& adapter, const Weights& weights, Reducer& reducer, c10::Device device);
 
-  /// What the next update needs of its window.
-  [[nodiscard]] Sharing sharing() const;
+  /// How the gradients for the next update must be combined across ranks.
+  [[nodiscard]] GradientSync sync() const;
   [[nodiscard]] const std::optional<LossScaler>& scaler() const { return scaler_; }
   [[nodiscard]] OptimizerStats stats() const;
   [[nodiscard]] bool has_updated() const { return stats_.updated; }
 
-  /// Call it whenever weights have joined.
-  void admit_weights();
-  /// Tests, clips and applies `.grad`. `loss` is the window's mean on this rank.
+  /// Call after registering weights.
+  void on_new_weights();
+  /// Checks, clips and applies `.grad`. `loss` is the cycle's mean loss on this rank.
   void update(const std::vector<ParameterGroup>& groups, double loss);
-  /// For an optimizer that asks for gradients itself.
+  /// The update of an optimizer that evaluates the loss itself, such as L-BFGS.
   void update_by(const OptimizerAdapter::Closure& closure);
   void note_no_update() { stats_.updated = false; }
-  /// The ranks have met.
+  /// Makes weights and buffers equal on all ranks. Call after a handshake.
   void synchronize();
   void list_state(StateFields& fields);
 
  private:
-  [[nodiscard]] std::vector<at::Tensor> gradients() const;
   bool is_finite(std::size_t gradient_count);
   void apply(const std::vector<ParameterGroup>& groups, const std::vector<at::Tensor>& gradients);
-  void note_outcome(bool finite);
 
   OptimizerAdapter& adapter_;
   const Weights& weights_;
@@ -60,16 +54,15 @@ class Updater {
   std::optional<double> max_grad_norm_;
   bool sends_half_;
   std::optional<LossScaler> scaler_;
-  std::optional<RunningStatistics> statistics_;
   std::optional<LayerwiseRule> layerwise_;
   std::optional<Dgc> dgc_;
   std::optional<LocalSgd> local_sgd_;
 
   OptimizerStats stats_;
-  /// Left on its device until someone asks.
+  /// The latest gradient norm. It stays on its device until needed, to avoid a wait.
   at::Tensor norm_;
   /// Updates skipped in a row with no lower loss scale to try.
-  std::int64_t hopeless_ = 0;
+  std::int64_t skips_in_a_row_ = 0;
 };
 
 }  // namespace refleet::detail

@@ -1,16 +1,17 @@
-// Reads and writes strategy files.
+#include "train/strategy/strategy_text.h"
+
 #include <array>
 #include <map>
+#include <ostream>
 #include <span>
 #include <stdexcept>
+#include <utility>
 
 #include "base/format.h"
 #include "base/prototxt.h"
 #include "base/text.h"
 #include "base/whole_file.h"
 #include "interop/nearest_name.h"
-#include "train/strategy/strategy_paddle_keys.h"
-#include "train/strategy/strategy_text.h"
 
 namespace refleet::detail {
 namespace {
@@ -42,7 +43,7 @@ void write_group(const SettingKey& group, const Setting& settings, const std::st
   }
 }
 
-/// A file without the line is Paddle's, or was written by hand.
+/// A file with no version line is accepted: it is Paddle's, or was written by hand.
 void require_known_format(std::string_view text) {
   text.remove_prefix(std::min(text.find_first_not_of(" \t\n"), text.size()));
   if (!text.starts_with(kFormatLine)) {
@@ -58,7 +59,7 @@ void require_known_format(std::string_view text) {
 }
 
 Error wrong_type(const SettingKey& key, const Entry& entry, const std::string& path) {
-  // In the order of the types.
+  // In the order of SettingKey::Type.
   constexpr std::array kWanted{"true or false",
                                "a whole number that fits 32 bits",
                                "a number",
@@ -77,7 +78,7 @@ Error wrong_type(const SettingKey& key, const Entry& entry, const std::string& p
           format("{} takes {}, not {}", path, kWanted.at(static_cast<int>(key.type)), found)};
 }
 
-/// Has `Checked` read the text now, while its line is known.
+/// Parses the text as a `Checked` now, so that an error can name its line.
 template <class Checked>
 SettingValue checked_text(const Entry& entry) {
   try {
@@ -123,21 +124,21 @@ Error unknown_key(const SettingKey& group, const Entry& entry) {
   std::vector<std::string> known;
   std::ranges::transform(group.keys, std::back_inserter(known), &SettingKey::name);
   const std::string meant = nearest_name(entry.name.substr(0, kLongestCompared), known);
-  std::string advice = format("Did you mean \"{}\"?", meant);
+  std::string hint = format("Did you mean \"{}\"?", meant);
   if (&group == &strategy_key()) {
-    std::string homes;
+    std::string owners;
     for (const SettingKey& key : group.keys) {
       if (find_named(key.keys, entry.name) != nullptr) {
-        homes += format("{}{} {{ }}", homes.empty() ? "" : " or ", key.name);
+        owners += format("{}{} {{ }}", owners.empty() ? "" : " or ", key.name);
       }
     }
-    advice = homes.empty() ? advice : "It belongs in " + homes;
+    hint = owners.empty() ? hint : "It belongs in " + owners;
   }
   return {entry.line, format("{} is no key of {}. {}", prototxt::excerpt(entry.name),
-                             group.name.empty() ? "a strategy" : group.name, advice)};
+                             group.name.empty() ? "a strategy" : group.name, hint)};
 }
 
-class Reader {
+class SettingsReader {
  public:
   void read_group(const SettingKey& group, const std::vector<Entry>& entries,
                   const std::string& prefix, Setting& settings) {
@@ -159,7 +160,7 @@ class Reader {
     }
   }
 
-  /// For a refused setting that the object had before, the line of the switch that woke it.
+  /// The line that set `path`. If the file did not set it, the line of its group's switch.
   [[nodiscard]] int line_of(const std::string& path) const {
     auto found = lines_.find(path);
     found = found == lines_.end() ? lines_.find(path.substr(0, path.find("_configs"))) : found;
@@ -194,9 +195,72 @@ class Reader {
     }
   }
 
-  /// Where each key was last seen.
+  /// By path: the line on which the key last appeared.
   std::map<std::string, int> lines_;
 };
+
+struct TableRow {
+  std::string name;
+  std::string value;
+};
+
+std::string item_text(const SettingKey& key, const Setting& item) {
+  if (key.type != SettingKey::Type::kGroup) {
+    return literal_of(item.value);
+  }
+  std::string text = "{";
+  for (const Setting& part : item.parts) {
+    for (const Setting& value : part.parts) {
+      text += format(" {}: {}", part.name, literal_of(value.value));
+    }
+    if (!find_named(key.keys, part.name)->is_list) {
+      text += format(" {}: {}", part.name, literal_of(part.value));
+    }
+  }
+  return text + " }";
+}
+
+/// Each item of a list has a row of its own, so that long lists stay narrow.
+void add_rows(const SettingKey& key, const Setting& setting, std::string name,
+              std::string_view note, std::vector<TableRow>& rows) {
+  const auto add = [&](const std::string& value) {
+    rows.push_back({.name = std::exchange(name, ""), .value = format("{}{}", value, note)});
+  };
+  if (!key.is_list) {
+    add(item_text(key, setting));
+  } else if (setting.parts.empty()) {
+    add("[]");
+  }
+  for (const Setting& item : setting.parts) {
+    add(item_text(key, item));
+  }
+}
+
+/// Shows each setting that takes effect. Shows any other only if it was changed, with a note.
+void add_setting(const SettingKey& key, const Setting& setting, const std::string& name,
+                 bool is_off, std::vector<TableRow>& rows) {
+  const bool is_used = key.support == SettingKey::Support::kUsed;
+  if (is_used && !is_off) {
+    add_rows(key, setting, name, "", rows);
+  } else if (!is_default(key, setting)) {
+    add_rows(key, setting, name, is_off ? "  (switched off)" : "  (ignored)", rows);
+  }
+}
+
+std::vector<TableRow> rows_of(const Setting& settings) {
+  std::vector<TableRow> rows;
+  for (const Setting& setting : settings.parts) {
+    const SettingKey& key = *find_named(strategy_key().keys, setting.name);
+    if (key.type != SettingKey::Type::kGroup) {
+      add_setting(key, setting, key.name, false, rows);
+    }
+    for (const Setting& part : setting.parts) {
+      add_setting(*find_named(key.keys, part.name), part, key.name + "." + part.name,
+                  is_switched_off(key.name, settings), rows);
+    }
+  }
+  return rows;
+}
 
 }  // namespace
 
@@ -233,7 +297,7 @@ Setting load_settings(Setting settings, const std::filesystem::path& path) {
   const std::string text = plain_text(read_whole_file(path, kMostFileBytes));
   try {
     require_known_format(text);
-    Reader reader;
+    SettingsReader reader;
     reader.read_group(strategy_key(), prototxt::parse(text), "", settings);
     if (const auto refused = find_refused(settings)) {
       throw Error(reader.line_of(refused->path), refused->reason);
@@ -243,6 +307,19 @@ Setting load_settings(Setting settings, const std::filesystem::path& path) {
         format("cannot use '{}': line {}: {}", path.string(), error.line, error.what()));
   }
   return settings;
+}
+
+std::string to_table(const Setting& settings) {
+  const std::vector<TableRow> rows = rows_of(settings);
+  std::size_t width = 0;
+  for (const TableRow& row : rows) {
+    width = std::max(width, row.name.size());
+  }
+  std::string text = format("{0:{1}}  Value\n{2:-<{1}}  -----", "DistributedStrategy", width, "");
+  for (const TableRow& row : rows) {
+    text += format("\n{:{}}  {}", row.name, width, row.value);
+  }
+  return text;
 }
 
 }  // namespace refleet::detail
@@ -255,6 +332,10 @@ void DistributedStrategy::save_to_prototxt(const std::filesystem::path& path) co
 
 void DistributedStrategy::load_from_prototxt(const std::filesystem::path& path) {
   *this = detail::strategy_from(detail::load_settings(detail::settings_of(*this), path));
+}
+
+std::ostream& operator<<(std::ostream& out, const DistributedStrategy& strategy) {
+  return out << detail::to_table(detail::settings_of(strategy));
 }
 
 }  // namespace refleet

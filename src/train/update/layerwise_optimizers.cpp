@@ -1,3 +1,5 @@
+// refleet::Lars and refleet::Lamb: layerwise_step behind LibTorch's optimizer interface.
+#include <ATen/core/functional.h>
 #include <c10/core/GradMode.h>
 #include <refleet/optimizers.h>
 #include <torch/serialize/input-archive.h>
@@ -6,6 +8,7 @@
 #include <memory>
 #include <stdexcept>
 #include <string>
+#include <type_traits>
 #include <utility>
 
 #include "base/format.h"
@@ -18,89 +21,46 @@ using torch::optim::OptimizerParamGroup;
 using torch::serialize::InputArchive;
 using torch::serialize::OutputArchive;
 
-/// LARS's velocity, or LAMB's two moments.
 struct WeightState : torch::optim::OptimizerCloneableParamState<WeightState> {
-  std::int64_t step = 0;
-  std::vector<at::Tensor> tensors;
+  explicit WeightState(LayerwiseState state) : state(std::move(state)) {}
+
+  LayerwiseState state;
 };
 
 template <typename Options>
-struct Rule;
+constexpr const char* kClassName = std::is_same_v<Options, LarsOptions> ? "Lars" : "Lamb";
 
-template <>
-struct Rule<LarsOptions> {
-  static constexpr const char* kName = "Lars";
-  static constexpr int kTensors = 1;
+LayerwiseSettings to_settings(const LarsOptions& options) {
+  return LarsSettings{.lr = options.lr(),
+                      .momentum = options.momentum(),
+                      .lars_coeff = options.lars_coeff(),
+                      .weight_decay = options.weight_decay(),
+                      .epsilon = options.eps()};
+}
 
-  static LarsSettings settings(const LarsOptions& options) {
-    return {.lr = options.lr(),
-            .momentum = options.momentum(),
-            .lars_coeff = options.lars_coeff(),
-            .weight_decay = options.weight_decay(),
-            .epsilon = options.eps()};
-  }
-
-  static void update(const at::Tensor& weight, const WeightState& state,
-                     const LarsOptions& options) {
-    lars_update(weight, weight.grad(), state.tensors[0], settings(options));
-  }
-};
-
-template <>
-struct Rule<LambOptions> {
-  static constexpr const char* kName = "Lamb";
-  static constexpr int kTensors = 2;
-
-  static LambSettings settings(const LambOptions& options) {
-    return {.lr = options.lr(),
-            .beta1 = std::get<0>(options.betas()),
-            .beta2 = std::get<1>(options.betas()),
-            .eps = options.eps(),
-            .weight_decay = options.weight_decay()};
-  }
-
-  static void update(const at::Tensor& weight, const WeightState& state,
-                     const LambOptions& options) {
-    lamb_update(weight, weight.grad(), state.tensors[0], state.tensors[1], state.step,
-                settings(options));
-  }
-};
+LayerwiseSettings to_settings(const LambOptions& options) {
+  return LambSettings{.lr = options.lr(),
+                      .beta1 = std::get<0>(options.betas()),
+                      .beta2 = std::get<1>(options.betas()),
+                      .eps = options.eps(),
+                      .weight_decay = options.weight_decay()};
+}
 
 template <typename Options>
 const Options& checked(const torch::optim::OptimizerOptions& any) {
   const auto* options = dynamic_cast<const Options*>(&any);
   if (options == nullptr) {
     throw std::invalid_argument(
-        format("a parameter group of {0} needs {0}Options", Rule<Options>::kName));
+        format("a parameter group of {0} needs {0}Options", kClassName<Options>));
   }
-  require_valid(Rule<Options>::settings(*options));
+  require_valid(to_settings(*options));
   return *options;
 }
 
-const WeightState* find_state(const torch::optim::Optimizer& optimizer, const at::Tensor& weight) {
+LayerwiseState find_state(const torch::optim::Optimizer& optimizer, const at::Tensor& weight) {
   const auto found = optimizer.state().find(weight.unsafeGetTensorImpl());
-  return found == optimizer.state().end() ? nullptr
-                                          : &dynamic_cast<const WeightState&>(*found->second);
-}
-
-std::unique_ptr<WeightState> make_state(const at::Tensor& weight, int tensors) {
-  auto state = std::make_unique<WeightState>();
-  for (int i = 0; i < tensors; ++i) {
-    state->tensors.push_back(make_update_state(weight));
-  }
-  return state;
-}
-
-void require_steppable(const torch::optim::Optimizer& optimizer, const at::Tensor& weight) {
-  if (!weight.grad().defined()) {
-    return;
-  }
-  require_updatable(weight, weight.grad());
-  if (const WeightState* state = find_state(optimizer, weight)) {
-    for (const at::Tensor& tensor : state->tensors) {
-      require_state_of(weight, tensor);
-    }
-  }
+  return found == optimizer.state().end() ? LayerwiseState()
+                                          : dynamic_cast<const WeightState&>(*found->second).state;
 }
 
 c10::IValue read(InputArchive& archive, const std::string& key) {
@@ -113,11 +73,9 @@ c10::IValue read(InputArchive& archive, const std::string& key) {
 }
 
 std::vector<std::int64_t> group_sizes(const torch::optim::Optimizer& optimizer) {
-  std::vector<std::int64_t> sizes;
-  for (const OptimizerParamGroup& group : optimizer.param_groups()) {
-    sizes.push_back(std::ssize(group.params()));
-  }
-  return sizes;
+  return c10::fmap(optimizer.param_groups(), [](const OptimizerParamGroup& group) -> std::int64_t {
+    return std::ssize(group.params());
+  });
 }
 
 std::string state_key(std::size_t weight, const std::string& part) {
@@ -128,26 +86,20 @@ void write_group(OutputArchive& archive, const OptimizerParamGroup& group,
                  const torch::optim::Optimizer& optimizer) {
   group.options().serialize(archive);
   for (std::size_t i = 0; i < group.params().size(); ++i) {
-    const WeightState* state = find_state(optimizer, group.params()[i]);
-    archive.write(state_key(i, "step"), c10::IValue(state != nullptr ? state->step : 0));
-    for (std::size_t part = 0; state != nullptr && part < state->tensors.size(); ++part) {
-      archive.write(state_key(i, std::to_string(part)), c10::IValue(state->tensors[part]));
+    const auto [step, tensors] = find_state(optimizer, group.params()[i]);
+    archive.write(state_key(i, "step"), c10::IValue(step));
+    for (std::size_t part = 0; part < tensors.size(); ++part) {
+      archive.write(state_key(i, std::to_string(part)), c10::IValue(tensors[part]));
     }
   }
 }
 
-/// Null for a weight that had never been updated.
-std::unique_ptr<WeightState> read_state(InputArchive& archive, std::size_t index,
-                                        const at::Tensor& weight, int tensors) {
-  const std::int64_t step = read(archive, state_key(index, "step")).toInt();
-  if (step <= 0) {
-    return nullptr;
-  }
-  auto state = std::make_unique<WeightState>();
-  state->step = step;
-  for (int part = 0; part < tensors; ++part) {
+LayerwiseState read_state(InputArchive& archive, std::size_t index, const at::Tensor& weight,
+                          int tensor_count) {
+  LayerwiseState state{.step = read(archive, state_key(index, "step")).toInt()};
+  for (int part = 0; state.step > 0 && part < tensor_count; ++part) {
     const c10::IValue saved = read(archive, state_key(index, std::to_string(part)));
-    state->tensors.push_back(restore_update_state(weight, saved.toTensor()));
+    state.tensors.push_back(restore_update_state(weight, saved.toTensor()));
   }
   return state;
 }
@@ -179,32 +131,21 @@ at::Tensor LayerwiseOptimizer<Options>::step(LossClosure closure) {
     const c10::AutoGradMode with_grad(true);
     loss = closure();
   }
+  std::vector<LayerwiseGroup> groups;
   for (const OptimizerParamGroup& group : param_groups_) {
-    checked<Options>(group.options());
-    for (const at::Tensor& weight : group.params()) {
-      require_steppable(*this, weight);
-    }
+    groups.emplace_back(group.params(), to_settings(checked<Options>(group.options())));
   }
-  for (const OptimizerParamGroup& group : param_groups_) {
-    const auto& options = static_cast<const Options&>(group.options());
-    for (const at::Tensor& weight : group.params()) {
-      if (!weight.grad().defined()) {
-        continue;
-      }
-      if (find_state(*this, weight) == nullptr) {
-        state_.emplace(weight.unsafeGetTensorImpl(), make_state(weight, Rule<Options>::kTensors));
-      }
-      auto& state = static_cast<WeightState&>(*state_.at(weight.unsafeGetTensorImpl()));
-      ++state.step;
-      Rule<Options>::update(weight, state, options);
-    }
-  }
+  layerwise_step(
+      groups, [this](const at::Tensor& weight) { return find_state(*this, weight); },
+      [this](const at::Tensor& weight, const LayerwiseState& state) {
+        state_[weight.unsafeGetTensorImpl()] = std::make_unique<WeightState>(state);
+      });
   return loss;
 }
 
 template <typename Options>
 void LayerwiseOptimizer<Options>::save(OutputArchive& archive) const {
-  archive.write("optimizer", c10::IValue(Rule<Options>::kName));
+  archive.write("optimizer", c10::IValue(kClassName<Options>));
   archive.write("group_sizes", c10::IValue(group_sizes(*this)));
   for (std::size_t i = 0; i < param_groups_.size(); ++i) {
     OutputArchive group(archive.compilation_unit());
@@ -217,10 +158,10 @@ template <typename Options>
 void LayerwiseOptimizer<Options>::load(InputArchive& archive) {
   const std::string name = read(archive, "optimizer").toStringRef();
   const std::vector<std::int64_t> sizes = read(archive, "group_sizes").toIntVector();
-  if (name != Rule<Options>::kName || sizes != group_sizes(*this)) {
+  if (name != kClassName<Options> || sizes != group_sizes(*this)) {
     throw std::invalid_argument(c10::str(
         "the archive holds a ", name, " with groups of ", c10::IntArrayRef(sizes),
-        " weights, but this is a ", Rule<Options>::kName, " with groups of ",
+        " weights, but this is a ", kClassName<Options>, " with groups of ",
         c10::IntArrayRef(group_sizes(*this)), ": build the optimizer as it was when it was saved"));
   }
   std::vector<Options> options;
@@ -229,11 +170,11 @@ void LayerwiseOptimizer<Options>::load(InputArchive& archive) {
     InputArchive saved;
     archive.read(format("group_{}", options.size()), saved);
     options.emplace_back(0).serialize(saved);
-    checked<Options>(options.back());
+    const int tensor_count = state_tensor_count(to_settings(checked<Options>(options.back())));
     for (std::size_t i = 0; i < group.params().size(); ++i) {
       const at::Tensor& weight = group.params()[i];
-      if (auto state = read_state(saved, i, weight, Rule<Options>::kTensors)) {
-        states.emplace(weight.unsafeGetTensorImpl(), std::move(state));
+      if (const LayerwiseState state = read_state(saved, i, weight, tensor_count); state.step > 0) {
+        states.emplace(weight.unsafeGetTensorImpl(), std::make_unique<WeightState>(state));
       }
     }
   }
