@@ -71,8 +71,7 @@ class Reducer {
 
   Group group_;
   c10::Device device_;
-  /// The handshake's buffers. They are reused because a backend frees its tensors at times that no
-  /// memory plan can predict.
+  /// Reused by every handshake, since no memory plan can predict when a backend frees tensors.
   at::Tensor header_;
   at::Tensor headers_;
   std::int64_t cycles_ = 0;

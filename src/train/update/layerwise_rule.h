@@ -1,5 +1,4 @@
-// The strategy's `lars` and `lamb` switches, which replace the step of the user's SGD or Adam but
-// use its settings.
+// The `lars` and `lamb` switches: they replace the step of SGD or Adam, but use its settings.
 #pragma once
 
 #include <refleet/detail/optimizer_adapter.h>

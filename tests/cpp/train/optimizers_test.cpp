@@ -102,8 +102,8 @@ TEST(Layerwise, AppliesNothingOnBadInput) {
   EXPECT_THAT([&] { Lamb({first}, LambOptions().betas({0.9, 1})); },
               ThrowsMessage<std::invalid_argument>(HasSubstr("beta2")));
   Lamb optimizer({first, second});
-  const OptimizerParamGroup foreign({torch::ones({1})}, std::make_unique<LarsOptions>(1));
-  EXPECT_THAT([&] { optimizer.add_param_group(foreign); },
+  const OptimizerParamGroup of_lars({torch::ones({1})}, std::make_unique<LarsOptions>(1));
+  EXPECT_THAT([&] { optimizer.add_param_group(of_lars); },
               ThrowsMessage<std::invalid_argument>(HasSubstr("LambOptions")));
   second.mutable_grad() = second.grad().to_sparse();
   EXPECT_THAT([&] { optimizer.step(); }, ThrowsMessage<std::invalid_argument>(HasSubstr("sparse")));
