@@ -2,12 +2,12 @@
 
 
 class BudgetError(RuntimeError):
-    """The step does not fit the budget.
+    """The step does not fit the memory budget.
 
-    A program has changed nothing; eager code has run to its end.
+    A compiled step has changed nothing. A step under `memory_budget` has run to its end.
 
     Attributes:
-        smallest_bytes: A budget that does fit.
+        smallest_bytes: A budget that the step does fit.
     """
 
     __module__ = "refleet"
@@ -21,16 +21,16 @@ class BudgetError(RuntimeError):
 
 
 class CaptureError(RuntimeError):
-    """The step cannot run as a program. Nothing has been changed."""
+    """The step cannot be compiled. The message says why and what to do. Nothing has changed."""
 
     __module__ = "refleet"
 
 
 class ReplayComplete(BaseException):
-    """Unwinds a recomputed region whose replay has all it needs."""
+    """Stops a region's replay once it has made every tensor that backward needs."""
 
 
-def refusal(cause: str, way_out: str) -> CaptureError:
+def refusal(cause: str, remedy: str) -> CaptureError:
     return CaptureError(
-        f"cannot capture the step: {cause}. {way_out}, or run this step without compile."
+        f"cannot capture the step: {cause}. {remedy}, or run this step without compile."
     )

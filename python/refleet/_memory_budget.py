@@ -1,11 +1,10 @@
 """memory_budget(), and the budget that it returns."""
 
-from types import TracebackType
 from typing import Self
 
 from refleet import _native
-from refleet._front_end import FrontEnd
 from refleet._strategy import budget_text
+from refleet._support.front_end import FrontEnd
 
 
 class MemoryBudget:
@@ -22,29 +21,24 @@ class MemoryBudget:
         self._core.enter()
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        trace: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, error: object, trace: object) -> None:
         """Raises BudgetError if the step, which has run to its end, could not keep the budget."""
         self._core.leave(kind is not None)
         if kind is RuntimeError:
             self._core.rethrow_if_own(str(error).encode(errors="replace"))
 
     def report(self) -> _native.Report:
-        """The latest step's. Print it to see what was recomputed and what held the peak."""
+        """The latest step's report. Print it to see what was recomputed and what held the peak."""
         return self._core.report()
 
 
 def memory_budget(memory_budget: float | str | None) -> MemoryBudget:
-    """Limits any code's forward and backward, with the plain results and no compiling.
+    """Limits the memory of any forward and backward, with the same results and no compiling.
 
-    Saved tensors are dropped as the budget needs, and made again from the step's own recorded ops.
+    It evicts tensors saved for backward as the budget needs, and recomputes them on demand.
 
     Args:
-        memory_budget: Limits the tensor bytes that are allocated inside a scope and still live. It
+        memory_budget: Limits the tensor bytes that are allocated inside `with` and still live. It
             takes the same forms as in `compile`.
     """
     return MemoryBudget(_native.BudgetCore(budget_text(memory_budget), FrontEnd()))

@@ -5,7 +5,6 @@ lists, so that a list can be appended to.
 """
 
 import copy
-import difflib
 import functools
 import numbers
 import os
@@ -22,8 +21,8 @@ _INT32 = range(-(2**31), 2**31)
 
 
 def unknown_name(name: object, known: Iterable[str], role: str) -> str:
-    nearest = difflib.get_close_matches(str(name), list(known), n=1, cutoff=0)
-    return f"{name!r} is no {role}; did you mean {nearest[0]!r}?"
+    nearest = _native.nearest_name(str(name).encode(errors="replace"), list(known))
+    return f"{name!r} is no {role}; did you mean {nearest!r}?"
 
 
 def budget_text(budget: object) -> str:
@@ -37,7 +36,7 @@ def budget_text(budget: object) -> str:
 
 
 def _budget(value: Any) -> int | str | None:
-    """The same value whether it was assigned or came back from a file."""
+    """Normalizes a budget, so that it is equal whether it was assigned or read from a file."""
     text = budget_text(value)
     if not isinstance(value, str | None) and value % 1 == 0:
         return int(value)
@@ -46,16 +45,9 @@ def _budget(value: Any) -> int | str | None:
     return None if text == "none" else text
 
 
-def _dtype(value: Any) -> str:
-    if not isinstance(value, str | torch.dtype):
-        raise TypeError(f'dtype must be "float16", "bfloat16" or a torch.dtype, not {value!r}')
-    return str(value).removeprefix("torch.")
-
-
 def _without_numpy(value: Any) -> Any:
-    return (
-        value.tolist() if type(value).__module__ == "numpy" and hasattr(value, "tolist") else value
-    )
+    is_numpy = type(value).__module__ == "numpy" and hasattr(value, "tolist")
+    return value.tolist() if is_numpy else value
 
 
 def _is_a(kind: str, value: Any) -> bool:
@@ -70,7 +62,9 @@ def _checked(key: _native.SettingKey, value: Any) -> Any:
     if key.type == "budget":
         return _budget(value)
     if key.type == "dtype":
-        return _dtype(value)
+        if not isinstance(value, str | torch.dtype):
+            raise TypeError(f'dtype must be "float16", "bfloat16" or a torch.dtype, not {value!r}')
+        return str(value).removeprefix("torch.")
     if key.type == "unread":
         if not isinstance(value, Mapping | list | tuple):
             raise TypeError(f"{key.name} must be a dict or a list, not {value!r}")
@@ -130,7 +124,7 @@ def _default(key: _native.SettingKey) -> Any:
 
 
 def _merged(settings: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Groups are merged, and all else is replaced. Other lists stay the same objects."""
+    """Applies changes: groups are merged, and all else replaced. Unchanged lists stay shared."""
     return settings | {
         name: settings[name] | value if _is_group(_key_in(_ROOT, name)) else value
         for name, value in changes.items()
@@ -188,7 +182,7 @@ class Configs(Mapping[str, Any]):
 
 
 class DistributedStrategy:
-    """Says how to train. It has Fleet's switches, all off at first. Print it to see a table.
+    """Says how to train, by the switches of Paddle's Fleet, all off at first. Prints as a table.
 
     The switches are `amp`, `recompute`, `gradient_merge`, `lars`, `lamb`, `dgc`, `localsgd`,
     `adaptive_localsgd` and `fp16_allreduce`. A group of settings, such as `amp_configs`, counts
@@ -213,12 +207,12 @@ class DistributedStrategy:
         vars(self)["_settings"] = _default(_ROOT)
 
     def save_to_prototxt(self, output: str | os.PathLike[str]) -> None:
-        """Writes the settings that differ from their defaults, in Fleet's text format."""
+        """Writes the non-default settings to the file `output`, in Fleet's text format."""
         to_native(self)
         _native.Strategy.save(self.__getstate__(), _path_bytes(output))
 
     def load_from_prototxt(self, pb_file: str | os.PathLike[str]) -> None:
-        """Takes the settings that the file has, all or none. Its lists replace the old ones.
+        """Takes all the settings in the file `pb_file`, or none. Its lists replace the old ones.
 
         Raises:
             FileNotFoundError: There is no such file.

@@ -1,24 +1,62 @@
-#include <pybind11/stl.h>
+#include <c10/util/StringUtil.h>
 #include <pybind11/stl/filesystem.h>
 #include <refleet/detail/compiled_step.h>
-#include <torch/csrc/utils/pybind.h>
 
-#include <sstream>
+#include <tuple>
 #include <utility>
 
 #include "python/bindings.h"
-#include "python/os_errors.h"
-#include "python/python_step.h"
+#include "python/python_objects.h"
 #include "train/optimizer_core.h"
-
-namespace py = pybind11;
 
 namespace refleet::python {
 namespace {
 
 using detail::CompiledStep;
 using detail::StepCall;
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+/// Forwards to a `refleet._compile.capture.EagerCall`, or to its subclass Capture.
+class PythonStep final : public PythonFrontEnd<detail::StepFunction> {
+ public:
+  using PythonFrontEnd::PythonFrontEnd;
+
+  at::Tensor forward(const std::vector<at::Tensor>& arguments) override {
+    return call<at::Tensor>("forward", arguments);
+  }
+  void backward(const at::Tensor& loss) override { call<void>("backward", loss); }
+  void abandon() override { call<void>("abandon"); }
+
+  detail::Returned finish() override {
+    const py::gil_scoped_acquire gil;
+    auto [tensors, layout, signature] =
+        call<std::tuple<std::vector<at::Tensor>, py::object, std::string>>("finish");
+    return {.tensors = std::move(tensors),
+            .layout = share(std::move(layout)),
+            .signature = std::move(signature)};
+  }
+
+  [[nodiscard]] bool has_post_accumulate_hooks(const at::Tensor& leaf) const override {
+    if (!StepFunction::has_post_accumulate_hooks(leaf)) {
+      return false;
+    }
+    // One C++ hook runs all Python hooks, and stays after the last of them has been removed.
+    const py::gil_scoped_acquire gil;
+    const py::object hooks = py::cast(leaf).attr("_post_accumulate_grad_hooks");
+    return hooks.is_none() || py::len(hooks) > 0;
+  }
+
+  [[nodiscard]] bool is_interruption(const std::exception& error) const override {
+    const auto* raised = dynamic_cast<const py::error_already_set*>(&error);
+    const py::gil_scoped_acquire gil;
+    return raised != nullptr && !raised->matches(PyExc_Exception);
+  }
+
+  [[nodiscard]] std::string location_of(const std::exception& error) const override {
+    const auto* raised = dynamic_cast<const py::error_already_set*>(&error);
+    return raised != nullptr && raised->trace() ? call<std::string>("location_of", raised->trace())
+                                                : "";
+  }
+};
 
 void save_html(const Report& report, const std::filesystem::path& path) {
   with_os_errors(path, [&] {
@@ -27,6 +65,7 @@ void save_html(const Report& report, const std::filesystem::path& path) {
   });
 }
 
+/// Runs a step without the GIL. Returns its tensors, and the layout that `finish` gave for them.
 template <typename Run>
 py::tuple run_with(py::handle object, const Run& run) {
   PythonStep function(object);
@@ -34,32 +73,29 @@ py::tuple run_with(py::handle object, const Run& run) {
     const py::gil_scoped_release released;
     return run(function);
   }();
-  return py::make_tuple(returned.tensors, layout_of(returned));
+  return py::make_tuple(returned.tensors, *static_cast<const py::object*>(returned.layout.get()));
 }
 
-void bind_report(py::module_& module) {
-  py::class_<Report>(module, "Report", "What the latest step did to fit its budget.")
-      .def_readonly("budget_bytes", &Report::budget_bytes, "None with no budget, and with 'min'.")
+}  // namespace
+
+void bind_compile(py::module_& module) {
+  py::class_<Report>(module, "Report",
+                     "What the latest step did to fit its budget. Print it for details.")
+      .def_readonly("budget_bytes", &Report::budget_bytes,
+                    "The budget. None with no budget, and with 'min'.")
       .def_readonly("peak_bytes", &Report::peak_bytes,
-                    "The plan's predicted peak. Under the eager budget, the measured one.")
-      .def_readonly("plain_peak_bytes", &Report::plain_peak_bytes, "The plain step's peak.")
+                    "The plan's predicted peak. Under `memory_budget`, the measured peak.")
+      .def_readonly("plain_peak_bytes", &Report::plain_peak_bytes, "The peak without refleet.")
       .def_readonly("capture_peak_bytes", &Report::capture_peak_bytes,
-                    "What the latest capture took.")
+                    "The measured peak of the latest capture.")
       .def_readonly("measured_peak_bytes", &Report::measured_peak_bytes,
-                    "What the latest run took, or 0 before the first.")
-      .def_readonly("recomputed_ops", &Report::recomputed_ops, "How many runs of ops are repeats.")
+                    "The measured peak of the latest run, or 0 before the first.")
+      .def_readonly("recomputed_ops", &Report::recomputed_ops, "How many times an op ran again.")
       .def_readonly("predicted_overhead", &Report::predicted_overhead,
                     "The extra time as a share of the plain step's: 0.1 is a tenth slower.")
       .def("save_html", &save_html, py::arg("path"),
-           "Writes one self-contained page. It plans other budgets, which takes some seconds.")
-      .def("__repr__", [](const Report& report) {
-        std::ostringstream text;
-        text << report;
-        return text.str();
-      });
-}
-
-void bind_step(py::module_& module) {
+           "Writes a self-contained page to `path`. It plans other budgets too, in some seconds.")
+      .def("__repr__", [](const Report& report) { return c10::str(report); });
   py::class_<StepCall>(module, "StepCall")
       .def(py::init([](std::string key, std::vector<at::Tensor> arguments,
                        std::vector<at::Tensor> state, std::vector<at::Generator> generators) {
@@ -109,13 +145,6 @@ void bind_step(py::module_& module) {
       .def("reset", &CompiledStep::reset, WithoutGil())
       .def("report", &CompiledStep::report, WithoutGil())
       .def("program", &CompiledStep::program, WithoutGil());
-}
-
-}  // namespace
-
-void bind_compile(py::module_& module) {
-  bind_report(module);
-  bind_step(module);
 }
 
 }  // namespace refleet::python

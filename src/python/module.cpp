@@ -1,14 +1,15 @@
-// The extension module refleet._native.
+// Sets up the extension module refleet._native: its errors, its callbacks and each area's bindings.
 #include <refleet/errors.h>
 
 #include <exception>
+#include <string>
 #include <utility>
+#include <vector>
 
 #include "backend/memory_meter.h"
 #include "base/interruption.h"
+#include "interop/autocast/autocast_scope.h"
 #include "python/bindings.h"
-
-namespace py = pybind11;
 
 namespace refleet::python {
 namespace {
@@ -27,7 +28,7 @@ void translate_error(std::exception_ptr thrown) {
   }
 }
 
-/// Other signals' handlers wait, since they would run in the middle of a step.
+/// Runs Python's handler for a pending Ctrl-C. Other signals' handlers wait for the step's end.
 void raise_if_interrupted() {
   const py::gil_scoped_acquire gil;
   if (PyOS_InterruptOccurred() != 0) {
@@ -46,6 +47,13 @@ double memory_fraction(c10::Device device) {
   return getter.is_none() ? 1 : getter(static_cast<int>(device.index())).cast<double>();
 }
 
+ClosableScope enter_autocast(const std::string& device_type, c10::ScalarType dtype,
+                             const std::vector<std::string>& white,
+                             const std::vector<std::string>& black) {
+  return {.guard = detail::enter_autocast(c10::Device(device_type).type(), dtype,
+                                          detail::make_cast_lists(white, black))};
+}
+
 }  // namespace
 }  // namespace refleet::python
 
@@ -56,6 +64,10 @@ PYBIND11_MODULE(_native, module) {
   refleet::detail::set_memory_fraction_source(&memory_fraction);
   module.def("hold_interruptions", &refleet::detail::hold_interruptions);
   module.def("holds_interruptions", &refleet::detail::holds_interruptions);
+  py::class_<ClosableScope>(module, "Scope").def("close", [](ClosableScope& self) {
+    self.guard.reset();
+  });
+  module.def("enter_autocast", &enter_autocast);
   bind_strategy(module);
   bind_compile(module);
   bind_budget(module);
@@ -64,5 +76,4 @@ PYBIND11_MODULE(_native, module) {
   bind_optimizer(module);
   bind_state(module);
   bind_recompute(module);
-  bind_autocast(module);
 }

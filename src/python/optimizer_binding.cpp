@@ -1,16 +1,9 @@
-#include <pybind11/stl.h>
-
 #include <memory>
 #include <tuple>
-#include <utility>
 
 #include "python/bindings.h"
-#include "python/held.h"
-#include "python/python_front_end.h"
-#include "python/state_trees.h"
+#include "python/python_objects.h"
 #include "train/optimizer_core.h"
-
-namespace py = pybind11;
 
 namespace refleet::python {
 namespace {
@@ -19,16 +12,16 @@ using detail::NamedTensor;
 using detail::OptimizerAdapter;
 using detail::OptimizerCore;
 using detail::ParameterGroup;
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
-/// Forwards to a `refleet._trainee.Trainee`. Its methods take the GIL themselves. The Python
-/// optimizer owns that object, so that the collector can see every cycle through it.
+/// Forwards to a `refleet._train.optimizer_adapter.OptimizerAdapter` through a weak proxy. The
+/// Python optimizer owns that object, so that the garbage collector can see every cycle through it.
 class PythonAdapter final : public PythonFrontEnd<OptimizerAdapter> {
  public:
-  explicit PythonAdapter(py::handle adapter)
-      : adapter_(py::module_::import("weakref").attr("proxy")(adapter)),
-        kind_(adapter.attr("kind").cast<Kind>()),
-        name_(adapter.attr("name").cast<std::string>()) {}
+  explicit PythonAdapter(const py::object& proxy)
+      : PythonFrontEnd(proxy),
+        proxy_(share(proxy)),
+        kind_(proxy.attr("kind").cast<Kind>()),
+        name_(proxy.attr("name").cast<std::string>()) {}
 
   [[nodiscard]] Kind kind() const override { return kind_; }
   [[nodiscard]] std::string optimizer_name() const override { return name_; }
@@ -55,18 +48,14 @@ class PythonAdapter final : public PythonFrontEnd<OptimizerAdapter> {
   [[nodiscard]] bool has_eager_checkpoints() const override { return true; }
 
  private:
-  [[nodiscard]] py::handle object() const override { return adapter_.get(); }
-
-  Held adapter_;
+  SharedObject proxy_;
   Kind kind_;
   std::string name_;
 };
 
-struct ForwardScope {
-  std::shared_ptr<void> scope;
-};
+}  // namespace
 
-void bind_trainee(py::module_& module) {
+void bind_optimizer(py::module_& module) {
   py::enum_<OptimizerAdapter::Kind>(module, "OptimizerKind")
       .value("SGD", OptimizerAdapter::Kind::kSgd)
       .value("ADAM", OptimizerAdapter::Kind::kAdam)
@@ -79,21 +68,16 @@ void bind_trainee(py::module_& module) {
            py::arg("momentum") = 0, py::arg("nesterov") = false, py::arg("beta1") = 0,
            py::arg("beta2") = 0, py::arg("eps") = 0, py::arg("unusual_setting") = "");
   py::class_<NamedTensor>(module, "NamedTensor").def(py::init<std::string, at::Tensor, bool>());
-}
-
-void bind_core(py::module_& module) {
-  py::class_<ForwardScope>(module, "ForwardScope").def("close", [](ForwardScope& self) {
-    self.scope.reset();
-  });
   py::class_<OptimizerCore, std::shared_ptr<OptimizerCore>>(module, "OptimizerCore")
       .def(py::init([](py::handle adapter, const DistributedStrategy& strategy, const Group& group,
                        std::optional<double> max_grad_norm) {
-        const auto own = std::make_shared<PythonAdapter>(adapter);
+        const auto own =
+            std::make_shared<PythonAdapter>(py::module_::import("weakref").attr("proxy")(adapter));
         const py::gil_scoped_release released;
         return std::make_shared<OptimizerCore>(own, strategy, group, max_grad_norm);
       }))
       .def("enter_forward",
-           [](OptimizerCore& core) { return ForwardScope{.scope = core.enter_forward()}; })
+           [](OptimizerCore& core) { return ClosableScope{.guard = core.enter_forward()}; })
       .def(
           "backward",
           [](OptimizerCore& core, const at::Tensor& loss, double weight, py::handle run) {
@@ -116,7 +100,7 @@ void bind_core(py::module_& module) {
       .def("flush", &OptimizerCore::flush, WithoutGil())
       .def("synchronize", &OptimizerCore::synchronize, WithoutGil())
       .def("note_new_group", &OptimizerCore::note_new_group, WithoutGil())
-      .def("meet_for_state", &OptimizerCore::handshake_for_state, WithoutGil())
+      .def("handshake_for_state", &OptimizerCore::handshake_for_state, WithoutGil())
       .def("state", [](OptimizerCore& core) { return from_tree(core.state()); })
       .def("load_state",
            [](OptimizerCore& core, const std::optional<py::dict>& saved, py::handle load_wrapped) {
@@ -132,13 +116,6 @@ void bind_core(py::module_& module) {
         return std::tuple(stats.updated, stats.updates, stats.skipped_steps, stats.loss_scale,
                           stats.grad_norm, stats.bytes_sent);
       });
-}
-
-}  // namespace
-
-void bind_optimizer(py::module_& module) {
-  bind_trainee(module);
-  bind_core(module);
 }
 
 }  // namespace refleet::python

@@ -1,19 +1,15 @@
-// Settings cross as nested dicts, whose types the Python side has checked against the keys.
-#include <pybind11/stl.h>
+// Settings pass between the languages as nested dicts, whose types Python has already checked.
 #include <refleet/strategy.h>
 
 #include <array>
 
 #include "compile/passes/mark_segments.h"
+#include "interop/nearest_name.h"
 #include "python/bindings.h"
-#include "python/os_errors.h"
 #include "train/strategy/strategy_keys.h"
 #include "train/strategy/strategy_text.h"
 
 namespace refleet::python {
-
-namespace py = pybind11;
-
 namespace {
 
 using detail::Setting;
@@ -21,7 +17,7 @@ using detail::SettingKey;
 using Type = SettingKey::Type;
 
 const char* type_name(const SettingKey& key) {
-  // In the order of the types.
+  // In the order of SettingKey::Type.
   constexpr std::array kNames{"bool",  "int", "float", "str",   "budget",
                               "dtype", "str", "dict",  "unread"};
   return kNames.at(static_cast<int>(key.type));
@@ -104,6 +100,8 @@ void bind_strategy(py::module_& module) {
           [](const py::dict& settings) { return detail::to_prototxt(from_python(settings)); })
       .def_static("save", &save)
       .def_static("load", &load);
+  module.def("nearest_name", &detail::nearest_name);
+  module.def("choose_segments", &detail::choose_segments);
   module.def("require_known", &detail::require_known);
 }
 

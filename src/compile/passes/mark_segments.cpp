@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <numeric>
-#include <span>
 #include <stdexcept>
 #include <string_view>
 
@@ -15,7 +13,7 @@ namespace {
 
 using Segment = std::vector<OpId>;
 
-/// Without the namespace, the overload, and underscores at either end: "softmax", "add".
+/// An op's name without its namespace, overload and outer underscores, as in "softmax" or "add".
 std::string bare_name(std::string_view name) {
   name.remove_prefix(name.find("::") == std::string_view::npos ? 0 : name.find("::") + 2);
   name = name.substr(0, name.find('.'));
@@ -23,7 +21,7 @@ std::string bare_name(std::string_view name) {
   return std::string(name.substr(0, name.find_last_not_of('_') + 1));
 }
 
-/// Names from Paddle or from above the dispatcher, and the ops that they stand for.
+/// Maps names from Paddle, and of composite ops, to the ops that a capture sees in their position.
 const std::map<std::string, std::vector<std::string>>& aliases() {
   static const std::map<std::string, std::vector<std::string>> table{
       {"matmul", {"mm", "bmm", "addmm", "baddbmm"}},
@@ -72,20 +70,22 @@ bool reads_from(const Program& program, const Op& reader, OpId producer) {
   });
 }
 
-/// Extends `path` along producer-to-consumer edges, depth first, until it spells `chain`.
+/// Extends `path` from producers to consumers, depth first, until its ops have the names in
+/// `chain`. The pattern's main ops must not have been excluded by an earlier match.
 bool complete_match(const Program& program, const Segment& segment,
-                    const std::vector<std::string>& chain, std::span<const int> must_be_new,
+                    const std::vector<std::string>& chain, const RefinedOpsPattern& pattern,
                     Segment& path) {
   if (path.size() == chain.size()) {
     return true;
   }
-  const bool is_main = std::ranges::count(must_be_new, std::ssize(path)) > 0;
+  const bool is_main =
+      path.size() >= pattern.pre_ops.size() && path.size() < chain.size() - pattern.suf_ops.size();
   for (const OpId id : segment) {
     const Op& op = program.ops[id];
     if ((path.empty() || reads_from(program, op, path.back())) &&
         !(is_main && op.source.excluded_from_recompute) && is_named(op, chain[path.size()])) {
       path.push_back(id);
-      if (complete_match(program, segment, chain, must_be_new, path)) {
+      if (complete_match(program, segment, chain, pattern, path)) {
         return true;
       }
       path.pop_back();
@@ -97,22 +97,20 @@ bool complete_match(const Program& program, const Segment& segment,
 void exclude_matches(Program& program, const std::vector<Segment>& segments,
                      const RefinedOpsPattern& pattern) {
   const std::vector<std::string> chain = chain_of(pattern, program);
-  std::vector<int> main(pattern.main_ops.size());
-  std::iota(main.begin(), main.end(), static_cast<int>(pattern.pre_ops.size()));
   for (const Segment& segment : segments) {
     for (int count = 0; pattern.num < 0 || count < pattern.num; ++count) {
       Segment path;
-      if (!complete_match(program, segment, chain, main, path)) {
+      if (!complete_match(program, segment, chain, pattern, path)) {
         break;
       }
-      for (const int position : main) {
-        program.ops[path[position]].source.excluded_from_recompute = true;
+      for (std::size_t main = 0; main < pattern.main_ops.size(); ++main) {
+        program.ops[path[pattern.pre_ops.size() + main]].source.excluded_from_recompute = true;
       }
     }
   }
 }
 
-/// Ops that a recompute() call has marked keep their own segment.
+/// Makes a segment of the ops up to each checkpoint. Ops in a recompute() call keep their own.
 void mark_checkpoints(Program& program, const std::vector<std::string>& checkpoints) {
   std::vector<std::string> known;
   std::ranges::transform(program.scope_ends, std::back_inserter(known), &ScopeEnd::name);
@@ -135,15 +133,16 @@ void mark_checkpoints(Program& program, const std::vector<std::string>& checkpoi
   }
 }
 
-/// In the order of their first ops. One op alone has nothing to gain, and does not count.
+/// The segments, ordered by first op. One op alone gains nothing from recomputation, and is left
+/// out.
 std::vector<Segment> find_segments(const Program& program) {
   std::vector<Segment> segments;
-  std::map<int, std::size_t> places;
+  std::map<int, std::size_t> positions;
   for (OpId id = 0; id < std::ssize(program.ops); ++id) {
     if (const int mark = program.ops[id].source.recompute_id; mark != kNone) {
-      const std::size_t place = places.emplace(mark, segments.size()).first->second;
-      segments.resize(std::max(segments.size(), place + 1));
-      segments[place].push_back(id);
+      const std::size_t position = positions.emplace(mark, segments.size()).first->second;
+      segments.resize(std::max(segments.size(), position + 1));
+      segments[position].push_back(id);
     }
   }
   std::erase_if(segments, [](const Segment& segment) { return segment.size() == 1; });
@@ -155,14 +154,28 @@ std::vector<Segment> find_segments(const Program& program) {
 void require_known(const std::vector<std::string>& names, const std::vector<std::string>& known,
                    const std::string& role) {
   for (const std::string& name : names) {
-    if (std::ranges::count(known, name) > 0) {
-      continue;
+    if (std::ranges::count(known, name) == 0) {
+      throw std::invalid_argument(
+          format("recompute_configs names \"{}\", which is no {}. {}", name, role,
+                 known.empty() ? "There are none."
+                               : format("Did you mean \"{}\"?", nearest_name(name, known))));
     }
-    throw std::invalid_argument(
-        format("recompute_configs names \"{}\", which is no {}. {}", name, role,
-               known.empty() ? "There are none."
-                             : format("Did you mean \"{}\"?", nearest_name(name, known))));
   }
+}
+
+std::pair<std::vector<bool>, std::string> choose_segments(
+    std::size_t count, const std::vector<int>& no_recompute_segments, std::string_view subject) {
+  std::vector<bool> is_recomputed(count, true);
+  std::string error;
+  for (const int position : no_recompute_segments) {
+    if (position >= 0 && std::cmp_less(position, count)) {
+      is_recomputed[position] = false;
+    } else if (error.empty()) {
+      error = format("no_recompute_segments has {}, but {} {} segments, counted from 0", position,
+                     subject, count);
+    }
+  }
+  return {is_recomputed, error};
 }
 
 void mark_segments(Program& program, const RecomputeConfigs& configs) {
@@ -171,14 +184,16 @@ void mark_segments(Program& program, const RecomputeConfigs& configs) {
   for (const RefinedOpsPattern& pattern : configs.refined_ops_patterns) {
     exclude_matches(program, segments, pattern);
   }
-  for (const int position : configs.no_recompute_segments) {
-    if (position < 0 || position >= std::ssize(segments)) {
-      throw std::invalid_argument(
-          format("no_recompute_segments has {}, but the step has {} segments, counted from 0",
-                 position, segments.size()));
-    }
-    for (const OpId id : segments[position]) {
-      program.ops[id].source.recompute_id = kNone;
+  const auto [is_recomputed, error] =
+      choose_segments(segments.size(), configs.no_recompute_segments, "the step has");
+  if (!error.empty()) {
+    throw std::invalid_argument(error);
+  }
+  for (std::size_t position = 0; position < segments.size(); ++position) {
+    if (!is_recomputed[position]) {
+      for (const OpId id : segments[position]) {
+        program.ops[id].source.recompute_id = kNone;
+      }
     }
   }
 }

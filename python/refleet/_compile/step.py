@@ -1,0 +1,260 @@
+"""compile(), and the step that it returns."""
+
+import itertools
+import threading
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, ParamSpec, SupportsFloat, TypeVar, cast
+
+import torch
+
+from refleet import _native
+from refleet._compile import changes
+from refleet._compile.capture import Capture, EagerCall
+from refleet._compile.state_guards import CALLED_BY_TORCH, StateGuards
+from refleet._errors import CaptureError, refusal
+from refleet._recompute.checkpoints import find
+from refleet._strategy import DistributedStrategy, budget_text, to_native
+from refleet._support import interrupts, trees
+from refleet._support.arguments import as_list, require_type
+from refleet._support.user_code import is_user_module
+from refleet._train.distributed_optimizer import DistributedOptimizer, note_step
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+# More than the number of programs that the core keeps.
+_MAX_KEYS = 64
+# How often in a row a step may force a new capture by changing its own model.
+_MAX_RECOMPILATIONS = 4
+
+
+class Step(Generic[P, R]):
+    """A compiled training step, made by `compile`. Call it with the loss function's arguments."""
+
+    def __init__(
+        self,
+        loss_fn: Callable[P, R],
+        models: list[torch.nn.Module],
+        checkpoints: list[str],
+        core: _native.CompiledStep,
+        optimizer: DistributedOptimizer | None,
+    ) -> None:
+        self._loss_fn = loss_fn
+        self._models = models
+        self._checkpoints = checkpoints
+        self._core = core
+        self._optimizer = optimizer
+        self._lock = threading.RLock()
+        # The core looks programs up by text, so each distinct Python state gets a number.
+        self._keys: dict[tuple[object, ...], int] = {}
+        self._key_numbers = itertools.count()
+        # Every name that the step's code mentions.
+        self._names = CALLED_BY_TORCH
+        self._warned_of: set[str] = set()
+        # What the latest step changed in the model, and how often in a row that made a new key.
+        self._changed_attribute: str | None = None
+        self._recompilations = 0
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Acts as `loss_fn(*args, **kwargs).backward()`: gradients accumulate in `.grad`.
+
+        With an optimizer, it acts as that optimizer's `minimize` of the loss, under its `autocast`.
+
+        Returns:
+            What the loss function returns, detached.
+
+        Raises:
+            BudgetError: No plan fits the budget.
+            CaptureError: The step cannot run as a program, and may not fall back.
+        """
+        return cast(R, self._call((args, kwargs), weight=1))
+
+    def weighted(self, weight: SupportsFloat, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Calls a step that has an optimizer, with a `weight` as for the optimizer's `backward`."""
+        return cast(R, self._call((args, kwargs), float(weight)))
+
+    def prepare(self, *args: P.args, **kwargs: P.kwargs) -> None:
+        """Captures and plans the step for these arguments, without changing any state."""
+        self._call((args, kwargs), weight=None)
+
+    def reset(self) -> None:
+        """Forgets every captured program. A step that had fallen back tries to compile again."""
+        with self._lock:
+            self._core.reset()
+            self._keys.clear()
+            self._changed_attribute = None
+
+    def report(self) -> _native.Report:
+        """The latest call's plan. Print it to see what is recomputed and what holds the peak."""
+        return self._core.report()
+
+    @property
+    def program(self) -> str:
+        """The latest call's ops in running order, as text for people."""
+        return self._core.program()
+
+    @interrupts.deferred_after_commit()
+    def _call(self, arguments: Any, weight: float | None) -> Any:
+        """Runs the step, or only prepares it if `weight` is None."""
+        eager = EagerCall(self._loss_fn, self._models, arguments)
+        if not self._core.has_fallen_back():
+            try:
+                return self._run_program(arguments, weight)
+            except CaptureError as error:
+                if not self._core.fall_back(str(error), eager):
+                    raise
+        if weight is None:
+            return None
+        outputs, template = self._core.run_eagerly(eager, weight)
+        note_step(self._optimizer)
+        return trees.fill(template, outputs)
+
+    def _run_program(self, arguments: Any, weight: float | None) -> Any:
+        tensors: list[torch.Tensor] = []
+        structure: list[object] = []
+        others: list[Any] = []
+
+        def note_container(container: object) -> None:
+            # A container of the user's own class has methods, which may read any state.
+            if is_user_module(type(container).__module__):
+                others.extend((type(container), trees.attributes_beside_items(container)))
+
+        template = trees.split(arguments, tensors, structure, others.append, note_container)
+        _require_plain_tensors(tensors)
+        result = None
+        with self._lock:
+            guards = self._collect_guards(others)
+            key = self._key_for((*structure, *guards.tokens))
+            call = _native.StepCall(str(key), tensors, guards.tensors, guards.generators)
+            capture = Capture(self._loss_fn, self._models, template, guards, self._checkpoints)
+            if weight is not None:
+                result = self._finish(guards, arguments, *self._core.run(call, capture, weight))
+                note_step(self._optimizer)
+            else:
+                self._core.prepare(call, capture)
+            # The step's own counters and logs must not make a new key, or it would never repeat.
+            if self._warn_of_unrepeated(capture) and not self._changed_attribute:
+                self._keys.setdefault((*structure, *self._collect_guards(others).tokens), key)
+        for message in capture.warnings:
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
+        return result
+
+    def _collect_guards(self, arguments: list[Any]) -> StateGuards:
+        while True:
+            guards = StateGuards(self._models, self._loss_fn, arguments, self._names)
+            if guards.mentioned <= self._names:
+                return guards
+            self._names |= guards.mentioned
+
+    def _key_for(self, tokens: tuple[object, ...]) -> int:
+        number = self._keys.pop(tokens, None)
+        if number is None and self._changed_attribute:
+            if self._recompilations == _MAX_RECOMPILATIONS:
+                raise refusal(
+                    f"its guards do not settle: every step changes `{self._changed_attribute}`, "
+                    "and each value needs a program of its own",
+                    "Keep it in a buffer that is updated in place, change it outside the step",
+                )
+            self._recompilations += 1
+        else:
+            self._recompilations = 0
+        self._keys[tokens] = next(self._key_numbers) if number is None else number
+        while len(self._keys) > _MAX_KEYS:
+            del self._keys[next(iter(self._keys))]
+        return self._keys[tokens]
+
+    def _finish(self, guards: StateGuards, arguments: Any, outputs: list[Any], layout: Any) -> Any:
+        """Repeats the step's Python assignments, and rebuilds its result from the outputs."""
+        template, assignments = layout
+        self._changed_attribute = None
+        if assignments:
+            places = changes.places_of(guards, arguments)
+            tensors = [*outputs, *reversed(guards.tensors)]
+            for each in assignments:
+                places[each.place_index].write(each.key, trees.fill(each.template, tensors))
+                if not each.only_swaps_tensors and each.place_index < len(guards.places):
+                    self._changed_attribute = each.label
+        return trees.fill(template, outputs)
+
+    def _warn_of_unrepeated(self, capture: Capture) -> bool:
+        """Warns of changes that programs will not repeat, and returns whether there were any.
+
+        Stored tensors need no warning: they make a new key, and so another capture.
+        """
+        labels = {change.label for change in capture.unrepeated if not change.stores_tensors}
+        for label in sorted(labels - self._warned_of):
+            capture.warn(
+                f"the step changes `{label}`, which will happen only when refleet captures it, "
+                "since no Python runs otherwise. Return values from the loss function to get them "
+                "at every step."
+            )
+        self._warned_of |= labels
+        return bool(labels)
+
+
+def _require_plain_tensors(tensors: list[torch.Tensor]) -> None:
+    for position, tensor in enumerate(tensors):
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+            raise refusal(
+                f"tensor {position} of its arguments is of the subclass {type(tensor).__name__}",
+                "Pass a plain torch.Tensor",
+            )
+
+
+def compile(
+    loss_fn: Callable[P, R],
+    model: torch.nn.Module | Iterable[torch.nn.Module],
+    memory_budget: float | str | None = None,
+    *,
+    exact: bool = True,
+    strategy: DistributedStrategy | None = None,
+    optimizer: DistributedOptimizer | None = None,
+    verify_every: int | None = None,
+    fallback: bool = True,
+) -> Step[P, R]:
+    """Makes the fastest training step found that fits the budget, with the plain step's results.
+
+    The first call captures the ops of forward and backward as a program, and plans it. Nothing runs
+    before that. The model is not wrapped or changed.
+
+    Args:
+        loss_fn: Takes any nesting of tensors and plain values, and returns the loss or a tuple that
+            starts with it.
+        model: The module, or modules, that `loss_fn` uses.
+        memory_budget: Limits the tensor bytes that a step holds above what exists between steps.
+            Bytes, a size ("1.5GiB"), "auto" (what the device has free) or None; or, for each input
+            shape, "40%" of the plain step's peak, or "min" (the smallest found that at most doubles
+            the step's time).
+        exact: False allows tiling, which reaches far smaller budgets. Rounding then differs from
+            the plain step's; random draws do not.
+        strategy: Its `recompute_configs` say what must be recomputed. Later changes to it have no
+            effect. Leave it out if you pass an optimizer, which has its own.
+        optimizer: From `distributed_optimizer`. Each call of the step then ends in its `step`.
+        verify_every: The second call captures the step again, to check that its ops and constants
+            have not changed. This repeats that check every so many steps.
+        fallback: Whether a step that cannot be captured runs eagerly under `memory_budget`, with
+            one warning. If False, it raises CaptureError.
+    """
+    require_type(loss_fn, Callable, "loss_fn must be callable")
+    models = as_list(model)
+    if verify_every is not None and type(verify_every) is not int:
+        raise TypeError(f"verify_every must be a number of steps or None, not {verify_every!r}")
+    strategy = DistributedStrategy() if strategy is None else strategy
+    require_type(strategy, DistributedStrategy, "strategy must be a DistributedStrategy")
+    if optimizer is not None and not isinstance(optimizer, DistributedOptimizer):
+        raise TypeError(
+            f"optimizer must come from distributed_optimizer(), but is a {type(optimizer).__name__}"
+        )
+    core = _native.CompiledStep(
+        budget_text(memory_budget),
+        exact,
+        to_native(strategy),
+        None if optimizer is None else optimizer._core,
+        verify_every,
+        fallback,
+    )
+    strategy = strategy if optimizer is None else optimizer._strategy
+    checkpoints = list(strategy.recompute_configs["checkpoints"]) if strategy.recompute else []
+    find(models, checkpoints)
+    return Step(loss_fn, models, checkpoints, core, optimizer)

@@ -1,0 +1,1 @@
+"""Small utilities, which import none of the other subpackages."""

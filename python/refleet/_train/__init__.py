@@ -1,0 +1,1 @@
+"""The distributed optimizer, and saving and loading a training run."""

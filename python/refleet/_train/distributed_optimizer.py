@@ -1,0 +1,248 @@
+"""distributed_optimizer(), and the optimizer that it returns."""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, SupportsFloat
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from refleet import _native
+from refleet._comm.group import Group, as_group, native_group
+from refleet._recompute import checkpoints
+from refleet._strategy import DistributedStrategy, to_native
+from refleet._support import interrupts
+from refleet._support.arguments import as_list, device_of, require_type
+from refleet._train.optimizer_adapter import OptimizerAdapter
+
+
+@dataclasses.dataclass(frozen=True)
+class OptimizerStats:
+    """A distributed optimizer's counters.
+
+    Attributes:
+        updated: Whether the latest step changed the weights. Step a scheduler only then.
+        updates: How many steps have changed them.
+        skipped_steps: Updates left out because a gradient was not finite.
+        loss_scale: What the next loss is multiplied by.
+        grad_norm: The latest update's gradient norm, unscaled and before clipping, even if skipped.
+        bytes_sent: What this rank has handed to all-reduce and all-gather since set-up.
+    """
+
+    updated: bool
+    updates: int
+    skipped_steps: int
+    loss_scale: float
+    grad_norm: float | None
+    bytes_sent: int
+
+
+class DistributedOptimizer(torch.optim.Optimizer):
+    """An optimizer under a strategy, made by `distributed_optimizer`.
+
+    Its `param_groups`, `state` and hooks are the wrapped optimizer's.
+    """
+
+    # Otherwise a GradScaler would leave unscaling to a fused optimizer, after clipping.
+    _step_supports_amp_scaling = False
+
+    def __init__(
+        self,
+        adapter: OptimizerAdapter,
+        strategy: DistributedStrategy,
+        group: Group,
+        core: _native.OptimizerCore,
+    ) -> None:
+        # Optimizer.__init__ is not called, since it would make a second set of groups and state.
+        self._adapter = adapter
+        self._strategy = strategy
+        self._group = group
+        self._core = core
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_adapter":
+            raise AttributeError(name)
+        return getattr(self._adapter.optimizer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("state", "param_groups", "defaults"):
+            setattr(self._adapter.optimizer, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    @contextlib.contextmanager
+    def autocast(self) -> Iterator[None]:
+        """A context for forward, which applies `amp`, `memory_budget` and `enable_offload`."""
+        with contextlib.closing(self._core.enter_forward()):
+            yield
+
+    def backward(
+        self, loss: torch.Tensor, weight: SupportsFloat = 1, *, retain_graph: bool = False
+    ) -> None:
+        """Runs backward for one micro-batch.
+
+        After the last one of an update, `.grad` is merged, reduced over the ranks and unscaled.
+
+        Args:
+            loss: A scalar.
+            weight: This micro-batch's weight in the average over all micro-batches and ranks, such
+                as its number of tokens. With 0, the loss may be NaN.
+            retain_graph: As in torch.
+        """
+        require_type(loss, torch.Tensor, "the loss must be a tensor")
+        run = functools.partial(torch.autograd.backward, retain_graph=retain_graph)
+        self._core.backward(loss, float(weight), run)
+
+    @interrupts.deferred_after_commit()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates the weights if enough micro-batches have run. `closure` is as in torch."""
+        note_step(self)
+        if self._adapter.kind == _native.OptimizerKind.LBFGS:
+            return self._core.step(None if closure is None else lambda: torch.as_tensor(closure()))
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._core.step(None)
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clears `.grad`, as in torch. The sum of earlier micro-batches is kept elsewhere."""
+        self._adapter.optimizer.zero_grad(set_to_none)
+
+    @interrupts.deferred_after_commit()
+    def minimize(self, loss: torch.Tensor, weight: SupportsFloat = 1) -> bool:
+        """Runs `backward`, `step` and `zero_grad`. Returns whether the weights were updated."""
+        self.backward(loss, weight)
+        try:
+            self.step()
+        finally:
+            self.zero_grad()
+        return self._core.has_updated()
+
+    @interrupts.deferred_after_commit()
+    def flush(self) -> bool:
+        """Updates with the micro-batches so far, and returns whether there was an update.
+
+        Every rank must call it.
+        """
+        self._core.flush()
+        return self._core.has_updated()
+
+    def synchronize(self) -> None:
+        """Makes the ranks' weights and buffers equal. Every rank must call it."""
+        self._core.synchronize()
+
+    def applied(self) -> list[str]:
+        """The names of the strategy's switches that are in force, outermost first."""
+        return self._core.applied()
+
+    def inactive(self) -> dict[str, str]:
+        """The switches that are on but have nothing to do, each with the reason."""
+        return self._core.inactive()
+
+    def stats(self) -> OptimizerStats:
+        """The counters as they are now."""
+        return OptimizerStats(*self._core.stats())
+
+    def report(self) -> _native.Report:
+        """The report of the latest eager step under the strategy's `memory_budget`."""
+        return self._core.report()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Adds a group, whose parameters get rank 0's values. Every rank must call it."""
+        self._adapter.optimizer.add_param_group(param_group)
+        try:
+            self._core.note_new_group()
+        except BaseException:
+            self.param_groups.pop()
+            raise
+
+    def state_dict(self) -> dict[str, Any]:
+        """The wrapped optimizer's state, with this rank's strategy state under "refleet"."""
+        return {"refleet": self._core.state(), **self._adapter.optimizer.state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loads a `state_dict()`. Raises ValueError, and changes nothing, if it does not fit."""
+        wrapped = {key: value for key, value in state_dict.items() if key != "refleet"}
+        load_wrapped = functools.partial(self._adapter.optimizer.load_state_dict, wrapped)
+        self._core.load_state(state_dict.get("refleet"), load_wrapped)
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise TypeError("a distributed optimizer cannot be copied or pickled; use state_dict()")
+
+    def __repr__(self) -> str:
+        return f"DistributedOptimizer({self.applied()}, {self._adapter.optimizer!r})"
+
+
+def note_step(optimizer: DistributedOptimizer | None) -> None:
+    """Schedulers warn unless they see a step, so mark one even where the core took it."""
+    if optimizer is not None:
+        vars(optimizer)["_opt_called"] = vars(optimizer._adapter.optimizer)["_opt_called"] = True
+
+
+def _require_model(strategy: DistributedStrategy, adapter: OptimizerAdapter) -> None:
+    amp = strategy.amp_configs
+    needs = {
+        "pure half precision": strategy.amp and (amp["use_pure_fp16"] or amp["use_pure_bf16"]),
+        "checkpoints": strategy.recompute and strategy.recompute_configs["checkpoints"],
+        "exclude_from_weight_decay": not adapter.parameters()
+        and any(
+            getattr(strategy, name)
+            and getattr(strategy, f"{name}_configs")["exclude_from_weight_decay"]
+            for name in ("lars", "lamb")
+        ),
+    }
+    for setting in filter(needs.get, needs):
+        raise ValueError(f"{setting} needs the model's modules and names; pass model=")
+
+
+def distributed_optimizer(
+    optimizer: torch.optim.Optimizer,
+    strategy: DistributedStrategy | None = None,
+    model: torch.nn.Module | Iterable[torch.nn.Module] | None = None,
+    *,
+    max_grad_norm: float | None = None,
+    group: "Group | dist.ProcessGroup | None" = None,
+) -> DistributedOptimizer:
+    """Applies a strategy around any optimizer, and gives every rank the weights of rank 0.
+
+    Args:
+        optimizer: Any torch optimizer whose parameters are on one device.
+        strategy: Later changes to it have no effect. Without one, this is plain data parallelism.
+        model: The module, or modules. It gives names, buffers and frozen weights, and is not
+            wrapped.
+        max_grad_norm: Clips the norm of all gradients together, once they are merged, reduced and
+            unscaled.
+        group: The ranks that train one model. By default those of `init`.
+
+    Raises:
+        ValueError: On every rank, if the switches cannot work, or the ranks' set-ups differ.
+    """
+    require_type(optimizer, torch.optim.Optimizer, "optimizer must be a torch Optimizer")
+    if isinstance(optimizer, DistributedOptimizer):
+        raise ValueError("the optimizer has a strategy already; put every switch in one")
+    strategy = DistributedStrategy() if strategy is None else copy.deepcopy(strategy)
+    require_type(strategy, DistributedStrategy, "strategy must be a DistributedStrategy")
+    models = [] if model is None else as_list(model)
+    adapter = OptimizerAdapter(optimizer, models)
+    if not models:
+        _require_model(strategy, adapter)
+    if strategy.recompute:
+        # Check the names first, since the core casts and broadcasts the weights.
+        checkpoints.find_for_eager(models, strategy.recompute_configs["checkpoints"])
+    group = as_group(group)
+    modules = (module for each in models for module in each.modules())
+    if group.size > 1 and any(isinstance(module, DistributedDataParallel) for module in modules):
+        raise ValueError(
+            "the model is wrapped in DistributedDataParallel, so its gradients would be reduced "
+            "twice; train the plain model"
+        )
+    ranks = native_group(group, device_of(optimizer))
+    max_grad_norm = None if max_grad_norm is None else float(max_grad_norm)
+    core = _native.OptimizerCore(adapter, to_native(strategy), ranks, max_grad_norm)
+    if strategy.recompute:
+        checkpoints.install(models, strategy.recompute_configs)
+    return DistributedOptimizer(adapter, strategy, group, core)
