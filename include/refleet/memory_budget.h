@@ -9,7 +9,7 @@
 namespace refleet {
 
 namespace detail {
-class BudgetCore;
+class EagerBudget;
 }
 
 /// A budget for eager code, made by memory_budget(). Reuse it across steps, since it plans each
@@ -26,9 +26,9 @@ class MemoryBudget {
 
    private:
     friend class MemoryBudget;
-    explicit Scope(std::shared_ptr<detail::BudgetCore> core);
+    explicit Scope(std::shared_ptr<detail::EagerBudget> core);
 
-    std::shared_ptr<detail::BudgetCore> core_;
+    std::shared_ptr<detail::EagerBudget> core_;
     int exceptions_;
   };
 
@@ -41,7 +41,7 @@ class MemoryBudget {
   [[nodiscard]] Report report() const;
 
  private:
-  std::shared_ptr<detail::BudgetCore> core_;
+  std::shared_ptr<detail::EagerBudget> core_;
 };
 
 /// Limits the memory of any forward and backward. Results stay the same, bit for bit.

@@ -14,7 +14,7 @@ class MemoryBudget:
     them. One thread may be inside it at a time.
     """
 
-    def __init__(self, core: _native.BudgetCore) -> None:
+    def __init__(self, core: _native.EagerBudget) -> None:
         self._core = core
 
     def __enter__(self) -> Self:
@@ -41,4 +41,4 @@ def memory_budget(memory_budget: float | str | None) -> MemoryBudget:
         memory_budget: Limits the tensor bytes that are allocated inside `with` and still live. It
             takes the same forms as in `compile`.
     """
-    return MemoryBudget(_native.BudgetCore(budget_text(memory_budget), FrontEnd()))
+    return MemoryBudget(_native.EagerBudget(budget_text(memory_budget), FrontEnd()))

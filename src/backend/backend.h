@@ -78,7 +78,7 @@ class Backend {
                                                   c10::ScalarType dtype) const = 0;
 
   /// Runs `work`, waits for it, and returns the seconds that the device took.
-  virtual double time(c10::Device device, c10::function_ref<void()> work) const = 0;
+  [[nodiscard]] virtual double time(c10::Device device, c10::function_ref<void()> work) const = 0;
 
   /// See MemoryMeter::start() and available_memory().
   [[nodiscard]] virtual std::unique_ptr<MemoryMeter> start_meter(

@@ -10,16 +10,16 @@ namespace refleet::detail {
 
 /// Holds the cause and a remedy. The capture catches it and calls at() with the source line.
 struct Refusal : std::runtime_error {
-  Refusal(const std::string& cause, std::string_view remedy)
-      : std::runtime_error(cause), way_out(remedy) {}
+  Refusal(const std::string& cause, std::string_view advice)
+      : std::runtime_error(cause), remedy(advice) {}
 
   [[nodiscard]] CaptureError at(const std::string& location) const {
     return CaptureError{"cannot capture the step: " + std::string(what()) +
-                        (location.empty() ? "" : " (at " + location + ")") + ". " + way_out +
+                        (location.empty() ? "" : " (at " + location + ")") + ". " + remedy +
                         ", or run this step without compile."};
   }
 
-  std::string way_out;
+  std::string remedy;
 };
 
 }  // namespace refleet::detail

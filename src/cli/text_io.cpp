@@ -3,9 +3,9 @@
 #include <nlohmann/json.hpp>
 #include <stdexcept>
 
+#include "base/files.h"
 #include "base/format.h"
 #include "base/text.h"
-#include "base/whole_file.h"
 
 namespace refleet::cli {
 

@@ -13,7 +13,7 @@
 #include <stdexcept>
 #include <utility>
 
-#include "base/draft_file.h"
+#include "base/files.h"
 #include "base/format.h"
 #include "base/sizes.h"
 #include "cli/byte_gpt.h"

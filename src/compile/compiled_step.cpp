@@ -10,7 +10,6 @@
 #include "base/refusal.h"
 #include "compile/program_runner.h"
 #include "compile/program_training.h"
-#include "eager_budget/budget_core.h"
 #include "eager_budget/eager_budget.h"
 #include "interop/dispatch/dispatch_mode.h"
 #include "train/optimizer_core.h"
@@ -54,7 +53,7 @@ class CompiledStep::Core {
   std::mutex mutex;
   ProgramRunner runner{options, training};
   /// Null until the step falls back.
-  std::shared_ptr<BudgetCore> fallback;
+  std::shared_ptr<EagerBudget> fallback;
   std::string fallback_cause;
 };
 
@@ -100,7 +99,7 @@ bool CompiledStep::fall_back(const std::string& cause, const FrontEnd& front_end
   }
   if (!core_->fallback) {
     core_->runner.forget_programs();
-    core_->fallback = std::make_shared<BudgetCore>(core_->options.memory_budget);
+    core_->fallback = std::make_shared<EagerBudget>(core_->options.memory_budget);
     core_->fallback_cause = cause;
     front_end.warn("the step will run eagerly from now on, under its memory budget. " + cause);
   }
@@ -115,7 +114,7 @@ bool CompiledStep::has_fallen_back() const {
 Returned CompiledStep::run_eagerly(const std::vector<at::Tensor>& arguments, StepFunction& function,
                                    double weight) {
   const std::unique_lock lock = core_->lock();
-  BudgetCore* budget = core_->fallback.get();
+  EagerBudget* budget = core_->fallback.get();
   if (budget == nullptr) {
     throw std::runtime_error("another thread has reset the step meanwhile; call it again");
   }

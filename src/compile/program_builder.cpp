@@ -7,7 +7,7 @@
 #include "backend/memory_meter.h"
 #include "base/sizes.h"
 #include "compile/program_summary.h"
-#include "report/report_text.h"
+#include "report/plan_summary.h"
 
 namespace refleet::detail {
 

@@ -7,7 +7,7 @@
 #include "compile/program_builder.h"
 #include "compile/program_summary.h"
 #include "ir/printer.h"
-#include "report/report_text.h"
+#include "report/plan_summary.h"
 
 namespace refleet::detail {
 namespace {

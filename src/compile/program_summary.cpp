@@ -59,8 +59,8 @@ Tally ProgramSummary::tiled() const {
   };
   std::map<int, TileGroupTotals> groups;
   for (const Op& op : planned_->program.ops) {
-    if (op.source.tile.region != kNone && !op.made.empty()) {
-      TileGroupTotals& group = groups[op.source.tile.region];
+    if (op.source.tile.group != kNone && !op.made.empty()) {
+      TileGroupTotals& group = groups[op.source.tile.group];
       group.modules.insert(module_label(op.source.module));
       group.tiles = std::max(group.tiles, op.source.tile.index + 1);
       group.bytes = std::max(group.bytes, planned_->program.values[op.made[0]].bytes);
@@ -88,7 +88,7 @@ PlanSummary::Memory ProgramSummary::memory(bool of_plain_step) const {
   return of_plain_step ? planned_->plain_memory : planned_->memory;
 }
 
-PlanSummary::Outlook ProgramSummary::foresee(std::optional<std::int64_t> budget) const {
+PlanSummary::Prediction ProgramSummary::predict(std::optional<std::int64_t> budget) const {
   const plan::Plan plan = plan_for_other_budget(*planned_, budget);
   return {.peak_bytes = plan.peak, .time_ratio = plan.cost / planned_->plain_seconds};
 }

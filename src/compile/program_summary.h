@@ -20,7 +20,7 @@ class ProgramSummary final : public PlanSummary {
   [[nodiscard]] Tally tiled() const override;
   [[nodiscard]] std::string peak_place() const override;
   [[nodiscard]] Memory memory(bool of_plain_step) const override;
-  [[nodiscard]] Outlook foresee(std::optional<std::int64_t> budget) const override;
+  [[nodiscard]] Prediction predict(std::optional<std::int64_t> budget) const override;
 
  private:
   std::shared_ptr<const PlannedProgram> planned_;

@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "base/format.h"
-#include "plan/online_rule.h"
+#include "plan/eviction.h"
 
 namespace refleet::detail {
 namespace {
@@ -135,7 +135,7 @@ TrackedStorage* Evictor::choose() {
       }
       const std::int64_t needed_at =
           tracked->last_saved_at <= position_ ? tracked->last_saved_at : tracked->first_saved_at;
-      const double price = plan::price_of_dropping(
+      const double price = plan::eviction_score(
           log_.trace, tracked->value, std::abs(position_ - needed_at), is_missing, walker_);
       if (priced++ == 0 || price < best_price) {
         best = tracked;

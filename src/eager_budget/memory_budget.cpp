@@ -3,25 +3,25 @@
 #include <exception>
 #include <utility>
 
-#include "eager_budget/budget_core.h"
+#include "eager_budget/eager_budget.h"
 
 namespace refleet {
 
 MemoryBudget::MemoryBudget(const Budget& budget)
-    : core_(std::make_shared<detail::BudgetCore>(budget)) {}
+    : core_(std::make_shared<detail::EagerBudget>(budget)) {}
 
 Report MemoryBudget::report() const {
   return core_->report();
 }
 
-MemoryBudget::Scope::Scope(std::shared_ptr<detail::BudgetCore> core)
+MemoryBudget::Scope::Scope(std::shared_ptr<detail::EagerBudget> core)
     : core_(std::move(core)), exceptions_(std::uncaught_exceptions()) {
   static detail::FrontEnd cpp;
   core_->enter(cpp);
 }
 
 MemoryBudget::Scope::~Scope() noexcept(false) {
-  using Leaving = detail::BudgetCore::Leaving;
+  using Leaving = detail::EagerBudget::Leaving;
   core_->leave(std::uncaught_exceptions() > exceptions_ ? Leaving::kByError : Leaving::kDone);
 }
 

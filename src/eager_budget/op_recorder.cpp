@@ -114,6 +114,7 @@ bool OpRecorder::needs_copy(const Access& access) const {
 void OpRecorder::record_call(c10::DispatchKeySet keys, std::span<const c10::IValue> arguments) {
   c10::SmallVector<ValueId, 6> values;
   Op& op = recorded_.emplace().op;
+  op.kind = Call(handle_);
   for (const Access& access : accesses_) {
     values.push_back(needs_copy(access) ? tracker_.add_private_copy(*access.tracked)
                                         : access.tracked->value);
@@ -131,7 +132,6 @@ void OpRecorder::record_call(c10::DispatchKeySet keys, std::span<const c10::IVal
   });
   keep_literals(op, arguments);
   const c10::Device device = device_of_call(arguments);
-  op.kind = Call(handle_);
   op.call().mode = OpMode::current(device.type(), keys);
   if (info_.may_use_rng && !device.is_meta() && !has_dropout_off(handle_, arguments)) {
     const int position = info_.generator_argument;

@@ -36,7 +36,7 @@ plan::EvictionPlan plan_evictions(const StepLog& log, std::int64_t budget) {
   for (std::size_t call = 0; call < log.calls.size(); ++call) {
     trace.calls[call].cost = best[log.calls[call].signature];
   }
-  return plan::choose_drops(
+  return plan::choose_evictions(
       trace, budget, static_cast<std::int64_t>(std::max(kWorkPerSecond * log.seconds, kLeastWork)));
 }
 
@@ -66,9 +66,9 @@ void PlanCache::learn(std::shared_ptr<const StepLog> log) {
   }
   plan::EvictionPlan plan = plan_evictions(*latest_, latest_->final_limit);
   if (plan.peak > latest_->final_limit) {
-    plan.fates.clear();
+    plan.choices.clear();
   }
-  plans_.insert(plans_.begin(), {.log = latest_, .choices = std::move(plan.fates)});
+  plans_.insert(plans_.begin(), {.log = latest_, .choices = std::move(plan.choices)});
   plans_.resize(std::min(plans_.size(), kMostPlans));
 }
 

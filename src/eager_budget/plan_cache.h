@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "eager_budget/step_log.h"
-#include "plan/fixed_order.h"
+#include "plan/eviction.h"
 
 namespace refleet::detail {
 

@@ -4,15 +4,13 @@
 #include <stdexcept>
 #include <utility>
 
-#include "backend/backend.h"
+#include "backend/ops/mask_packing.h"
 #include "base/format.h"
 #include "ir/editing.h"
 #include "ir/replay.h"
 
 namespace refleet::detail {
 namespace {
-
-constexpr std::size_t kSmallestPackedBytes = 16 << 10;
 
 void keep_if_made(const Op& op, ValueId value, const c10::Storage& storage,
                   std::vector<c10::Storage>& made) {
@@ -75,12 +73,10 @@ void RecordedOp::run(Prepared& prepared) const {
 
 std::optional<at::Tensor> pack_drawn_mask(const Op& op, const at::Tensor& result) {
   static const auto pack = c10::Dispatcher::singleton().findSchemaOrThrow("refleet::pack_mask", "");
-  const std::size_t bytes = result.storage().nbytes();
   const TensorMeta meta = TensorMeta::of(result);
+  const auto bytes = static_cast<std::int64_t>(result.storage().nbytes());
   if (op.call().handle.schema().name() != "aten::bernoulli_" ||
-      !supports(result.device(), Feature::kHandWrittenOps) || !result.is_floating_point() ||
-      result.element_size() == 1 || bytes < kSmallestPackedBytes ||
-      !meta.covers(static_cast<std::int64_t>(bytes))) {
+      !is_packable_mask(meta, result.device(), bytes)) {
     return std::nullopt;
   }
   torch::jit::Stack stack{

@@ -7,7 +7,6 @@
 #include "eager_budget/plan_cache.h"
 #include "eager_budget/step_log.h"
 #include "report/plan_summary.h"
-#include "report/report_text.h"
 
 namespace refleet::detail {
 namespace {
@@ -95,7 +94,7 @@ class EagerSummary final : public PlanSummary {
     return memory.empty() ? Memory{{log_->seconds, log_->peak_bytes}} : memory;
   }
 
-  [[nodiscard]] Outlook foresee(std::optional<std::int64_t> budget) const override {
+  [[nodiscard]] Prediction predict(std::optional<std::int64_t> budget) const override {
     if (log_->calls.empty()) {
       return {.peak_bytes = log_->peak_bytes};
     }

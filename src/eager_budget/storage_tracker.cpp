@@ -98,7 +98,7 @@ void StorageTracker::add_producer(plan::NodeId call, RecordedOp recorded) {
     }
   }
   for (const ValueId value : recorded.op.made) {
-    trace_.values[value].maker = call;
+    trace_.values[value].producer = call;
   }
   producers_.resize(call + 1);
   producers_[call].wanted_results = static_cast<int>(recorded.op.made.size());
@@ -109,7 +109,7 @@ void StorageTracker::pin_live_values() {
   std::vector<ValueId> pending;
   for (const TrackedStorage* tracked : in_use_) {
     if (!is_pinned(tracked->value)) {
-      release_producer(std::exchange(trace_.values[tracked->value].maker, plan::Trace::kKept),
+      release_producer(std::exchange(trace_.values[tracked->value].producer, plan::Trace::kPinned),
                        pending);
     }
   }
@@ -170,7 +170,7 @@ void StorageTracker::release(ValueId value) {
       overhead_bytes_ -= counted_bytes(*std::exchange(state.copy, {}).unsafeGetStorageImpl());
     }
     if (!is_pinned(value)) {
-      release_producer(trace_.values[value].maker, pending);
+      release_producer(trace_.values[value].producer, pending);
     }
   }
 }

@@ -130,7 +130,7 @@ class StorageTracker {
   /// Whether the value has no memory now, but may still be needed.
   [[nodiscard]] bool is_missing(ValueId value) const;
   [[nodiscard]] bool is_pinned(ValueId value) const {
-    return trace_.values[value].maker == plan::Trace::kKept;
+    return trace_.values[value].producer == plan::Trace::kPinned;
   }
   [[nodiscard]] const RecordedOp& producer(plan::NodeId call) const { return *producers_[call].op; }
   [[nodiscard]] std::int64_t saves() const { return saves_; }

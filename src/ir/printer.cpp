@@ -244,7 +244,7 @@ std::string print_program(const Program& program, const Schedule& schedule) {
     if (source.recompute_id != kNone) {
       text += format(" {}_recompute_id={}", ran[id] ? "bwd" : "fwd", source.recompute_id);
     }
-    if (source.tile.region != kNone) {
+    if (source.tile.group != kNone) {
       text += format(" tile={}", source.tile.index);
     }
     if (instruction.reused != kNone) {

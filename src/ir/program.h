@@ -83,7 +83,7 @@ struct RngUse {
 /// For an op that tiling has made: the group of ops that were tiled together, and which of their
 /// tiles this op computes.
 struct Tile {
-  int region = kNone;
+  int group = kNone;
   int index = 0;
   bool operator==(const Tile&) const = default;
 };

@@ -77,7 +77,7 @@ void for_each_field(Is<Op> auto& op, const auto& visit) {
   visit("in_backward", op.source.in_backward);
   visit("recompute_id", op.source.recompute_id);
   visit("excluded_from_recompute", op.source.excluded_from_recompute);
-  visit("tile_group", op.source.tile.region);
+  visit("tile_group", op.source.tile.group);
   visit("tile", op.source.tile.index);
   visit("module", op.source.module);
   visit("location", op.source.location);

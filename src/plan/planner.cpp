@@ -244,7 +244,7 @@ Plan fit_budget(const Graph& graph, Bytes budget, const SearchOptions& options) 
     plan = anneal(graph, is_far ? low_memory_start : plan.schedule,
                   {.budget = budget, .moves = moves, .temperature = kSearchTemperature});
   }
-  if (plan.peak <= budget || !options.persists) {
+  if (plan.peak <= budget || !options.tries_last_resort) {
     return plan;
   }
   plan = last_resort(graph, low_memory_start, moves);

@@ -20,7 +20,7 @@ struct SearchOptions {
   /// search starts there if the given order is too far from the budget.
   Schedule low_memory_start{};
   /// False skips the last-resort search. The peak of a plan over the budget then promises nothing.
-  bool persists = true;
+  bool tries_last_resort = true;
 };
 
 /// The cheapest plan found whose peak is at most `budget`. If none is found, the plan returned is

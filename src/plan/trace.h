@@ -11,12 +11,12 @@
 namespace refleet::detail::plan {
 
 struct Trace {
-  static constexpr NodeId kKept = -1;
+  static constexpr NodeId kPinned = -1;
 
   struct Value {
     Bytes bytes = 0;
     /// The call that can rematerialize the value. A pinned value has none, and is never evicted.
-    NodeId maker = kKept;
+    NodeId producer = kPinned;
     std::vector<NodeId> readers{};
   };
 
@@ -59,11 +59,11 @@ class Walker {
   const std::vector<NodeId>& calls_behind(const Trace& trace, ValueId value,
                                           const IsAbsent& is_absent, std::size_t most = kAll) {
     begin(trace);
-    visit(trace.values[value].maker);
+    visit(trace.values[value].producer);
     for (std::size_t next = 0; next < calls_.size() && calls_.size() < most; ++next) {
       for (const ValueId input : trace.calls[calls_[next]].inputs) {
-        if (trace.values[input].maker != Trace::kKept && is_absent(input)) {
-          visit(trace.values[input].maker);
+        if (trace.values[input].producer != Trace::kPinned && is_absent(input)) {
+          visit(trace.values[input].producer);
         }
       }
     }

@@ -1,7 +1,6 @@
 #include <string>
 
-#include "eager_budget/budget_core.h"
-#include "eager_budget/cuda_graphs.h"
+#include "eager_budget/eager_budget.h"
 #include "interop/tensor/data_access_hook.h"
 #include "python/bindings.h"
 #include "python/python_objects.h"
@@ -9,7 +8,7 @@
 namespace refleet::python {
 namespace {
 
-using detail::BudgetCore;
+using detail::EagerBudget;
 
 /// The core of a `refleet.MemoryBudget`, with the front end that it reports to.
 struct PythonBudget final : PythonFrontEnd<detail::FrontEnd> {
@@ -17,7 +16,7 @@ struct PythonBudget final : PythonFrontEnd<detail::FrontEnd> {
       : PythonFrontEnd(object), front_end(share(object)), core(budget) {}
 
   SharedObject front_end;
-  BudgetCore core;
+  EagerBudget core;
 };
 
 }  // namespace
@@ -26,12 +25,13 @@ void bind_budget(py::module_& module) {
   module.def("supports_data_access_hooks", &detail::supports_data_access_hooks);
   module.def("before_graph_replay", &detail::before_graph_replay);
   module.def("before_graph_recording", &detail::before_graph_recording);
-  py::class_<PythonBudget>(module, "BudgetCore")
+  py::class_<PythonBudget>(module, "EagerBudget")
       .def(py::init<std::string, py::object>())
       .def("enter", [](PythonBudget& self) { self.core.enter(self); })
       .def("leave",
            [](PythonBudget& self, bool by_error) {
-             self.core.leave(by_error ? BudgetCore::Leaving::kByError : BudgetCore::Leaving::kDone);
+             self.core.leave(by_error ? EagerBudget::Leaving::kByError
+                                      : EagerBudget::Leaving::kDone);
            })
       .def("rethrow_if_own", [](PythonBudget& self,
                                 const std::string& message) { self.core.rethrow_if_own(message); })

@@ -55,7 +55,7 @@ class PlanSummary {
   /// Memory over the step: successive spans of time in seconds, each with the bytes live in it.
   using Memory = std::vector<std::pair<double, std::int64_t>>;
 
-  struct Outlook {
+  struct Prediction {
     std::int64_t peak_bytes = 0;
     /// The step's time divided by the plain step's.
     double time_ratio = 1;
@@ -75,7 +75,13 @@ class PlanSummary {
   [[nodiscard]] virtual std::string peak_place() const = 0;
   [[nodiscard]] virtual Memory memory(bool of_plain_step) const = 0;
   /// Predicts the peak and time under another budget. No value means "min".
-  [[nodiscard]] virtual Outlook foresee(std::optional<std::int64_t> budget) const = 0;
+  [[nodiscard]] virtual Prediction predict(std::optional<std::int64_t> budget) const = 0;
 };
+
+/// The recomputed ops by kind, slowest first, and what is tiled. Empty if there is neither.
+std::string describe_recomputation(const PlanSummary& summary);
+
+/// What is live at the peak, the largest first.
+std::string describe_peak(const PlanSummary& summary);
 
 }  // namespace refleet::detail

@@ -6,9 +6,9 @@
 #include <stdexcept>
 #include <vector>
 
+#include "base/files.h"
 #include "base/format.h"
 #include "base/sizes.h"
-#include "base/whole_file.h"
 #include "report/plan_summary.h"
 
 namespace refleet {
@@ -200,21 +200,21 @@ std::string table_section(std::string_view title, std::string_view note, std::st
 std::string other_budgets(const Report& report, const PlanSummary& summary) {
   ChartSeries curve{.name = "Other budgets", .css_class = "ours", .has_dots = true};
   std::string rows;
-  const auto add = [&](const PlanSummary::Outlook& plan) {
+  const auto add = [&](const PlanSummary::Prediction& plan) {
     const double ratio = plan.time_ratio;
     curve.points.push_back({.x = mebibytes(plan.peak_bytes), .y = ratio});
     rows += format("<tr><td>{}<td>{}<td>{:.0f}%<td>{:.2f}\n", format_bytes(plan.peak_bytes),
                    plan.peak_bytes,
                    100 * mebibytes(plan.peak_bytes) / mebibytes(report.plain_peak_bytes), ratio);
   };
-  const PlanSummary::Outlook smallest = summary.foresee(std::nullopt);
+  const PlanSummary::Prediction smallest = summary.predict(std::nullopt);
   add(smallest);
   const double range = mebibytes(report.plain_peak_bytes) / mebibytes(smallest.peak_bytes);
   for (int step = 1; step <= kOtherBudgets && range > 1; ++step) {
     const auto budget =
         static_cast<std::int64_t>(static_cast<double>(smallest.peak_bytes) *
                                   std::pow(range, static_cast<double>(step) / kOtherBudgets));
-    if (const PlanSummary::Outlook plan = summary.foresee(budget);
+    if (const PlanSummary::Prediction plan = summary.predict(budget);
         plan.peak_bytes <= budget && mebibytes(plan.peak_bytes) > curve.points.back().x) {
       add(plan);
     }

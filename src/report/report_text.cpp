@@ -1,4 +1,4 @@
-#include "report/report_text.h"
+#include "report/plan_summary.h"
 
 #include <refleet/report.h>
 

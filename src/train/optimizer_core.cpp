@@ -11,7 +11,7 @@
 
 #include "base/format.h"
 #include "base/interruption.h"
-#include "eager_budget/budget_core.h"
+#include "eager_budget/eager_budget.h"
 #include "interop/dispatch/dispatch_mode.h"
 #include "recompute/region_settings.h"
 
@@ -25,7 +25,7 @@ void OptimizerCore::require_no_capture() {
   }
 }
 
-std::shared_ptr<void> OptimizerCore::enter_forward(BudgetCore* budget) {
+std::shared_ptr<void> OptimizerCore::enter_forward(EagerBudget* budget) {
   const DistributedStrategy& strategy = composition_.strategy;
   auto scopes = std::make_shared<std::array<std::shared_ptr<void>, 3>>();
   if (budget != nullptr && c10::GradMode::is_enabled() && !DispatchMode::is_capturing()) {
@@ -86,7 +86,7 @@ void OptimizerCore::backward(const at::Tensor& loss, double weight, const Backwa
 }
 
 void OptimizerCore::backward(const at::Tensor& loss, double weight, const Backward& run,
-                             BudgetCore* budget) {
+                             EagerBudget* budget) {
   if (!loss.defined() || loss.numel() != 1 || !loss.requires_grad()) {
     throw std::invalid_argument(
         "the loss must be a scalar that requires a gradient; reduce it with mean() or sum(), and "

@@ -27,7 +27,7 @@
 
 namespace refleet::detail {
 
-class BudgetCore;
+class EagerBudget;
 
 class OptimizerCore {
  public:
@@ -61,8 +61,8 @@ class OptimizerCore {
   [[nodiscard]] std::shared_ptr<void> enter_forward() { return enter_forward(budget_.get()); }
   void backward(const at::Tensor& loss, double weight, const Backward& run);
   /// The same two for a compiled step, whose `budget` (which may be null) replaces the strategy's.
-  [[nodiscard]] std::shared_ptr<void> enter_forward(BudgetCore* budget);
-  void backward(const at::Tensor& loss, double weight, const Backward& run, BudgetCore* budget);
+  [[nodiscard]] std::shared_ptr<void> enter_forward(EagerBudget* budget);
+  void backward(const at::Tensor& loss, double weight, const Backward& run, EagerBudget* budget);
   [[nodiscard]] bool has_eager_checkpoints() const { return adapter_->has_eager_checkpoints(); }
   /// Reports on the strategy's eager budget. Throws std::runtime_error if no step has used one.
   [[nodiscard]] Report report() const;
@@ -113,7 +113,7 @@ class OptimizerCore {
   Reducer reducer_;
   Composition composition_;
   std::shared_ptr<const CastLists> cast_lists_;
-  std::shared_ptr<BudgetCore> budget_;
+  std::shared_ptr<EagerBudget> budget_;
   bool has_entered_forward_ = false;
   Weights weights_;
   std::optional<Updater> updater_;

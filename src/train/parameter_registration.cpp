@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "base/format.h"
-#include "eager_budget/budget_core.h"
+#include "eager_budget/eager_budget.h"
 #include "interop/tensor/storages.h"
 #include "recompute/region_settings.h"
 #include "train/optimizer_core.h"
@@ -123,7 +123,7 @@ OptimizerCore::OptimizerCore(std::shared_ptr<OptimizerAdapter> adapter,
   }
   if (const Budget& budget = active.recompute_configs.memory_budget;
       active.recompute && rule_of(budget).kind != BudgetRule::Kind::kNone) {
-    budget_ = std::make_shared<BudgetCore>(budget);
+    budget_ = std::make_shared<EagerBudget>(budget);
   }
   const std::vector<NamedTensor> new_parameters = weights_.new_parameters(groups, *adapter_);
   require_usable(new_parameters);

@@ -14,5 +14,7 @@ file(MAKE_DIRECTORY ${package})
 file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/simulated_device.py ${package}/__init__.py SYMBOLIC)
 file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/simulated_kernels.py ${package}/kernels.py SYMBOLIC)
 
+set(REFLEET_SIMULATED_KERNELS ${CMAKE_CURRENT_BINARY_DIR}/kernels CACHE PATH
+  "Where the simulated device keeps the kernels that it has compiled")
 target_compile_definitions(simulated_device PRIVATE
-  KERNEL_COMPILER="${CMAKE_CXX_COMPILER}" KERNEL_FOLDER="${CMAKE_CURRENT_BINARY_DIR}/kernels")
+  KERNEL_COMPILER="${CMAKE_CXX_COMPILER}" KERNEL_FOLDER="${REFLEET_SIMULATED_KERNELS}")

@@ -17,7 +17,7 @@ class CpuBackend final : public Backend {
                                           c10::ScalarType /*dtype*/) const override {
     return false;
   }
-  double time(c10::Device /*device*/, c10::function_ref<void()> work) const override {
+  [[nodiscard]] double time(c10::Device /*device*/, c10::function_ref<void()> work) const override {
     const auto start = std::chrono::steady_clock::now();
     work();
     return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();

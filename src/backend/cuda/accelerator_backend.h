@@ -13,7 +13,7 @@ class AcceleratorBackend final : public Backend {
 
   [[nodiscard]] bool supports(Feature feature) const override;
   [[nodiscard]] bool has_float32_products(c10::Device device, c10::ScalarType dtype) const override;
-  double time(c10::Device device, c10::function_ref<void()> work) const override;
+  [[nodiscard]] double time(c10::Device device, c10::function_ref<void()> work) const override;
 
   [[nodiscard]] std::unique_ptr<MemoryMeter> start_meter(
       c10::Device device, std::int64_t resident_bytes,

@@ -14,8 +14,8 @@
 #include <system_error>
 #include <vector>
 
+#include "base/files.h"
 #include "base/format.h"
-#include "base/whole_file.h"
 
 namespace refleet::detail {
 namespace {

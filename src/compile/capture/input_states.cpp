@@ -74,10 +74,10 @@ bool InputStates::is_gradient(const at::Tensor& tensor) const {
 
 void InputStates::check() const {
   for (const State& state : states_) {
-    const auto refusal = [&](std::string_view change, std::string_view way_out) {
+    const auto refusal = [&](std::string_view change, std::string_view remedy) {
       return Refusal(format("it {} a tensor ({}) that outlives the step", change,
                             TensorMeta::of(state.data).type_name()),
-                     way_out);
+                     remedy);
     };
     if (state.was_rebound()) {
       throw refusal("assigns to .data of, or reshapes in place,",

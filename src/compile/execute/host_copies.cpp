@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "interop/tensor/pinned_memory.h"
+#include "interop/tensor/storages.h"
 
 namespace refleet::detail {
 

@@ -116,7 +116,7 @@ class VariantSearch {
       if (!planned || (best && planned->plan.cost >= best->plan.cost)) {
         return;
       }
-      planned = searched(std::move(*planned), /*persists=*/false);
+      planned = searched(std::move(*planned), /*tries_last_resort=*/false);
       if (planned->plan.peak <= budget && (!best || planned->plan.cost < best->plan.cost)) {
         best = std::move(planned);
       }
@@ -159,14 +159,15 @@ class VariantSearch {
     }
   }
 
-  [[nodiscard]] PlannedProgram searched(PlannedProgram planned, bool persists = true) const {
+  [[nodiscard]] PlannedProgram searched(PlannedProgram planned,
+                                        bool tries_last_resort = true) const {
     plan::Schedule marked = clone_segments(planned.program);
     marked.push_back(static_cast<plan::NodeId>(planned.program.ops.size()));
     plan::SearchOptions options = search_options(planned, earlier_);
     if (options.start.empty() && marked.size() > planned.graph.nodes.size()) {
       options = {.start = marked, .refining_moves = std::numeric_limits<std::int64_t>::max()};
     }
-    options.persists = persists;
+    options.tries_last_resort = tries_last_resort;
     options.low_memory_start = repeat_tiles(planned.program);
     options.low_memory_start.push_back(marked.back());
     if (budget_ == kUnlimitedBytes) {
@@ -192,7 +193,8 @@ class VariantSearch {
     plan::Plan lower = planned.plan;
     for (int tries = 1; !fits_when_fragmented(lower); ++tries) {
       const plan::Bytes limit = lower.peak - (peak / kPeakPerLoweredByte);
-      lower = plan::fit_budget(planned.graph, limit, {.start = lower.schedule, .persists = false});
+      lower = plan::fit_budget(planned.graph, limit,
+                               {.start = lower.schedule, .tries_last_resort = false});
       if (tries > kMostLowerings || lower.peak > limit) {
         return;
       }

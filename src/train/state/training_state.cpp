@@ -14,7 +14,7 @@
 #include <utility>
 #include <vector>
 
-#include "base/draft_file.h"
+#include "base/files.h"
 #include "base/format.h"
 #include "interop/tensor/generators.h"
 #include "interop/tensor/storages.h"

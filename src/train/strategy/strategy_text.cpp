@@ -7,10 +7,10 @@
 #include <stdexcept>
 #include <utility>
 
+#include "base/files.h"
 #include "base/format.h"
 #include "base/prototxt.h"
 #include "base/text.h"
-#include "base/whole_file.h"
 #include "interop/nearest_name.h"
 
 namespace refleet::detail {

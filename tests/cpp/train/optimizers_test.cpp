@@ -1,4 +1,4 @@
-// What the C++ classes add. tests/python/test_layerwise.py checks the arithmetic.
+// What the C++ classes add. tests/python/train/test_layerwise.py checks the arithmetic.
 #include <gmock/gmock.h>
 #include <refleet/optimizers.h>
 #include <torch/torch.h>

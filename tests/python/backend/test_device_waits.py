@@ -12,7 +12,7 @@ import refleet as fleet
 from devices import DEVICE, accelerator
 from harness import Twins, assert_same, mlp, rows, squared, state_of
 from rank_pool import on_ranks
-from refleet import _cuda_graphs
+from refleet._support.front_end import hook_graph_class
 from regions import assert_equals_plain
 from training import batch, error_of, net, optimize
 
@@ -125,7 +125,7 @@ class IdleGraph:
         """A budget cannot know that this writes nothing."""
 
 
-_cuda_graphs.announce_graphs_of(IdleGraph)
+hook_graph_class(IdleGraph)
 
 
 def test_a_budget_saves_what_a_graph_on_a_side_stream_may_overwrite():

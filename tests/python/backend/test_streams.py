@@ -15,7 +15,7 @@ import refleet as fleet
 from allocations import allocator_bytes
 from devices import DEVICE, IS_SIMULATED, accelerator
 from harness import Twins, assert_same, mlp, rows, seed_all, squared, state_of
-from refleet import _cuda_graphs
+from refleet._support.front_end import hook_graph_class
 from regions import directly
 
 pytestmark = pytest.mark.usefixtures("deterministic")
@@ -408,7 +408,7 @@ class HostGraph:
         self._made[:] = self._given * self._given
 
 
-_cuda_graphs.announce_graphs_of(HostGraph)
+hook_graph_class(HostGraph)
 
 
 def graph_of_square(device):

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import refleet as fleet
-from refleet._launchers import Launch, read_launch
+from refleet._native import Rendezvous, read_rendezvous
 
 TORCHRUN = "RANK=1 WORLD_SIZE=4 LOCAL_RANK=1 MASTER_ADDR=head MASTER_PORT=29500"
 PADDLE = "PADDLE_TRAINER_ID=2 PADDLE_TRAINERS_NUM=3 PADDLE_TRAINER_ENDPOINTS=a:6070,a:6071,b:6070"
@@ -25,16 +25,16 @@ def variables(text):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        (f"{SLURM} {PADDLE} {TORCHRUN} PMI_SIZE=8", Launch(1, 4, "head:29500", 1)),
-        (f"{TORCHRUN} MASTER_ADDR=::1", Launch(1, 4, "[::1]:29500", 1)),
-        (f"{SLURM} {PADDLE}", Launch(2, 3, "a:6070", None)),
-        (f"{PADDLE} PADDLE_MASTER=m:80 PADDLE_RANK_IN_NODE=0", Launch(2, 3, "m:80", 0)),
-        (f"{SLURM} PMI_SIZE=8 WORLD_SIZE=8", Launch(5, 8, "n1:20000", 1)),
-        (f"{SLURM} MASTER_ADDR=head MASTER_PORT=1234", Launch(5, 8, "head:1234", 1)),
+        (f"{SLURM} {PADDLE} {TORCHRUN} PMI_SIZE=8", Rendezvous(1, 4, "head:29500", 1)),
+        (f"{TORCHRUN} MASTER_ADDR=::1", Rendezvous(1, 4, "[::1]:29500", 1)),
+        (f"{SLURM} {PADDLE}", Rendezvous(2, 3, "a:6070", None)),
+        (f"{PADDLE} PADDLE_MASTER=m:80 PADDLE_RANK_IN_NODE=0", Rendezvous(2, 3, "m:80", 0)),
+        (f"{SLURM} PMI_SIZE=8 WORLD_SIZE=8", Rendezvous(5, 8, "n1:20000", 1)),
+        (f"{SLURM} MASTER_ADDR=head MASTER_PORT=1234", Rendezvous(5, 8, "head:1234", 1)),
         (
             f"{SLURM} ENVIRONMENT=BATCH SLURM_STEP_ID=3 SLURM_STEP_NUM_TASKS=6 "
             "SLURM_STEP_NODELIST=n2",
-            Launch(5, 6, "n2:20003", 1),
+            Rendezvous(5, 6, "n2:20003", 1),
         ),
         ("MASTER_ADDR=head", None),
         ("WORLD_SIZE=1", None),
@@ -46,7 +46,7 @@ def variables(text):
     ],
 )
 def test_variables_give_the_place_in_the_job(text, expected):
-    assert read_launch(variables(text)) == expected
+    assert read_rendezvous(variables(text)) == expected
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_variables_give_the_place_in_the_job(text, expected):
     ],
 )
 def test_slurm_has_its_rendezvous_on_the_first_host(hosts, first):
-    launch = read_launch(variables(f"{SLURM} SLURM_JOB_NODELIST={hosts} MASTER_PORT=1"))
+    launch = read_rendezvous(variables(f"{SLURM} SLURM_JOB_NODELIST={hosts} MASTER_PORT=1"))
     assert launch.address == f"{first}:1"
 
 
@@ -68,7 +68,7 @@ def test_neighbouring_slurm_jobs_and_steps_get_their_own_ports():
         for job in range(987_000, 987_100)
         for step in range(4)
     ]
-    assert len({read_launch(variables(text)).address for text in texts}) == len(texts)
+    assert len({read_rendezvous(variables(text)).address for text in texts}) == len(texts)
 
 
 @pytest.mark.parametrize(
@@ -93,13 +93,13 @@ def test_neighbouring_slurm_jobs_and_steps_get_their_own_ports():
 )
 def test_bad_variables_are_named(text, message):
     with pytest.raises(ValueError, match=message):
-        read_launch(variables(text))
+        read_rendezvous(variables(text))
 
 
 @pytest.mark.parametrize("text", ["PMI_SIZE=2", f"{SLURM} OMPI_COMM_WORLD_SIZE=32"])
 def test_mpiexec_is_refused(text):
     with pytest.raises(RuntimeError, match="Use torchrun or srun"):
-        read_launch(variables(text))
+        read_rendezvous(variables(text))
 
 
 @pytest.mark.parametrize("timeout", [0, -1, float("nan"), float("inf"), 1e7])

@@ -164,7 +164,7 @@ def test_awkward_code_equals_plain(name):
         return squared(model[20:], x)
 
     twins = twins_of(loss_fn, "min", steps=2)
-    if name == "workspace" and not fleet._native.tripwires_are_announced():
+    if name == "workspace" and not fleet._native.supports_data_access_hooks():
         with pytest.raises(RuntimeError, match="with no op"):
             twins.train()
     else:

@@ -17,7 +17,7 @@ HALF = torch.bfloat16
 
 
 def scope(white=(), black=(), dtype=HALF):
-    return contextlib.closing(_native.AutocastScope("cpu", dtype, list(white), list(black)))
+    return contextlib.closing(_native.enter_autocast("cpu", dtype, list(white), list(black)))
 
 
 def on_another_thread(action):
@@ -189,7 +189,7 @@ def test_bad_devices_and_dtypes_are_refused():
     with pytest.raises(ValueError, match="float16 or bfloat16"):
         scope(dtype=torch.float64)
     with pytest.raises(ValueError, match="no autocast for the device 'meta'"):
-        _native.AutocastScope("meta", HALF, [], [])
+        _native.enter_autocast("meta", HALF, [], [])
 
 
 @pytest.mark.parametrize("backward", ["outside", "thread", "inside", "other lists"])

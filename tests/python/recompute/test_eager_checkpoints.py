@@ -13,7 +13,8 @@ import transformers
 import refleet as fleet
 from allocations import allocator_bytes, allocator_peak
 from harness import Twins, assert_same, mlp, rows, squared, state_of
-from refleet import _eager_checkpoints, _native
+from refleet import _native
+from refleet._recompute.checkpoints import install as install_checkpoints
 from regions import assert_equals_plain
 
 PATTERN = {"main_ops": ["matmul"], "num": -1}
@@ -21,7 +22,7 @@ PATTERN = {"main_ops": ["matmul"], "num": -1}
 
 def install(model, checkpoints, **settings):
     configs = {"checkpoints": checkpoints, "no_recompute_segments": [], "refined_ops_patterns": []}
-    _eager_checkpoints.install([model], configs | settings)
+    install_checkpoints([model], configs | settings)
 
 
 def train(model, loss_fn=lambda model: squared(model, rows())):
@@ -193,7 +194,7 @@ def test_a_program_is_the_same_with_and_without():
     strategy.recompute = True
     strategy.recompute_configs = {"checkpoints": ["3", "7"], "refined_ops_patterns": [PATTERN]}
     twins = [Twins(mlp, squared, strategy=strategy) for _ in range(2)]
-    _eager_checkpoints.install([twins[0].model], strategy.recompute_configs)
+    install_checkpoints([twins[0].model], strategy.recompute_configs)
     assert twins[0].train(rows).step.program == twins[1].train(rows).step.program
 
 
@@ -213,7 +214,7 @@ def test_offloading_all_regions_equals_plain(region):
         def outer(x, sparse):
             return region(model, x + sparse.to_dense()).sin()
 
-        with contextlib.closing(_native.OffloadedRegions()):
+        with contextlib.closing(_native.offload_regions()):
             loss = region(outer, rows() * 2, rows().to_sparse()).sum()
             loss.backward(retain_graph=True)
         loss.backward()
@@ -227,7 +228,7 @@ def test_offloading_all_regions_frees_inputs_until_closed():
     def kept():
         return allocator_bytes(lambda: results.append(fleet.recompute(torch.sin, x + 1).sum()))[1]
 
-    with contextlib.closing(_native.OffloadedRegions()):
+    with contextlib.closing(_native.offload_regions()):
         offloaded = kept()
         step = fleet.compile(lambda x: fleet.recompute(torch.sin, x).sum(), [], fallback=False)
         with pytest.raises(fleet.CaptureError, match="offload"):

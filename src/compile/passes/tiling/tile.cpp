@@ -83,7 +83,7 @@ class Tiler {
 
   Op piece_of(const Op& op, const TiledOp& tiled, int index) {
     Op piece = op;
-    piece.source.tile = {.region = tiled.group, .index = index};
+    piece.source.tile = {.group = tiled.group, .index = index};
     for (std::size_t place = 0; place < op.operands.size(); ++place) {
       TensorRef& ref = piece.operands[place].ref;
       ref.meta = cut(ref.meta, tiled.axes.operands[place], tiled.tiles[index]);

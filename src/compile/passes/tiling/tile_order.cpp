@@ -18,13 +18,13 @@ class TileLoop {
   explicit TileLoop(std::vector<Op>& ordered) : ordered_(ordered) {}
 
   void add(Op op) {
-    const bool is_tiled = op.source.tile.region != kNone;
-    if (op.guard || (is_tiled && (op.source.tile.region != group_ ||
+    const bool is_tiled = op.source.tile.group != kNone;
+    if (op.guard || (is_tiled && (op.source.tile.group != group_ ||
                                   earliest_turn(op) > op.source.tile.index))) {
       close();
     }
     if (is_tiled) {
-      group_ = op.source.tile.region;
+      group_ = op.source.tile.group;
     } else if (group_ == kNone) {
       ordered_.push_back(std::move(op));
       return;
@@ -42,7 +42,7 @@ class TileLoop {
   void close() {
     // Untiled ops after the last tile stay after the loop.
     for (auto entry = ops_.rbegin();
-         entry != ops_.rend() && entry->second.source.tile.region == kNone; ++entry) {
+         entry != ops_.rend() && entry->second.source.tile.group == kNone; ++entry) {
       entry->first = kAfterLoop;
     }
     std::ranges::stable_sort(ops_, {}, &std::pair<int, Op>::first);
@@ -92,13 +92,13 @@ std::vector<OpId> repeat_tiles(const Program& program) {
   Tile latest;
   for (OpId id = 0; id < std::ssize(program.ops); ++id) {
     const Tile tile = program.ops[id].source.tile;
-    if (tile.region != kNone) {
-      loop += tile.region != latest.region || tile.index < latest.index ? 1 : 0;
+    if (tile.group != kNone) {
+      loop += tile.group != latest.group || tile.index < latest.index ? 1 : 0;
       latest = tile;
     }
     std::vector<OpId> chain{id};
     ran_in_loop[id] = loop;
-    for (std::size_t next = 0; next < chain.size() && tile.region != kNone; ++next) {
+    for (std::size_t next = 0; next < chain.size() && tile.group != kNone; ++next) {
       for (const Operand& operand : program.ops[chain[next]].operands) {
         const ValueId value = operand.ref.value;
         const OpId producer = value == kNone ? kNone : program.values[value].producer;

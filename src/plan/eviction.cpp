@@ -1,4 +1,4 @@
-#include "plan/fixed_order.h"
+#include "plan/eviction.h"
 
 #include <algorithm>
 #include <cmath>
@@ -86,7 +86,7 @@ class TraceSimulator {
   }
 
   [[nodiscard]] bool is_absent(ValueId value) const {
-    return trace_.values[value].maker != Trace::kKept &&
+    return trace_.values[value].producer != Trace::kPinned &&
            (states_[value] == State::kGone || states_[value] == State::kEvicted);
   }
 
@@ -148,7 +148,7 @@ class EvictionSearch {
     Bytes bytes = 1;
     std::vector<bool> listed(trace.values.size());
     for (const Trace::Event& event : trace.events) {
-      if (event.kind == Kind::kIdle && trace.values[event.id].maker != Trace::kKept &&
+      if (event.kind == Kind::kIdle && trace.values[event.id].producer != Trace::kPinned &&
           !listed[event.id]) {
         listed[event.id] = true;
         candidates_.push_back(event.id);
@@ -162,7 +162,7 @@ class EvictionSearch {
     mean_cost_ = cost / static_cast<double>(trace.calls.size() + 1);
     penalty_per_byte_ = kFirstEvictionPenalty * cost / static_cast<double>(bytes);
     current_ = simulator_.run(choices_);
-    best_ = {.fates = choices_, .peak = current_.peak};
+    best_ = {.choices = choices_, .peak = current_.peak};
   }
 
   EvictionPlan run(std::int64_t work) {
@@ -225,7 +225,7 @@ class EvictionSearch {
   void keep_if_best() {
     if (std::pair(std::max(current_.peak, budget_), current_.cost) <
         std::pair(std::max(best_.peak, budget_), best_.cost)) {
-      best_ = {.fates = choices_, .peak = current_.peak, .cost = current_.cost};
+      best_ = {.choices = choices_, .peak = current_.peak, .cost = current_.cost};
     }
   }
 
@@ -243,12 +243,12 @@ class EvictionSearch {
 
 }  // namespace
 
-EvictionPlan simulate_drops(const Trace& trace, std::vector<EvictionChoice> choices) {
+EvictionPlan simulate_evictions(const Trace& trace, std::vector<EvictionChoice> choices) {
   const Outcome outcome = TraceSimulator(trace, kMaxTotalBytes).run(choices);
-  return {.fates = std::move(choices), .peak = outcome.peak, .cost = outcome.cost};
+  return {.choices = std::move(choices), .peak = outcome.peak, .cost = outcome.cost};
 }
 
-EvictionPlan choose_drops(const Trace& trace, Bytes budget, std::int64_t work) {
+EvictionPlan choose_evictions(const Trace& trace, Bytes budget, std::int64_t work) {
   return EvictionSearch(trace, budget).run(work);
 }
 

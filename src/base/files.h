@@ -1,8 +1,11 @@
-// Replaces a file atomically: writes a temporary file (the draft), syncs it, and renames it.
+// Reads whole files, and replaces files atomically: writes a temporary file (the draft), syncs it,
+// and renames it.
 #pragma once
 
+#include <cstdint>
 #include <cstdio>
 #include <filesystem>
+#include <string>
 #include <string_view>
 
 namespace refleet::detail {
@@ -30,5 +33,12 @@ class DraftFile {
   std::filesystem::path draft_;
   std::FILE* file_ = nullptr;
 };
+
+/// Throws std::invalid_argument if the file is missing, unreadable or too large.
+std::string read_whole_file(const std::filesystem::path& path, std::uint64_t most_bytes);
+
+/// Atomic: readers see the old bytes or the new, even while several processes write. A symlink is
+/// followed, and permissions are kept. Throws std::system_error.
+void replace_whole_file(const std::filesystem::path& path, std::string_view bytes);
 
 }  // namespace refleet::detail

@@ -1,5 +1,5 @@
 // Eviction choices, against sums worked out in advance and an exhaustive search.
-#include "plan/fixed_order.h"
+#include "plan/eviction.h"
 
 #include <gtest/gtest.h>
 
@@ -22,7 +22,7 @@ Trace chain(const std::vector<Bytes>& sizes, const std::vector<double>& costs,
   };
   const auto count = static_cast<int>(sizes.size());
   for (int id = 0; id < count; ++id) {
-    trace.values.push_back({.bytes = sizes[id], .maker = id});
+    trace.values.push_back({.bytes = sizes[id], .producer = id});
     trace.calls.push_back({.cost = costs[id], .outputs = {id}});
     live += sizes[id];
     add(Kind::kCall, id);
@@ -44,7 +44,7 @@ TEST(FixedOrder, SimulatesWhatEachChoiceCosts) {
   using enum EvictionChoice;
   const Trace trace = chain({10, 20, 40}, {1, 2, 4}, 100);
   const auto outcome = [&](std::vector<EvictionChoice> choices) {
-    const EvictionPlan plan = simulate_drops(trace, std::move(choices));
+    const EvictionPlan plan = simulate_evictions(trace, std::move(choices));
     return std::pair(plan.peak, plan.cost);
   };
   EXPECT_EQ(outcome({kKeep, kKeep, kKeep}), std::pair(Bytes{170}, 0.0));
@@ -73,10 +73,10 @@ TEST(FixedOrder, ComesNearTheBestOfAllChoices) {
       for (int rest = choice; std::ssize(choices) < kValues; rest /= 3) {
         choices.push_back(static_cast<EvictionChoice>(rest % 3));
       }
-      const EvictionPlan plan = simulate_drops(trace, choices);
+      const EvictionPlan plan = simulate_evictions(trace, choices);
       best = plan.peak <= budget ? std::min(best, plan.cost) : best;
     }
-    const EvictionPlan found = choose_drops(trace, budget, 1'000'000);
+    const EvictionPlan found = choose_evictions(trace, budget, 1'000'000);
     EXPECT_LE(found.peak, budget);
     EXPECT_LE(found.cost, 1.2 * best) << round;
   }

@@ -1,1 +1,0 @@
-#include "eager_budget/eager_budget.h"

@@ -1,1 +1,0 @@
-#include "interop/tensor/storages.h"
