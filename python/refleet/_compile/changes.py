@@ -77,12 +77,10 @@ class Snapshot:
             after = place.read()
             for key in {**before, **after}:
                 was, now = before.get(key, MISSING), after.get(key, MISSING)
-                if _same(was, now):
-                    continue
-                change = Change(index, place, key, was, now)
-                changes.append(change)
-                if change.is_repeated:
-                    place.write(key, was)
+                if not _same(was, now):
+                    changes.append(change := Change(index, place, key, was, now))
+                    if change.is_repeated:
+                        place.write(key, was)
         return changes
 
 

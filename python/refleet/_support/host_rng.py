@@ -11,14 +11,11 @@ from collections.abc import Iterable
 from typing import Any
 
 
-def is_numpy(value: object) -> bool:
+def is_numpy(value: Any) -> bool:
     """Whether it is a NumPy scalar, or an array of plain data. Never imports NumPy."""
     numpy = sys.modules.get("numpy")
-    return (
-        numpy is not None
-        and isinstance(value, numpy.ndarray | numpy.generic)
-        and not value.dtype.hasobject
-    )
+    kinds = () if numpy is None else (numpy.ndarray, numpy.generic)
+    return isinstance(value, kinds) and not value.dtype.hasobject
 
 
 def is_generator(value: object) -> bool:

@@ -76,9 +76,8 @@ class OptimizerAdapter(FrontEnd):
         if settings:
             settings["weight_decay"] = float(group["weight_decay"])
             settings["unusual_setting"] = next(filter(group.get, _UNUSUAL_SETTINGS), "")
-        return _native.ParameterGroup(
-            list(group["params"]), float(group.get("lr") or 0), **settings
-        )
+        lr = float(group.get("lr") or 0)
+        return _native.ParameterGroup(list(group["params"]), lr, **settings)
 
     def _named(self, getter: str) -> list[_native.NamedTensor]:
         found: dict[int, _native.NamedTensor] = {}
