@@ -1,6 +1,6 @@
 import enum
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Final, TypeAlias
 
 import torch
@@ -179,20 +179,11 @@ def run_region(
 ) -> list[Tensor]: ...
 def select_offloaded(positions: list[int], count: int, indices: list[int], /) -> list[bool]: ...
 def chunk_ends(layers: int, segments: int | None, /) -> list[int]: ...
-def require_updatable(weight: torch.Tensor, gradient: torch.Tensor, /) -> None: ...
-def require_state_of(weight: torch.Tensor, state: torch.Tensor, /) -> None: ...
-def make_update_state(weight: torch.Tensor, /) -> torch.Tensor: ...
 def restore_update_state(weight: torch.Tensor, saved: torch.Tensor, /) -> torch.Tensor: ...
-def lars_update(
-    weight: torch.Tensor, gradient: torch.Tensor, velocity: torch.Tensor, settings: LarsSettings, /
-) -> None: ...
-def lamb_update(
-    weight: torch.Tensor,
-    gradient: torch.Tensor,
-    mean: torch.Tensor,
-    mean_square: torch.Tensor,
-    step: int,
-    settings: LambSettings,
+def layerwise_step(
+    groups: Sequence[tuple[Sequence[torch.Tensor], LarsSettings | LambSettings]],
+    find: Callable[[torch.Tensor], tuple[int, list[torch.Tensor]]],
+    store: Callable[[torch.Tensor, int, list[torch.Tensor]], None],
     /,
 ) -> None: ...
 def is_recomputing() -> bool:

@@ -10,8 +10,8 @@ namespace refleet::detail {
 
 /// Holds the cause and a remedy. The capture catches it and calls at() with the source line.
 struct Refusal : std::runtime_error {
-  Refusal(const std::string& cause, std::string_view advice)
-      : std::runtime_error(cause), remedy(advice) {}
+  Refusal(const std::string& cause, std::string_view what_to_do)
+      : std::runtime_error(cause), remedy(what_to_do) {}
 
   [[nodiscard]] CaptureError at(const std::string& location) const {
     return CaptureError{"cannot capture the step: " + std::string(what()) +

@@ -22,7 +22,7 @@ RankState state_from(py::handle make) {
           .switches = fields[2].cast<std::vector<std::string>>(),
           .parameter_groups = fields[3].cast<std::vector<std::vector<at::Tensor>>>(),
           .optimizer = to_tree(fields[4]),
-          .foreign_generators = to_tree(fields[5]),
+          .host_generators = to_tree(fields[5]),
           .extra = to_tree(fields[6])};
 }
 
@@ -42,8 +42,8 @@ void load_state(const std::filesystem::path& folder, const Group& group, c10::De
       folder, {.group = group, .device = device}, [&] { return state_from(present); },
       [&](const RankState& saved) {
         const py::gil_scoped_acquire gil;
-        apply(from_tree(saved.model), from_tree(saved.optimizer),
-              from_tree(saved.foreign_generators), from_tree(saved.extra));
+        apply(from_tree(saved.model), from_tree(saved.optimizer), from_tree(saved.host_generators),
+              from_tree(saved.extra));
       });
 }
 

@@ -67,10 +67,10 @@ constexpr std::string_view kBefore = R"cpp(
 /// Runs the threads `first` to `end` along x, one after another.
 constexpr std::string_view kAfter = R"cpp(
   extern "C" void run(const Arguments* a, unsigned block, unsigned y, unsigned first, unsigned end,
-                      unsigned size_x, unsigned size_y, void (*meet)()) {
+                      unsigned size_x, unsigned size_y, void (*sync)()) {
     blockDim = {size_x, size_y};
     blockIdx.x = block;
-    sync_row_threads = meet;
+    sync_row_threads = sync;
     for (unsigned x = first; x < end; ++x) {
       threadIdx = {x, y};
       fused(*a);

@@ -202,7 +202,7 @@ c10::IValue to_tree(const RankState& state) {
     tree.insert("other_parameters", others);
   }
   tree.insert("generators", save_generators());
-  tree.insert("foreign_generators", state.foreign_generators);
+  tree.insert("foreign_generators", state.host_generators);
   tree.insert("extra", state.extra);
   return tree;
 }
@@ -364,7 +364,7 @@ void load_state(const fs::path& folder, const Ranks& ranks,
       const StateDict tree = whole.toGenericDict();
       saved = {.model = tree.at("model").toGenericDict(),
                .optimizer = tree.at("optimizer"),
-               .foreign_generators = tree.at("foreign_generators"),
+               .host_generators = tree.at("foreign_generators"),
                .extra = tree.at("extra")};
       saved_kind = c10::fmap(tree.at("optimizer_kind").toListRef(),
                              [](const c10::IValue& item) { return item.toStringRef(); });

@@ -22,7 +22,7 @@ struct RankState {
   std::vector<std::vector<at::Tensor>> parameter_groups;
   c10::IValue optimizer;
   /// The states of generators outside torch, such as Python's and NumPy's.
-  c10::IValue foreign_generators;
+  c10::IValue host_generators;
   c10::IValue extra;
 };
 
