@@ -92,7 +92,9 @@ class Lars(_Layerwise):
     """SGD with momentum, where each weight's rate follows the ratio of its norm to its gradient's.
     A weight with no decay, or with either norm at 0, moves by `lr`.
 
-    Any other weight's rate is `lr * lars_coeff * |w| / (|g| + weight_decay * |w| + eps)`.
+    Any other weight's rate is `lr * lars_coeff * |w| / (|g| + weight_decay * |w| + eps)`, where `w`
+    is the weight and `g` its gradient. `params`, `lr`, `momentum` and `weight_decay` are as for
+    `torch.optim.SGD`.
     """
 
     _TENSORS = ("velocity",)
@@ -123,7 +125,10 @@ class Lars(_Layerwise):
 
 class Lamb(_Layerwise):
     """Adam with decoupled decay, where each weight moves by `lr` times its own norm. That holds
-    with no decay too. A weight at 0 takes Adam's step."""
+    with no decay too. A weight at 0 takes Adam's step.
+
+    The arguments are as for `torch.optim.AdamW`.
+    """
 
     _TENSORS = ("exp_avg", "exp_avg_sq")
 
