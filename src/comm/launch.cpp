@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "base/format.h"
+#include "base/prototxt.h"
 
 namespace refleet::detail {
 namespace {
@@ -63,8 +64,8 @@ class LauncherVariables {
   }
 
   [[noreturn]] void reject(Spellings names, std::string_view expected) const {
-    throw std::invalid_argument(format("{}'s variable {} must be {}, not '{:.80}'", launcher_,
-                                       first_set(names), expected, text(names)));
+    throw std::invalid_argument(format("{}'s variable {} must be {}, not {}", launcher_,
+                                       first_set(names), expected, prototxt::excerpt(text(names))));
   }
 
   [[nodiscard]] std::uint32_t number(Spellings names, std::uint32_t least = 0,
@@ -213,7 +214,7 @@ bool is_started_by_torchrun(const Environment& environment) {
 
 LauncherVariables process_variables() {
   Environment environment;
-  for (char* const* entry = environ; *entry != nullptr; ++entry) {
+  for (char* const* entry = environ; entry != nullptr && *entry != nullptr; ++entry) {
     const std::string_view text = *entry;
     environment.emplace(text.substr(0, text.find('=')), text.substr(text.find('=') + 1));
   }

@@ -195,6 +195,29 @@ class TextReader {
   std::string_view rest_;
 };
 
+bool has_valid_indices(const FusedExpr& expr) {
+  const auto below = [](std::size_t end) {
+    return [end](int index) { return static_cast<std::size_t>(index) < end; };
+  };
+  for (std::size_t place = 0; place < expr.nodes.size(); ++place) {
+    const auto& [op, dtype, operands, index] = expr.nodes[place];
+    const std::size_t choices = op <= ScalarOp::kMask       ? expr.loads.size()
+                                : op == ScalarOp::kConstant ? expr.constants.size()
+                                : op == ScalarOp::kInside   ? expr.ranges.size()
+                                                            : 1;
+    if (!below(choices)(index) || !std::ranges::all_of(operands, below(place)) ||
+        (op >= ScalarOp::kCopy && operands.empty())) {
+      return false;
+    }
+  }
+  const auto has_valid_ranges = [&](const FusedExpr::Load& load) {
+    return std::ranges::all_of(load.ranges, below(expr.ranges.size()));
+  };
+  return !expr.results.empty() && std::ranges::all_of(expr.loads, has_valid_ranges) &&
+         std::ranges::all_of(expr.ranges, below(expr.sizes.size()), &FusedExpr::Range::axis) &&
+         std::ranges::all_of(expr.results, below(expr.nodes.size()), &FusedExpr::Result::node);
+}
+
 class ProgramParser : TextReader {
  public:
   using TextReader::TextReader;
@@ -222,6 +245,9 @@ class ProgramParser : TextReader {
       const ValueId stored = known_value();
       expect("in");
       const ValueId target = known_value();
+      if (program_.values[target].origin != Value::Origin::kInput) {
+        fail("an input to store in");
+      }
       for (Input& input : program_.inputs) {
         input.final_value = input.value == target ? stored : input.final_value;
       }
@@ -432,7 +458,11 @@ class ProgramParser : TextReader {
     }
     expect(">");
     const c10::Device on = op.made.empty() ? program_.device : program_.values[op.made[0]].device;
-    return c10::IValue::make_capsule(backend_for(on).kernel_for(read<FusedExpr>(), on));
+    const auto expr = read<FusedExpr>();
+    if (!supports(on, Feature::kFusion) || !has_valid_indices(expr)) {
+      fail("a device that fuses, and an expression whose indices are in range");
+    }
+    return c10::IValue::make_capsule(backend_for(on).kernel_for(expr, on));
   }
 
   Program program_;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <iomanip>
 #include <ranges>
+#include <utility>
 #include <vector>
 
 #include "base/format.h"
@@ -17,8 +18,8 @@ namespace {
 
 std::string join(const std::ranges::range auto& items, const auto& print) {
   std::string text;
-  for (const auto& item : items) {
-    text += (text.empty() ? "" : ", ") + print(item);
+  for (const char* separator = ""; const auto& item : items) {
+    text += std::exchange(separator, ", ") + print(item);
   }
   return text;
 }

@@ -79,6 +79,10 @@ class Verifier {
     }
     if (op.rng()) {
       require(is_reached(op.rng()->state_before), "draws from a state that is not reached yet");
+      require(op.rng()->generator >= 0 && op.rng()->generator < std::ssize(program_.generators) &&
+                  op.rng()->argument >= kNone &&
+                  op.rng()->argument < std::ssize(op.call().arguments),
+              "draws from a generator that does not exist");
       reach(op.rng()->state_after);
     }
   }

@@ -41,6 +41,7 @@ void Worker::run(Task task) {
       throw std::runtime_error("this process is exiting");
     }
     task();
+    task = nullptr;  // under the lock, so that stop() also waits for its tensors to be freed
   } catch (...) {
     failure_ = std::current_exception();
     failed_task_ = std::move(task);

@@ -13,7 +13,8 @@ namespace {
 /// Names without "aten::". One that ends in '*' stands for all that start with the rest.
 const std::map<OpFact, std::vector<std::string_view>>& op_facts() {
   using enum OpFact;
-  static const std::map<OpFact, std::vector<std::string_view>> facts{
+  // Never destroyed, since another thread may still run ops while the process exits.
+  static const auto& facts = *new std::map<OpFact, std::vector<std::string_view>>{
       {kHidesRngState, {"_cudnn_rnn", "_cudnn_init_dropout_state"}},
       {kLiftsConstant, {"lift_fresh"}},
       {kOnlyAllocates,

@@ -138,7 +138,12 @@ at::Tensor LayerwiseOptimizer<Options>::step(LossClosure closure) {
   layerwise_step(
       groups, [this](const at::Tensor& weight) { return find_state(*this, weight); },
       [this](const at::Tensor& weight, const LayerwiseState& state) {
-        state_[weight.unsafeGetTensorImpl()] = std::make_unique<WeightState>(state);
+        auto& entry = state_[weight.unsafeGetTensorImpl()];
+        if (auto* known = dynamic_cast<WeightState*>(entry.get())) {
+          *known = WeightState(state);
+        } else {
+          entry = std::make_unique<WeightState>(state);
+        }
       });
   return loss;
 }

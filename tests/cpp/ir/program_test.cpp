@@ -81,6 +81,9 @@ TEST(Program, ParserNamesTheLineAndWhatItExpected) {
   rejects("%1: f32[4] = aten::sin(%0) {colour=3}", "the name of a field");
   rejects("%1: f32[4] = aten::sin(%0) {module=\"m", "the end of a string");
   rejects("%1: f32[1] = constant 0x00", "4 bytes");
+  rejects("%1: f32[4] = aten::sin(%0) store %0 in %1", "an input to store in");
+  rejects("%1: f32[4] = refleet::fused([%0], <> {nodes=[{op=copy}] results=[{}]})",
+          "a device that fuses");
   rejects("%99999999: f32[1] = input 1", "a value's number below");
 }
 

@@ -77,7 +77,7 @@ def test_neighbouring_slurm_jobs_and_steps_get_their_own_ports():
         ("WORLD_SIZE=2", "incomplete: set RANK"),
         ("RANK=1", "incomplete: set WORLD_SIZE"),
         ("RANK=1 WORLD_SIZE=2", "incomplete: set MASTER_ADDR"),
-        (f"{TORCHRUN} RANK=4", "RANK must be a whole number from 0 to 3, not '4'"),
+        (f"{TORCHRUN} RANK=4", 'RANK must be a whole number from 0 to 3, not "4"'),
         (f"{TORCHRUN} WORLD_SIZE=", "WORLD_SIZE must be"),
         (f"{TORCHRUN} MASTER_ADDR=head:80", "a host, with no port"),
         (f"{TORCHRUN} MASTER_PORT=65536", "MASTER_PORT must be"),
