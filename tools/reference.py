@@ -25,15 +25,22 @@ this page from the docstrings, so edit those and not the page.
 - A **capture** runs the step once and records its ops as a **program**, which later calls run in
   place of your Python code. A **plan** says in which order ops run, and which of them run again.
 - **Eager** code runs as it is written, with no capture.
-- A **rank** is one process of a distributed job."""
+- A **rank** is one process of a distributed job.
+
+The [glossary](glossary.md) has the other terms, and [Strategies](strategies.md#settings) has the
+keys and defaults of every `*_configs`."""
 
 CPP_INTRODUCTION = """\
 # C++ reference
 
 This page lists the public declarations of each header, all in the namespace `refleet`.
 `#include <refleet/refleet.h>` includes them all. Types in `detail` are conversions or base classes,
-which your code need not name: `detail::Models` takes a module or a list of modules.
-`tools/reference.py` writes this page from the headers, so edit those and not the page."""
+which your code need not name: `detail::Models` takes a module or a list of modules, and
+`detail::OptimizerHandle` a `DistributedOptimizer`.
+
+**Each description stands above the declaration that it describes.** The [glossary](glossary.md)
+defines the terms. `tools/reference.py` writes this page from the headers, so edit those and not the
+page."""
 
 
 def parse_module(module: str) -> ast.Module:

@@ -93,7 +93,8 @@ class Step {
 
   /// Runs `loss_fn(arguments...)` and backward, so that gradients accumulate in grad(). Returns
   /// what `loss_fn` returns, detached. Throws BudgetError if no plan fits. Throws CaptureError if
-  /// the step cannot be captured and `fallback` is off.
+  /// the step cannot be captured and `fallback` is off, or if falling back would lose something:
+  /// inside another budget, with `checkpoints` but no budget, or once gradients have been added to.
   template <typename... Arguments>
   auto operator()(const Arguments&... arguments) {
     return weighted(1, arguments...);

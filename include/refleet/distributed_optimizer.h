@@ -58,7 +58,7 @@ class DistributedOptimizer final : public torch::optim::Optimizer {
   // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): LibTorch's is not virtual
   void add_param_group(const torch::optim::OptimizerParamGroup& group);
 
-  /// The names of the strategy's switches that are in effect, outermost first.
+  /// The names of the strategy's switches that are in effect, in a fixed order.
   [[nodiscard]] std::vector<std::string> applied() const;
   /// The switches that are on but have nothing to do, each with the reason.
   [[nodiscard]] std::map<std::string, std::string> inactive() const;

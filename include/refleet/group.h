@@ -20,9 +20,9 @@ namespace detail {
 const std::shared_ptr<c10d::Backend>& backend_of(const Group& group);
 }  // namespace detail
 
-/// Processes (ranks) that communicate. Every rank must make the same calls in the same order. The
-/// calls are not differentiable, and in a group of one they send nothing. They throw
-/// std::runtime_error if a rank has died, or has not taken part within the timeout.
+/// A Group is a set of processes (ranks) that communicate. Every rank must make the same calls in
+/// the same order. The calls are not differentiable, and in a group of one they send nothing. They
+/// throw std::runtime_error if a rank has died, or has not taken part within the timeout.
 class Group {
  public:
   /// A group of this process alone.
@@ -30,7 +30,8 @@ class Group {
   /// A group over any c10d backend, such as Gloo or NCCL.
   explicit Group(const c10::intrusive_ptr<c10d::Backend>& backend);
 
-  /// This process's index in the group, from 0.
+  /// This process's index in the group, from 0. For its index within the machine, as to choose a
+  /// GPU, read the launcher's MPI_LOCALRANKID, OMPI_COMM_WORLD_LOCAL_RANK or SLURM_LOCALID.
   [[nodiscard]] int rank() const { return rank_; }
   /// The number of ranks.
   [[nodiscard]] int size() const { return size_; }

@@ -35,7 +35,7 @@ class MemoryBudget {
   /// The same as memory_budget().
   explicit MemoryBudget(const Budget& budget);
 
-  /// Returns a guard to hold during the forward and backward of one step.
+  /// Returns a Scope to hold during the forward and backward of one step.
   [[nodiscard]] Scope enter() const { return Scope(core_); }
   /// Describes the latest step. Throws std::runtime_error before the first.
   [[nodiscard]] Report report() const;

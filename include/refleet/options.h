@@ -33,10 +33,10 @@ struct OptimizerHandle {
 
 /// Options of compile().
 struct CompileOptions {
-  /// The most memory that a step may use. The default is no limit.
+  /// The most memory that a step may add to what exists between steps. The default is no limit.
   Budget memory_budget{};
-  /// True keeps results bit-equal to the plain step's. False also allows tiling (running large ops
-  /// a few rows at a time), which reaches smaller budgets but rounds differently.
+  /// True keeps results bit-equal to the plain step's. False allows rewrites that round
+  /// differently, above all tiling (running large ops a few rows at a time) for smaller budgets.
   bool exact = true;
   /// Marks what to recompute. Set it only without `optimizer`, which brings its own strategy.
   DistributedStrategy strategy{};

@@ -54,7 +54,8 @@ struct RecomputeHybridOptions {
 };
 
 /// Names the ops that run while it lives, for reports and for a strategy's `checkpoints`. Nested
-/// names are joined with ".".
+/// names are joined with ".". Make one a local variable around a block's forward, as in
+/// `const refleet::NameScope scope("block0");`.
 class NameScope {
  public:
   explicit NameScope(const std::string& name);

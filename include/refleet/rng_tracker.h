@@ -9,7 +9,7 @@
 
 namespace refleet {
 
-/// Named streams of random numbers. Under model parallelism, dropout on a sharded activation must
+/// Named streams of random numbers. Under model parallelism, dropout on a sliced activation must
 /// differ between ranks, while dropout on a replicated one must agree. recompute() restores all
 /// streams for its replay.
 class RngStateTracker {
@@ -33,7 +33,7 @@ class RngStateTracker {
   void add(const std::string& name, std::uint64_t seed);
   /// Removes every stream.
   void reset();
-  /// Returns a guard under which random ops draw from the stream `name`.
+  /// While the result lives, random ops draw from the stream `name`.
   [[nodiscard]] Scope rng_state(const std::string& name = kDefaultName) { return Scope(name); }
 
  private:

@@ -69,8 +69,8 @@ struct RefinedOpsPattern {
 
 /// Settings of `recompute`.
 struct RecomputeConfigs {
-  /// Names of NameScopes (in Python, modules) whose results are saved. The ops from one checkpoint
-  /// to the next form a segment, which is recomputed.
+  /// Names of NameScopes (in Python, modules) whose outputs are kept. In a compiled step, the ops
+  /// from the end of one checkpoint to the end of the next form a segment, which is recomputed.
   std::vector<std::string> checkpoints{};
   /// Positions of segments, from 0, that are not recomputed.
   std::vector<int> no_recompute_segments{};
@@ -78,9 +78,9 @@ struct RecomputeConfigs {
   std::vector<RefinedOpsPattern> refined_ops_patterns{};
   /// In eager mode, offloads the inputs of recomputed regions until backward.
   bool enable_offload = false;
-  /// The most memory that a step may use, as in CompileOptions.
+  /// The most memory that a step may add to what exists between steps, as in CompileOptions.
   Budget memory_budget{};
-  /// False allows tiling, as in CompileOptions.
+  /// False lets rounding differ, as in CompileOptions. Only for compiled steps.
   bool exact = true;
 };
 
@@ -174,7 +174,8 @@ struct DistributedStrategy {
   /// Sends float32 gradients between ranks as float16.
   bool fp16_allreduce = false;
 
-  /// Runs a compiled step in its captured order, with only the rewrites that are asked for here.
+  /// Turns off a compiled step's passes. Its ops then run as they were captured, changed only by
+  /// the marked recomputation, the budget and the communication between ranks.
   bool without_graph_optimization = false;
   /// Groups gradients into buckets for all-reduce. False reduces each gradient by itself.
   bool fuse_all_reduce_ops = true;

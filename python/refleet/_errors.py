@@ -7,7 +7,8 @@ class BudgetError(RuntimeError):
     A compiled step has changed nothing. A step under `memory_budget` has run to its end.
 
     Attributes:
-        smallest_bytes: A budget that the step does fit.
+        smallest_bytes: From a compiled step, a budget that a plan does fit. Under `memory_budget`,
+            a budget to try next.
     """
 
     __module__ = "refleet"

@@ -89,12 +89,11 @@ class _Layerwise(torch.optim.Optimizer, abc.ABC):
 
 
 class Lars(_Layerwise):
-    """SGD with momentum, where each weight's rate follows the ratio of its norm to its gradient's.
-    A weight with no decay, or with either norm at 0, moves by `lr`.
+    """LARS: SGD with momentum, where each parameter tensor has a learning rate of its own.
 
-    Any other weight's rate is `lr * lars_coeff * |w| / (|g| + weight_decay * |w| + eps)`, where `w`
-    is the weight and `g` its gradient. `params`, `lr`, `momentum` and `weight_decay` are as for
-    `torch.optim.SGD`.
+    That rate is `lr * lars_coeff * |w| / (|g| + weight_decay * |w| + eps)`, where `|w|` is the
+    tensor's norm and `|g|` its gradient's. If `weight_decay` or either norm is 0, the rate is `lr`.
+    `params`, `lr`, `momentum` and `weight_decay` are as for `torch.optim.SGD`.
     """
 
     _TENSORS = ("velocity",)
@@ -124,10 +123,10 @@ class Lars(_Layerwise):
 
 
 class Lamb(_Layerwise):
-    """Adam with decoupled decay, where each weight moves by `lr` times its own norm. That holds
-    with no decay too. A weight at 0 takes Adam's step.
+    """LAMB: AdamW, with each parameter tensor's update scaled to `lr` times that tensor's norm.
 
-    The arguments are as for `torch.optim.AdamW`.
+    The scaling also applies if `weight_decay` is 0. A tensor whose norm is 0 gets Adam's update,
+    unscaled. The arguments are as for `torch.optim.AdamW`.
     """
 
     _TENSORS = ("exp_avg", "exp_avg_sq")

@@ -185,8 +185,12 @@ class DistributedStrategy:
     """Says how to train, by the switches of Paddle's Fleet, all off at first. Prints as a table.
 
     The switches are `amp`, `recompute`, `gradient_merge`, `lars`, `lamb`, `dgc`, `localsgd`,
-    `adaptive_localsgd` and `fp16_allreduce`. A group of settings, such as `amp_configs`, counts
-    only while its switch is on. Assign a dict to change some of its keys, or assign to one key.
+    `adaptive_localsgd` and `fp16_allreduce`. A switch's settings, such as `amp_configs`, count
+    only while it is on. Assign a dict to change some of their keys, or assign to one key.
+
+    Five settings need no switch. `without_graph_optimization` (False) turns off a compiled step's
+    passes. `fuse_all_reduce_ops` (True), `fuse_grad_size_in_MB` (32), `last_comm_group_size_MB` (1)
+    and `gradient_scale_configs` say how ranks combine their gradients.
 
     An assignment changes all that it names or nothing. A wrong type raises TypeError, and a
     feature of Fleet's that refleet lacks, such as `sharding`, raises ValueError.

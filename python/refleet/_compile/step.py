@@ -226,11 +226,14 @@ def compile(
             Bytes, a size ("1.5GiB"), "auto" (what the device has free) or None; or, for each input
             shape, "40%" of the plain step's peak, or "min" (the smallest found that at most doubles
             the step's time).
-        exact: False allows tiling, which reaches far smaller budgets. Rounding then differs from
-            the plain step's; random draws do not.
-        strategy: Its `recompute_configs` say what must be recomputed. Later changes to it have no
-            effect. Leave it out if you pass an optimizer, which has its own.
-        optimizer: From `distributed_optimizer`. Each call of the step then ends in its `step`.
+        exact: False allows rewrites that round differently from the plain step: tiling, which
+            reaches far smaller budgets, and others that apply even if nothing is tiled. Random
+            draws stay the same.
+        strategy: Its `recompute_configs` mark what to recompute. With a budget, the marks are only
+            where the search for a plan starts. Later changes to the strategy have no effect. Leave
+            it out if you pass an optimizer, which has its own.
+        optimizer: From `distributed_optimizer`. Each call then acts as its `minimize`: it runs
+            backward, updates the weights if an update is due, and clears the gradients.
         verify_every: The second call captures the step again, to check that its ops and constants
             have not changed. This repeats that check every so many steps.
         fallback: Whether a step that cannot be captured runs eagerly under `memory_budget`, with

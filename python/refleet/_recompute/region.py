@@ -176,7 +176,10 @@ def recompute_hybrid(
 
 
 def exclude_ops_in_recompute(function: Callable[P, R]) -> Callable[P, R]:
-    """Wraps `function` so that, under `compile`, a `recompute` around it keeps its results."""
+    """Wraps `function` so that its results are kept, even inside a region that is recomputed.
+
+    It has an effect only under `compile`.
+    """
 
     @functools.wraps(function, updated=())
     def excluded(*args: P.args, **kwargs: P.kwargs) -> R:

@@ -136,7 +136,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._core.synchronize()
 
     def applied(self) -> list[str]:
-        """The names of the strategy's switches that are in force, outermost first."""
+        """The names of the strategy's switches that are in force, in a fixed order."""
         return self._core.applied()
 
     def inactive(self) -> dict[str, str]:
@@ -152,7 +152,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         return self._core.report()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Adds a group, whose parameters get rank 0's values. Every rank must call it."""
+        """Adds a parameter group, and gives it rank 0's values. Every rank must call it."""
         self._adapter.optimizer.add_param_group(param_group)
         try:
             self._core.note_new_group()
