@@ -64,7 +64,7 @@ def show_targets(workloads: Sequence[str], rounds: int) -> dict[str, list[Point]
             report = reports[way]
             cells.append(
                 f"{report['peak'] / MIB:.0f} MiB, {paired_ratio(seconds[way], seconds['eager'])}; "
-                f"predicted {report['predicted']:.2f}, compiled in {report['compiling'] / MIB:.0f}"
+                f"predicted {report['predicted']:.2f}, capture {report['compiling'] / MIB:.0f} MiB"
             )
             family = "refleet, exact=False" if "=" in way else "refleet, exact"
             ratio = _median_ratio(seconds[way], seconds["eager"])

@@ -144,7 +144,7 @@ std::string headline_figures(const Report& report) {
   if (report.budget_bytes) {
     add("Budget", format_bytes(*report.budget_bytes));
   }
-  add("Planned peak", format_bytes(report.peak_bytes));
+  add("Predicted peak", format_bytes(report.peak_bytes));
   if (report.measured_peak_bytes > 0) {
     add("Measured peak", format_bytes(report.measured_peak_bytes));
   }

@@ -67,10 +67,12 @@ def deterministic(monkeypatch):
 
 @pytest.fixture
 def two_threads():
+    """The simulated device stays on one. Its kernels also run on autograd's thread, which keeps the
+    count that it started with, and sums would then round differently from thread to thread."""
     # Here, so that pytest has been told to rewrite the module's assertions.
     from harness import threads
 
-    with threads(2):
+    with threads(1 if IS_SIMULATED else 2):
         yield
 
 

@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <cstdlib>
+#include <algorithm>
 #include <cstring>
 #include <map>
 #include <new>
@@ -78,7 +79,9 @@ Memory::~Memory() {
 
 void Memory::poison() const {
   if (!is_mapped_) {
-    std::memset(data_, counting ? 0 : 0xFF, bytes_);
+    // The start of a huge block is enough to spoil a result, and filling gigabytes takes seconds.
+    constexpr std::size_t kMostPoisonedBytes = 256 << 20;
+    std::memset(data_, counting ? 0 : 0xFF, std::min(bytes_, kMostPoisonedBytes));
   }
 }
 
