@@ -19,8 +19,9 @@ class BudgetError : public std::runtime_error {
   std::int64_t smallest_bytes;
 };
 
-/// CaptureError means that the step cannot be captured, and nothing has changed. The message gives
-/// the cause and a remedy.
+/// CaptureError means that the step cannot be captured. A capture that fails has changed nothing,
+/// but a program that fails while it runs may already have added to gradients that existed. The
+/// message gives the cause and a remedy.
 class CaptureError : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;

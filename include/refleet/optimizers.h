@@ -42,7 +42,7 @@ struct LambOptions : torch::optim::OptimizerCloneableOptions<LambOptions> {
   TORCH_ARG(Betas, betas) = { 0.9, 0.999 };
   /// Added to the denominator of Adam's step.
   TORCH_ARG(double, eps) = 1e-6;
-  /// Decoupled weight decay. The trust ratio applies even with 0.
+  /// Decoupled weight decay. Updates are scaled by the weight's norm even if this is 0.
   TORCH_ARG(double, weight_decay) = 0.01;
 
  public:

@@ -22,7 +22,11 @@ class BudgetError(RuntimeError):
 
 
 class CaptureError(RuntimeError):
-    """The step cannot be compiled. The message says why and what to do. Nothing has changed."""
+    """The step cannot be compiled. The message says why and what to do.
+
+    A capture that fails has changed nothing. If a program fails while it runs, which is rare, it
+    may already have added to gradients that existed.
+    """
 
     __module__ = "refleet"
 

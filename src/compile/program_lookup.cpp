@@ -71,9 +71,13 @@ Invocation ProgramLookup::begin(const StepCall& described, StepFunction& functio
                            describe_settings(inputs.device.type()), inputs.describe());
   const auto known = std::ranges::find_if(
       programs_, [&](const CachedProgram& program) { return program.entry->key == key; });
-  auto entry = known != programs_.end() ? known->entry
-                                        : std::make_shared<CacheEntry>(CacheEntry{std::move(key)});
-  return {described, function, std::move(inputs), std::move(entry)};
+  auto entry = known != programs_.end()
+                   ? known->entry
+                   : std::make_shared<CacheEntry>(CacheEntry{.key = std::move(key)});
+  return {.described = described,
+          .function = function,
+          .inputs = std::move(inputs),
+          .entry = std::move(entry)};
 }
 
 std::vector<CachedProgram*> ProgramLookup::programs_for(const Invocation& call) {

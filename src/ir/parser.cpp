@@ -8,6 +8,7 @@
 #include <cctype>
 #include <charconv>
 #include <stdexcept>
+#include <utility>
 #include <vector>
 
 #include "base/format.h"
@@ -197,7 +198,7 @@ class TextReader {
 
 bool has_valid_indices(const FusedExpr& expr) {
   const auto below = [](std::size_t end) {
-    return [end](int index) { return static_cast<std::size_t>(index) < end; };
+    return [end](int index) { return index >= 0 && std::cmp_less(index, end); };
   };
   for (std::size_t place = 0; place < expr.nodes.size(); ++place) {
     const auto& [op, dtype, operands, index] = expr.nodes[place];

@@ -10,6 +10,7 @@
 
 namespace refleet::simulated {
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): only a negative index throws
 inline const c10::Device kDevice(c10::kPrivateUse1, 0);
 
 /// A point in a stream, as an event records it.

@@ -223,7 +223,7 @@ def compile(
             starts with it.
         model: The module, or modules, that `loss_fn` uses.
         memory_budget: Limits the tensor bytes that a step holds above what exists between steps.
-            Bytes, a size ("1.5GiB"), "auto" (what the device has free) or None; or, for each input
+            Bytes, a size ("1.5GiB"), "auto" (90% of the free memory) or None; or, for each input
             shape, "40%" of the plain step's peak, or "min" (the smallest found that at most doubles
             the step's time).
         exact: False allows rewrites that round differently from the plain step: tiling, which

@@ -330,9 +330,14 @@ std::int64_t packed_mask_numel(std::int64_t numel, c10::ScalarType dtype) {
   return ((numel + block - 1) / block * kLanes) + 1;
 }
 
-REFLEET_MULTIVERSION void unpack_floats(std::span<const float> packed, std::int64_t first,
-                                        std::span<float> elements) {
+// Clang refuses a multiversioned function that has already been called, as the header allows.
+REFLEET_MULTIVERSION static void unpack_words(std::span<const float> packed, std::int64_t first,
+                                              std::span<float> elements) {
   unpack<std::uint32_t>(packed, first, elements);
+}
+
+void unpack_floats(std::span<const float> packed, std::int64_t first, std::span<float> elements) {
+  unpack_words(packed, first, elements);
 }
 
 }  // namespace refleet::detail

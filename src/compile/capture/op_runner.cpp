@@ -33,10 +33,13 @@ bool stays_on_device(const Op& op, c10::Device device) {
 bool only_makes_floats(const Op& op) {
   std::size_t made = 0;
   for (const auto& [value, meta] : op.results) {
-    if (value != kNone &&
-        (made == op.made.size() || value != op.made[made++] || !c10::isFloatingType(meta.dtype))) {
+    if (value == kNone) {
+      continue;
+    }
+    if (made == op.made.size() || value != op.made[made] || !c10::isFloatingType(meta.dtype)) {
       return false;
     }
+    ++made;
   }
   return op.writes.empty() && !op.guard && !op.rng() && !op.made.empty() &&
          returns_single_tensors(op);

@@ -30,7 +30,8 @@ class SourceTracker final : public CheckpointListener {
   void enter_exclusion() override { ++exclusion_depth_; }
   void leave_exclusion() override { --exclusion_depth_; }
   void end_scope(std::string name) override {
-    program_.scope_ends.push_back({std::move(name), static_cast<OpId>(program_.ops.size())});
+    program_.scope_ends.push_back(
+        {.name = std::move(name), .ops_before = static_cast<OpId>(program_.ops.size())});
   }
 
   /// The source of the op that is running. If the front end knows no module, the op gets the name

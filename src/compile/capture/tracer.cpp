@@ -146,7 +146,9 @@ std::vector<TracedOperand> Tracer::record_operands(Op& op, const OpInfo& info,
     if (!info.ignores_data) {
       Buffer& buffer = buffer_of_operand(tensor);
       value = buffers_.current_value(buffer, tensor);
-      operands.push_back({tensor, &buffer, writes_argument(op.call().handle, arguments, position)});
+      operands.push_back({.tensor = tensor,
+                          .buffer = &buffer,
+                          .is_written = writes_argument(op.call().handle, arguments, position)});
     }
     add_operand(op, tensor, position, element, value);
   });
@@ -240,14 +242,15 @@ void Tracer::record_gradient(const at::Tensor& leaf, const at::Tensor& gradient)
                 format("the gradient of a parameter ({}) is", TensorMeta::of(leaf).type_name()));
   const at::Tensor dense = gradient._is_zerotensor() ? gradient.clone() : gradient;
   Buffer& buffer = buffers_.resolve(dense);
-  const TensorRef ref{buffers_.current_value(buffer, dense), TensorMeta::of(dense)};
+  const TensorRef ref{.value = buffers_.current_value(buffer, dense),
+                      .meta = TensorMeta::of(dense)};
   Op op{.kind = AccumulateGrad{input_index(leaf)}, .has_side_effect = true};
   op.operands.push_back({.ref = ref, .device = dense.device()});
   if (inputs_with_gradient_.insert(op.grad_input()).second && dense.device() == program_.device) {
     plain_memory_.add_gradient(buffer, static_cast<std::int64_t>(dense.nbytes()),
                                dense.strides() == leaf.strides());
   }
-  append(std::move(op), std::vector<TracedOperand>{{dense, &buffer}});
+  append(std::move(op), std::vector<TracedOperand>{{.tensor = dense, .buffer = &buffer}});
 }
 
 int Tracer::input_index(const at::Tensor& leaf) {
@@ -289,8 +292,8 @@ void Tracer::finish(std::vector<at::Tensor> outputs) {
   rng_states_.finish();
   for (at::Tensor& output : outputs) {
     require_plain(output, "the step returns");
-    program_.outputs.push_back(
-        {buffers_.current_value(buffers_.resolve(output), output), TensorMeta::of(output)});
+    program_.outputs.push_back({.value = buffers_.current_value(buffers_.resolve(output), output),
+                                .meta = TensorMeta::of(output)});
     output.reset();
   }
   for (const Buffer& buffer : buffers_.all()) {

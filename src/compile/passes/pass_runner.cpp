@@ -29,34 +29,35 @@ void with_profiler(Program& program, PassContext& context) {
 }
 
 constexpr auto kPasses = std::to_array<Pass>({
-    {"mark_segments",
-     [](auto& program, auto& context) { mark_segments(program, context.recompute); }},
-    {"sink_grad_accumulation", alone<sink_grad_accumulation>},
-    {"dce", alone<dce>},
-    {"cse", alone<cse>},
-    {"fold_guards", alone<fold_guards>},
-    {"fold_constants", alone<fold_constants>},
-    {"draw_packed_masks", alone<draw_packed_masks>},
-    {"drop_unread_operands", alone<drop_unread_operands>},
-    {"split_batch_norms",
-     [](auto& program, auto& context) {
-       split_batch_norms(program, context.profiler, context.exact);
-     }},
-    {"split_causal_attention", with_profiler<split_causal_attention>},
-    {"split_layer_norms", alone<split_layer_norms>},
-    {"split_convolutions", with_profiler<split_convolutions>},
-    {"pack_saved_values", with_profiler<pack_saved_values>},
-    {"split_means",
-     [](auto& program, auto& context) { split_means(program, context.large_bytes); }},
-    {"split_nll_losses",
-     [](auto& program, auto& context) { split_nll_losses(program, context.large_bytes); }},
-    {"tile",
-     [](auto& program, auto& context) {
-       context.has_tiled = tile(program, context.profiler, context.large_bytes);
-     }},
-    {"fuse_safe_softmax", alone<fuse_safe_softmax>},
-    {"fuse",
-     [](auto& program, auto& context) { fuse(program, context.exact, context.fusion_notes); }},
+    {.name = "mark_segments",
+     .run = [](auto& program, auto& context) { mark_segments(program, context.recompute); }},
+    {.name = "sink_grad_accumulation", .run = alone<sink_grad_accumulation>},
+    {.name = "dce", .run = alone<dce>},
+    {.name = "cse", .run = alone<cse>},
+    {.name = "fold_guards", .run = alone<fold_guards>},
+    {.name = "fold_constants", .run = alone<fold_constants>},
+    {.name = "draw_packed_masks", .run = alone<draw_packed_masks>},
+    {.name = "drop_unread_operands", .run = alone<drop_unread_operands>},
+    {.name = "split_batch_norms",
+     .run = [](auto& program,
+               auto& context) { split_batch_norms(program, context.profiler, context.exact); }},
+    {.name = "split_causal_attention", .run = with_profiler<split_causal_attention>},
+    {.name = "split_layer_norms", .run = alone<split_layer_norms>},
+    {.name = "split_convolutions", .run = with_profiler<split_convolutions>},
+    {.name = "pack_saved_values", .run = with_profiler<pack_saved_values>},
+    {.name = "split_means",
+     .run = [](auto& program, auto& context) { split_means(program, context.large_bytes); }},
+    {.name = "split_nll_losses",
+     .run = [](auto& program, auto& context) { split_nll_losses(program, context.large_bytes); }},
+    {.name = "tile",
+     .run =
+         [](auto& program, auto& context) {
+           context.has_tiled = tile(program, context.profiler, context.large_bytes);
+         }},
+    {.name = "fuse_safe_softmax", .run = alone<fuse_safe_softmax>},
+    {.name = "fuse",
+     .run = [](auto& program,
+               auto& context) { fuse(program, context.exact, context.fusion_notes); }},
 });
 
 const Pass& pass_named(std::string_view name) {

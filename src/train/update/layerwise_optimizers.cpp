@@ -132,13 +132,15 @@ at::Tensor LayerwiseOptimizer<Options>::step(LossClosure closure) {
     loss = closure();
   }
   std::vector<LayerwiseGroup> groups;
+  groups.reserve(param_groups_.size());
   for (const OptimizerParamGroup& group : param_groups_) {
     groups.emplace_back(group.params(), to_settings(checked<Options>(group.options())));
   }
   layerwise_step(
       groups, [this](const at::Tensor& weight) { return find_state(*this, weight); },
       [this](const at::Tensor& weight, const LayerwiseState& state) {
-        auto& entry = state_[weight.unsafeGetTensorImpl()];
+        void* const key = weight.unsafeGetTensorImpl();
+        auto& entry = state_[key];
         if (auto* known = dynamic_cast<WeightState*>(entry.get())) {
           *known = WeightState(state);
         } else {
