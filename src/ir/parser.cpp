@@ -99,7 +99,7 @@ class TextReader {
     } else if constexpr (std::is_same_v<T, std::string>) {
       value = quoted();
     } else if constexpr (std::is_same_v<T, c10::ScalarType>) {
-      value = choice(c10::ScalarType::Undefined, dtype_name, "a dtype");
+      value = choice(c10::ScalarType::Undefined, short_dtype_name, "a dtype");
     } else if constexpr (std::is_same_v<T, ScalarOp>) {
       value = accept_word(name_of(ScalarOp::kMax)) ? ScalarOp::kMax
                                                    : choice(ScalarOp::kMax, name_of, "a scalar op");

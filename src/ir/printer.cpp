@@ -34,7 +34,7 @@ std::string field_text(const T& value) {
   } else if constexpr (std::is_same_v<T, std::string>) {
     return c10::str(std::quoted(value));
   } else if constexpr (std::is_same_v<T, c10::ScalarType>) {
-    return dtype_name(value);
+    return short_dtype_name(value);
   } else if constexpr (std::is_same_v<T, ScalarOp>) {
     return std::string(name_of(value));
   } else if constexpr (std::is_convertible_v<T, c10::Device>) {

@@ -222,6 +222,11 @@ struct CustomOp {
 struct Program {
   /// Replaces the ops, and points each value at its producer's new place.
   void set_ops(std::vector<Op> new_ops);
+  /// What the value takes of the budget: its size if it is on the program's device, and else
+  /// nothing.
+  [[nodiscard]] std::int64_t counted_bytes(ValueId value) const {
+    return values[value].device == device ? values[value].bytes : 0;
+  }
 
   std::vector<Value> values;
   /// In the order in which they were captured.

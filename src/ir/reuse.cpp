@@ -51,7 +51,7 @@ std::optional<Reuse> find_reuse(const Program& program, const Op& op,
   if (const FusedKernel* kernel = fused_kernel_of(op)) {
     // Only the first result can take an operand's place.
     const FusedExpr& expr = kernel->expr();
-    reuse.overload = c10::Dispatcher::singleton().findSchema({"refleet::fused", "out"});
+    reuse.overload = find_operator("refleet::fused.out");
     reuse.candidates = overwritable_operands(program, op, [&](const Operand& use) {
       return !expr.results[0].is_per_row && expr.reads_in_order(expr.loads[use.element]) &&
              use.ref.meta.extent_bytes() == op.results[0].meta.extent_bytes();

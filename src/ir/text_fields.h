@@ -124,10 +124,4 @@ void for_each_field(Is<FusedExpr::Result> auto& result, const auto& visit) {
   visit("is_per_row", result.is_per_row);
 }
 
-/// As in "bf16".
-inline std::string dtype_name(c10::ScalarType dtype) {
-  const std::string type = TensorMeta{.dtype = dtype}.type_name();
-  return type.substr(0, type.find('['));
-}
-
 }  // namespace refleet::detail

@@ -167,7 +167,7 @@ bool OpRunner::dry_run(Op& op, torch::jit::Stack& stack) const {
     }
     const Value& value = earlier_->values[result.value];
     stack.emplace_back(make_tensor(allocate_storage(value.device, value.bytes), result.meta));
-    op.cost.temporary_bytes += value.device == earlier_->device ? value.bytes : 0;
+    op.cost.temporary_bytes += earlier_->counted_bytes(result.value);
   }
   return true;
 }

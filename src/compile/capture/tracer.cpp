@@ -204,9 +204,10 @@ void Tracer::record_writes(Op& op, TracedOperands operands) {
     const Write write = buffers_.record_write(*operand.buffer, operand.tensor);
     op.writes.push_back(write);
     op.made.push_back(write.after);
-    if (counted_bytes(write.after) != counted_bytes(write.before)) {
-      op.cost.temporary_bytes -= counted_bytes(write.after);
-      plain_memory_.add(*operand.buffer, counted_bytes(write.after) - counted_bytes(write.before));
+    if (program_.counted_bytes(write.after) != program_.counted_bytes(write.before)) {
+      op.cost.temporary_bytes -= program_.counted_bytes(write.after);
+      plain_memory_.add(*operand.buffer,
+                        program_.counted_bytes(write.after) - program_.counted_bytes(write.before));
     }
   }
 }
@@ -223,8 +224,8 @@ void Tracer::record_results(Op& op, const OpInfo& info, std::span<const c10::IVa
       buffer = &buffers_.add_made(tensor, info.only_allocates);
       buffer->forbid_access();
       op.made.push_back(buffer->current);
-      op.cost.temporary_bytes -= counted_bytes(buffer->current);
-      plain_memory_.add(*buffer, counted_bytes(buffer->current));
+      op.cost.temporary_bytes -= program_.counted_bytes(buffer->current);
+      plain_memory_.add(*buffer, program_.counted_bytes(buffer->current));
     }
     op.results.push_back({.value = buffer->current, .meta = TensorMeta::of(tensor)});
   });
@@ -275,10 +276,6 @@ void Tracer::append(Op op, TracedOperands operands) {
 }
 
 /// The budget counts only the values on the program's device.
-std::int64_t Tracer::counted_bytes(ValueId value) const {
-  return program_.values[value].device == program_.device ? program_.values[value].bytes : 0;
-}
-
 void Tracer::before_backward(const at::Tensor& loss) {
   in_backward_ = true;
   leaves_.add_leaves_of(loss, [&](const at::Tensor& leaf) {

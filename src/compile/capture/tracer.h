@@ -57,7 +57,6 @@ class Tracer final : public OpObserver {
   void record_gradient(const at::Tensor& leaf, const at::Tensor& gradient);
   void append(Op op, TracedOperands operands);
   int input_index(const at::Tensor& leaf);
-  [[nodiscard]] std::int64_t counted_bytes(ValueId value) const;
 
   Program& program_;
   const StepFunction& function_;

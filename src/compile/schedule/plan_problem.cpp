@@ -106,10 +106,6 @@ PlanProblem::PlanProblem(const Program& program, std::span<const at::Tensor> inp
   add_final_node();
 }
 
-plan::Bytes PlanProblem::counted_bytes(ValueId value) const {
-  return program_.values[value].device == program_.device ? program_.values[value].bytes : 0;
-}
-
 int PlanProblem::weight_of(const Op& op) const {
   return op.is_call() || options_.weight_of_input.empty()
              ? kNone
@@ -138,12 +134,12 @@ plan::Node PlanProblem::make_node(const Op& op) {
     }
   }
   for (const ValueId value : op.made) {
-    graph_values_[value] = add_value(value, counted_bytes(value));
+    graph_values_[value] = add_value(value, program_.counted_bytes(value));
     node.outputs.push_back(graph_values_[value]);
   }
   for (const Write& write : op.writes) {
-    if (counted_bytes(write.before) != counted_bytes(write.after)) {
-      node.temporary += counted_bytes(write.before);
+    if (program_.counted_bytes(write.before) != program_.counted_bytes(write.after)) {
+      node.temporary += program_.counted_bytes(write.before);
     } else if (graph_values_[write.before] != kNone) {
       add_overwrite(node, {&write.before, 1}, graph_values_[write.after], /*must_copy=*/true);
     }
@@ -216,7 +212,7 @@ void PlanProblem::add_final_node() {
   for (const TensorRef& output : program_.outputs) {
     pin(output.value);
     if (program_.values[output.value].origin == Value::Origin::kConstant) {
-      node.temporary += counted_bytes(output.value);
+      node.temporary += program_.counted_bytes(output.value);
     }
   }
   for (plan::ValueId value = 0; value < std::ssize(graph_.values); ++value) {

@@ -42,7 +42,6 @@ class PlanProblem {
                      bool must_copy) const;
   void add_order();
   void add_final_node();
-  [[nodiscard]] plan::Bytes counted_bytes(ValueId value) const;
   [[nodiscard]] int weight_of(const Op& op) const;
 
   const Program& program_;

@@ -16,6 +16,12 @@
 namespace refleet::detail {
 namespace {
 
+c10::Storage borrow_storage(c10::DataPtr data, std::int64_t bytes) {
+  return {c10::Storage::use_byte_size_t(), static_cast<std::size_t>(bytes), std::move(data)};
+}
+
+}  // namespace
+
 std::string short_dtype_name(c10::ScalarType dtype) {
   static const std::map<c10::ScalarType, std::string> names{
       {c10::kBool, "bool"}, {c10::kByte, "u8"},   {c10::kChar, "i8"},       {c10::kShort, "i16"},
@@ -23,12 +29,6 @@ std::string short_dtype_name(c10::ScalarType dtype) {
       {c10::kFloat, "f32"}, {c10::kDouble, "f64"}};
   return names.contains(dtype) ? names.at(dtype) : c10::toString(dtype);
 }
-
-c10::Storage borrow_storage(c10::DataPtr data, std::int64_t bytes) {
-  return {c10::Storage::use_byte_size_t(), static_cast<std::size_t>(bytes), std::move(data)};
-}
-
-}  // namespace
 
 TensorMeta TensorMeta::of(const at::Tensor& tensor) {
   return {.dtype = tensor.scalar_type(),

@@ -16,6 +16,9 @@ namespace refleet::detail {
 using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
 using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
 
+/// As in "bf16".
+std::string short_dtype_name(c10::ScalarType dtype);
+
 /// How a tensor views its storage.
 struct TensorMeta {
   static TensorMeta of(const at::Tensor& tensor);
