@@ -104,6 +104,8 @@ class PartRun:
             self._try_to_start(way)
             if way == EAGER and EAGER not in self._steps and CHECKPOINT not in ways:
                 self._try_to_start(CHECKPOINT)
+        # A checkpoint whose forward raised keeps its saved-tensor hooks on until it is collected.
+        self._meter.clean()
         self._time_in_turn()
         self._part["is_done"] = True
         self._results.save()
