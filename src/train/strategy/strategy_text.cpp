@@ -283,7 +283,8 @@ std::string to_prototxt(const DistributedStrategy& strategy) {
 }
 
 void save_settings(const Setting& settings, const std::filesystem::path& path) {
-  const std::string text = to_prototxt(settings);
+  // Paddle's default is true, which asks for asynchronous training.
+  const std::string text = to_prototxt(settings) + "a_sync: false\n";
   if (text.size() > kMostFileBytes) {
     throw std::invalid_argument(
         format("cannot write '{}': it would be larger than the limit of {} MiB. Shorten the "

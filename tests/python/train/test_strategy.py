@@ -108,7 +108,9 @@ def test_format_1_is_read_and_written(path):
         fuse_grad_size_in_MB=16,
     )
     strategy.save_to_prototxt(str(path))
-    assert path.read_text() == FORMAT_1.read_text()
+    # Paddle would take a file that leaves it out to ask for asynchronous training.
+    assert PADDLE_DEFAULTS["a_sync"]
+    assert path.read_text() == FORMAT_1.read_text() + "a_sync: false\n"
     assert loaded(FORMAT_1).recompute_configs == strategy.recompute_configs
     assert loaded(FORMAT_1).amp_configs == strategy.amp_configs
 
