@@ -79,7 +79,10 @@ at::Tensor compress(const CompressedWeight& weight, const DgcState& state) {
   const at::Tensor indices = positions.to(at::kLong);
   const at::Tensor values = state.residual.index_select(0, indices);
   state.residual.index_fill_(0, indices, 0);
-  state.velocity.index_fill_(0, indices, 0);
+  // Masking stops the momentum of entries that were held back. If all are sent, none ever is.
+  if (weight.count < weight.parameter.numel()) {
+    state.velocity.index_fill_(0, indices, 0);
+  }
   const std::int64_t width = position_bytes(weight.parameter);
   return at::cat({to_byte_rows(values), to_byte_rows(positions).narrow(1, 0, width)}, 1).view(-1);
 }
@@ -121,6 +124,10 @@ void Dgc::update(std::int64_t update, const std::vector<ParameterGroup>& groups,
       const at::Tensor velocity = adapter.take_velocity(parameter);
       state = {.velocity = velocity.defined() ? velocity.reshape(-1) : flat_zeros(parameter),
                .residual = flat_zeros(parameter)};
+      // In DGC's form of Nesterov's rule, the velocity is SGD's times the momentum.
+      if (group->nesterov) {
+        state.velocity = state.velocity.mul(group->momentum);
+      }
     }
     compressed.push_back(
         {.group = group,

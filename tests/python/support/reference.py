@@ -51,7 +51,8 @@ class Replica:
     def compress(self, index, g, sparsity):
         p, group = self.weights[index], self.optimizer.param_groups[0]
         u, v = self.state[index]
-        u += self.optimizer.state.pop(p, {}).get("momentum_buffer", 0)
+        velocity = self.optimizer.state.pop(p, {}).get("momentum_buffer", 0)
+        u += velocity * (group["momentum"] if group["nesterov"] else 1)
         g = g + group["weight_decay"] * p.detach()
         if group["nesterov"]:
             v += u.add_(g).mul_(group["momentum"]) + g

@@ -68,6 +68,22 @@ def test_follows_the_equations_through_ramp_up(world, settings):
     assert_close_weights(model, reference.replicas[0].model)
 
 
+@pytest.mark.parametrize("nesterov", [False, True])
+@on_ranks(2)
+def test_at_sparsity_0_it_is_dense_sgd_before_and_after_the_ramp_starts(world, nesterov):
+    model, plain = net(width=128), net(width=128)
+    inner, expected = (
+        torch.optim.SGD(m.parameters(), 0.1, momentum=0.9, weight_decay=0.01, nesterov=nesterov)
+        for m in (model, plain)
+    )
+    optimizer = optimize(model, world, inner, dgc={"rampup_begin_step": 3, "sparsity": [0]})
+    for step in range(6):
+        optimizer.minimize(error_of(model, batch(step, world.rank, width=128)))
+        error_of(plain, torch.cat([batch(step, rank, width=128) for rank in range(2)])).backward()
+        expected.step(), expected.zero_grad()
+        assert_close_weights(model, plain)
+
+
 @pytest.mark.parametrize(("size", "last"), [(LARGE, 16), (100_000, 99)])
 @on_ranks(2)
 def test_bytes_follow_the_staircase(world, size, last):
