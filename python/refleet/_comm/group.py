@@ -4,6 +4,7 @@ import functools
 import numbers
 import os
 import weakref
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
@@ -85,9 +86,18 @@ def as_group(group: "Group | dist.ProcessGroup | None") -> Group:
 
 
 def native_group(group: Group, device: torch.device) -> _native.Group:
-    if group._process_group is None:
+    if group._process_group is None or group.size == 1:
         return _native.Group()
     return _native.Group(group._process_group._get_backend(device))
+
+
+def device_for(group: Group, tensors: Iterable[torch.Tensor]) -> torch.device:
+    """A device that the group has a backend for: the CPU, or else preferably a tensor's."""
+    if group._process_group is None or group.size == 1:
+        return torch.device("cpu")
+    served = group._process_group._device_types
+    devices = [torch.device("cpu"), *(tensor.device for tensor in tensors), *served]
+    return next(device for device in devices if torch.device(device.type) in served)
 
 
 def init(*, timeout: float | None = None) -> Group:

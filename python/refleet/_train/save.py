@@ -10,10 +10,14 @@ import torch
 import torch.distributed as dist
 
 from refleet import _native
-from refleet._comm.group import Group, as_group, native_group
+from refleet._comm.group import Group, as_group, device_for, native_group
 from refleet._support.arguments import as_list, device_of, plain_name, require_type
 from refleet._train.distributed_optimizer import DistributedOptimizer
 from refleet._train.plain_values import from_plain, to_plain
+
+_NARROW_INTEGERS = [
+    getattr(torch, f"{kind}{bits}") for kind in ("int", "uint") for bits in range(1, 8)
+]
 
 
 def save(
@@ -51,7 +55,7 @@ def save(
             to_plain(extra or {}, "extra"),
         )
 
-    _native.save_state(path, *_ranks(optimizer, group, loads=False), collect)
+    _native.save_state(path, *_ranks(whole, optimizer, group, loads=False), collect)
 
 
 def load(
@@ -81,16 +85,16 @@ def load(
         weights, generators = from_plain(weights), from_plain(generators)
         # Fill the model's own state dict, which has versions: modules would upgrade one without.
         named = whole.state_dict()
-        named.update({name: weights[plain_name(name)] for name in named})
         if optimizer is not None:
             _load_optimizer(optimizer, from_plain(optimizer_state))
+        named.update({name: _loadable(weights[plain_name(name)], named[name]) for name in named})
         whole.load_state_dict(named)
         if optimizer is not None:
             random.setstate(generators["python"])
             if "numpy" in generators:
                 sys.modules["numpy"].random.set_state(generators["numpy"])
 
-    ranks = _ranks(optimizer, Group() if optimizer is None else group, loads=True)
+    ranks = _ranks(whole, optimizer, Group() if optimizer is None else group, loads=True)
     _native.load_state(path, *ranks, present, apply)
     return result
 
@@ -124,6 +128,15 @@ def _resizable_buffers(model: torch.nn.Module) -> list[str]:
     ]
 
 
+def _loadable(saved: Any, present: Any) -> Any:
+    """torch cannot copy its integers of 1 to 7 bits, so those are put in place as bytes."""
+    dtype = getattr(saved, "dtype", None)
+    if dtype not in _NARROW_INTEGERS or getattr(present, "dtype", None) != dtype:
+        return saved
+    present.view(torch.uint8).copy_(saved.view(torch.uint8))
+    return present
+
+
 def _load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
     optimizer.load_state_dict(state)
     optimizer.zero_grad()
@@ -138,13 +151,17 @@ def _load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> 
                     )
 
 
-def _ranks(optimizer: Any, group: Any, loads: bool) -> tuple[_native.Group, torch.device]:
+def _ranks(
+    model: torch.nn.Module, optimizer: Any, group: Any, loads: bool
+) -> tuple[_native.Group, torch.device]:
     require_type(optimizer, torch.optim.Optimizer | None, "optimizer must be a torch Optimizer")
     if isinstance(optimizer, DistributedOptimizer):
         group = optimizer._group if group is None else group
         optimizer._core.handshake_for_state(loads)
-    device = device_of(optimizer)
-    return native_group(as_group(group), device), device
+    group, device = as_group(group), device_of(optimizer)
+    if device.type == "cpu":
+        device = device_for(group, model.parameters())
+    return native_group(group, device), device
 
 
 def _describe(optimizer: torch.optim.Optimizer | None) -> tuple[str, list[str], list[Any]]:

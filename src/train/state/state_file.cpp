@@ -37,6 +37,7 @@ struct Trailer {
 using TypeName = std::pair<c10::ScalarType, std::string_view>;
 
 /// The names that safetensors gives to dtypes. It has no C128, so json_entry() writes that as F64.
+/// The index names every other dtype as torch does.
 constexpr auto kTypeNames = std::to_array<TypeName>({{at::kBool, "BOOL"},
                                                      {at::kByte, "U8"},
                                                      {at::kChar, "I8"},
@@ -48,6 +49,8 @@ constexpr auto kTypeNames = std::to_array<TypeName>({{at::kBool, "BOOL"},
                                                      {at::kUInt64, "U64"},
                                                      {at::kFloat8_e5m2, "F8_E5M2"},
                                                      {at::kFloat8_e4m3fn, "F8_E4M3"},
+                                                     {at::kFloat8_e8m0fnu, "F8_E8M0"},
+                                                     {at::kFloat4_e2m1fn_x2, "F4"},
                                                      {at::kHalf, "F16"},
                                                      {at::kBFloat16, "BF16"},
                                                      {at::kFloat, "F32"},
@@ -57,10 +60,17 @@ constexpr auto kTypeNames = std::to_array<TypeName>({{at::kBool, "BOOL"},
 
 std::string name_of(c10::ScalarType dtype) {
   const auto* known = std::ranges::find(kTypeNames, dtype, &TypeName::first);
-  if (known == kTypeNames.end()) {
-    throw std::invalid_argument(format("it has a tensor of type {}", c10::toString(dtype)));
+  return known == kTypeNames.end() ? c10::toString(dtype) : std::string(known->second);
+}
+
+c10::ScalarType dtype_named(std::string_view name) {
+  for (int number = 0; number < static_cast<int>(c10::ScalarType::Undefined); ++number) {
+    const auto dtype = static_cast<c10::ScalarType>(number);
+    if (!c10::isQIntType(dtype) && name_of(dtype) == name) {
+      return dtype;
+    }
   }
-  return std::string(known->second);
+  throw std::invalid_argument("it has a tensor of a dtype that this torch lacks");
 }
 
 void require_intact(bool holds, const char* otherwise = "its index is damaged") {
@@ -83,10 +93,19 @@ std::string json_entry(std::string_view name, StoredTensor tensor) {
   if (tensor.dtype == at::kComplexDouble) {
     tensor.dtype = at::kDouble;
     tensor.sizes.push_back(2);
+  } else if (std::ranges::count(kTypeNames, tensor.dtype, &TypeName::first) == 0) {
+    // One unknown name would make safetensors refuse the whole file, so give it the bits.
+    const std::size_t width = c10::elementSize(tensor.dtype);
+    tensor.dtype = width == 1 ? at::kByte : (width == 2 ? at::kUInt16 : at::kUInt32);
+  }
+  const std::int64_t end = tensor.offset + tensor.bytes();
+  // safetensors counts 4-bit numbers, and torch counts pairs of them.
+  if (tensor.dtype == at::kFloat4_e2m1fn_x2) {
+    tensor.sizes.resize(std::max<std::size_t>(tensor.sizes.size(), 1), 1);
+    tensor.sizes.back() *= 2;
   }
   return format(R"(,{}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})", json_text(name),
-                name_of(tensor.dtype), c10::Join(",", tensor.sizes), tensor.offset,
-                tensor.offset + tensor.bytes());
+                name_of(tensor.dtype), c10::Join(",", tensor.sizes), tensor.offset, end);
 }
 
 template <typename Plain>
@@ -117,9 +136,8 @@ StoredTensor decode_tensor(const c10::IValue& entry) {
   const c10::ArrayRef<c10::IValue> parts = entry.toTupleRef().elements().asArrayRef();
   require_intact(parts[0].isString() && parts[1].isList() && parts[2].isInt() && parts[3].isInt() &&
                  parts[4].isList());
-  const auto* type = std::ranges::find(kTypeNames, parts[0].toStringView(), &TypeName::second);
-  require_intact(type != kTypeNames.end() && parts[1].toListRef().size() <= kMostDimensions);
-  StoredTensor tensor{.dtype = type->first,
+  require_intact(parts[1].toListRef().size() <= kMostDimensions);
+  StoredTensor tensor{.dtype = dtype_named(parts[0].toStringView()),
                       .checksum = static_cast<std::uint64_t>(parts[2].toInt()),
                       .offset = parts[3].toInt()};
   auto most_bytes = static_cast<std::int64_t>(c10::elementSize(tensor.dtype));
@@ -140,7 +158,9 @@ StoredTensor decode_tensor(const c10::IValue& entry) {
 }  // namespace
 
 at::Tensor StoredTensor::to_plain(const at::Tensor& tensor) {
-  return tensor.cpu().resolve_conj().resolve_neg().contiguous();
+  const at::Tensor plain =
+      with_common_dtype(tensor).cpu().resolve_conj().resolve_neg().contiguous();
+  return plain.view(tensor.scalar_type());
 }
 
 StoredTensor StoredTensor::of(const at::Tensor& tensor) {
@@ -284,7 +304,9 @@ c10::IValue StateReader::read(int rank) {
               stored.bytes());
     require_intact(checksum(bytes_of(tensor)) == stored.checksum, "a tensor in it is damaged");
     if (!stored.strides.empty()) {
-      tensor = at::empty_strided(stored.sizes, stored.strides, stored.dtype).copy_(tensor);
+      const at::Tensor permuted = at::empty_strided(stored.sizes, stored.strides, stored.dtype);
+      with_common_dtype(permuted).copy_(with_common_dtype(tensor));
+      tensor = permuted;
     }
   }
   return decode_tree(index.tree, tensors);

@@ -174,6 +174,13 @@ c10::IValue decode_tree(std::string_view bytes, std::span<const at::Tensor> tens
   return Decoder(bytes, tensors).whole();
 }
 
+at::Tensor with_common_dtype(const at::Tensor& tensor) {
+  if (tensor.scalar_type() == at::kBits16) {
+    return tensor.view(at::kShort);
+  }
+  return tensor.itemsize() == 1 && !tensor.is_neg() ? tensor.view(at::kByte) : tensor;
+}
+
 std::string_view bytes_of(const at::Tensor& plain) {
   return {static_cast<const char*>(plain.const_data_ptr()), plain.nbytes()};
 }

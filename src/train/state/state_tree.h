@@ -20,6 +20,8 @@ std::string encode_tree(const c10::IValue& tree, std::vector<at::Tensor>& tensor
 /// Throws std::invalid_argument unless the bytes are one whole tree.
 c10::IValue decode_tree(std::string_view bytes, std::span<const at::Tensor> tensors);
 
+/// Views float8, float4 and other narrow dtypes as integers, since few kernels take them.
+at::Tensor with_common_dtype(const at::Tensor& tensor);
 /// The bytes of a contiguous tensor on the host.
 std::string_view bytes_of(const at::Tensor& plain);
 at::Tensor copy_bytes(std::string_view bytes);

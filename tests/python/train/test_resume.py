@@ -9,9 +9,10 @@ import pytest
 import torch
 
 import refleet as fleet
+from devices import DEVICE
 from harness import assert_same, state_of, threads
 from paths import FIXTURES
-from rank_pool import on_ranks, run_in_new_processes
+from rank_pool import on_ranks, process_group, run_in_new_processes
 from resumable import ALONE, STEPS, STRATEGIES, WIDTH, Run
 from training import Vector, optimize
 
@@ -206,3 +207,25 @@ def test_ranks_out_of_step_cannot_save_but_can_load(world, name, tmp_path):
         fleet.save(tmp_path, run.model, run.optimizer, group=world)
     assert run.load(tmp_path).train().done == STEPS
     fleet.get_rng_state_tracker().reset()
+
+
+def group_for(device, world):
+    """`world` with a backend for only this device, as init_process_group("nccl") makes it."""
+    group = torch.distributed.ProcessGroup(torch.distributed.HashStore(), world.rank, world.size)
+    backend = process_group(world)._get_backend(torch.device(device))
+    group._register_backend(torch.device(device), group.BackendType.CUSTOM, backend)
+    return group
+
+
+@pytest.mark.device
+@on_ranks(2)
+def test_a_group_with_no_backend_for_the_cpu(world, tmp_path):
+    group = group_for(DEVICE, world)
+    for device in (DEVICE, "cpu"):
+        model, other = (Vector([value]).to(device) for value in (1.0, 2.0))
+        fleet.save(tmp_path, model, group=group)
+        fleet.load(tmp_path, other)
+        assert other.weight.item() == 1
+        optimizer = torch.optim.Adam(model.parameters())
+        fleet.save(tmp_path, model, optimizer, {"rank": world.rank}, group=group)
+        assert fleet.load(tmp_path, model, optimizer, group=group) == {"rank": world.rank}

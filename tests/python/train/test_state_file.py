@@ -57,6 +57,33 @@ def test_extra_comes_back_as_it_was(tmp_path):
     assert type(found["sets"][2]) is collections.Counter and type(found["scalar"]) is np.float32
 
 
+@pytest.mark.filterwarnings("ignore:.*Complex.*experimental")
+def test_every_dtype_comes_back_and_safetensors_still_opens_the_file(tmp_path):
+    def model_of(fill):
+        model = nn.Module()
+        for dtype in dtypes:
+            bits = fill(torch.empty(2, 3 * dtype.itemsize, dtype=torch.uint8))
+            model.register_buffer(f"of_{dtype}".replace(".", "_"), bits.view(dtype))
+        return model
+
+    def bits_of(tensors):
+        return [
+            (each.dtype, each.shape, each.stride(), bytes(each.untyped_storage()))
+            for each in tensors
+        ]
+
+    dtypes = {each for each in vars(torch).values() if isinstance(each, torch.dtype)}
+    dtypes = sorted((each for each in dtypes if not str(each).startswith("torch.q")), key=str)
+    model, loaded = model_of(lambda bits: bits.random_(2)), model_of(torch.zero_)
+    views = [each.t() for each in model.buffers()]
+    fleet.save(tmp_path, model, extra={"views": views})
+    assert bits_of(fleet.load(tmp_path, loaded)["views"]) == bits_of(views)
+    assert bits_of(loaded.buffers()) == bits_of(model.buffers())
+    found = safetensors.torch.load_file(tmp_path / FILE)
+    for name in ("of_torch_float8_e8m0fnu", "of_torch_float4_e2m1fn_x2"):
+        assert_same(found[name], model.get_buffer(name))
+
+
 def test_what_cannot_be_saved_is_named_and_leaves_the_old_state(tmp_path):
     model, optimizer = trained()
     fleet.save(tmp_path, model, optimizer, {"old": 1})
