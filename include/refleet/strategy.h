@@ -106,7 +106,7 @@ struct LarsConfigs {
   double lars_weight_decay = 0.0005;
   /// Added to the denominator of the layer-wise rate.
   double epsilon = 0;
-  /// Parameters get no weight decay if their name contains one of these strings.
+  /// Parts of the names of parameters that get no decay: "bias", or as in Paddle ".b".
   std::vector<std::string> exclude_from_weight_decay{};
 };
 
@@ -114,7 +114,7 @@ struct LarsConfigs {
 struct LambConfigs {
   /// The weight decay. The wrapped optimizer's own must be 0.
   double lamb_weight_decay = 0.01;
-  /// Parameters get no weight decay if their name contains one of these strings.
+  /// Parts of the names of parameters that get no decay: "bias", or as in Paddle ".b".
   std::vector<std::string> exclude_from_weight_decay{};
 };
 

@@ -59,6 +59,7 @@ void bind_optimizer(py::module_& module) {
   py::enum_<OptimizerAdapter::Kind>(module, "OptimizerKind")
       .value("SGD", OptimizerAdapter::Kind::kSgd)
       .value("ADAM", OptimizerAdapter::Kind::kAdam)
+      .value("SPARSE_ADAM", OptimizerAdapter::Kind::kSparseAdam)
       .value("LBFGS", OptimizerAdapter::Kind::kLbfgs)
       .value("OTHER", OptimizerAdapter::Kind::kOther);
   py::class_<ParameterGroup>(module, "ParameterGroup")
@@ -67,7 +68,8 @@ void bind_optimizer(py::module_& module) {
            py::arg("parameters"), py::arg("lr"), py::arg("weight_decay") = 0,
            py::arg("momentum") = 0, py::arg("nesterov") = false, py::arg("beta1") = 0,
            py::arg("beta2") = 0, py::arg("eps") = 0, py::arg("unusual_setting") = "");
-  py::class_<NamedTensor>(module, "NamedTensor").def(py::init<std::string, at::Tensor, bool>());
+  py::class_<NamedTensor>(module, "NamedTensor")
+      .def(py::init<std::string, at::Tensor, std::string>());
   py::class_<OptimizerCore, std::shared_ptr<OptimizerCore>>(module, "OptimizerCore")
       .def(py::init([](py::handle adapter, const DistributedStrategy& strategy, const Group& group,
                        std::optional<double> max_grad_norm) {
@@ -97,11 +99,26 @@ void bind_optimizer(py::module_& module) {
             return core.step(closure.is_none() ? nullptr : evaluate);
           },
           WithoutGil())
+      .def("step_unscaled", &OptimizerCore::step_unscaled, WithoutGil())
       .def("flush", &OptimizerCore::flush, WithoutGil())
       .def("synchronize", &OptimizerCore::synchronize, WithoutGil())
       .def("note_new_group", &OptimizerCore::note_new_group, WithoutGil())
       .def("handshake_for_state", &OptimizerCore::handshake_for_state, WithoutGil())
       .def("state", [](OptimizerCore& core) { return from_tree(core.state()); })
+      .def("absent_state",
+           [](OptimizerCore& core) {
+             const detail::StateFields fields = core.state_fields();
+             py::dict makers;
+             for (const auto& [name, make] : fields.absent()) {
+               makers[from_tree(name)] = py::cpp_function(make);
+             }
+             return makers;
+           })
+      .def("has_own_state", &OptimizerCore::has_own_state)
+      .def("with_master_dtypes",
+           [](const OptimizerCore& core, py::handle action) {
+             core.with_master_dtypes([&] { action(); });
+           })
       .def("load_state",
            [](OptimizerCore& core, const std::optional<py::dict>& saved, py::handle load_wrapped) {
              core.load_state(saved ? std::optional(to_tree(*saved).toGenericDict()) : std::nullopt,

@@ -8,6 +8,7 @@
 #include <torch/optim/sgd.h>
 
 #include <stdexcept>
+#include <string_view>
 #include <tuple>
 #include <typeinfo>
 #include <utility>
@@ -45,14 +46,23 @@ void read_sgd(const optim::OptimizerOptions& options, ParameterGroup& group) {
   }
 }
 
+/// "torch::nn::LinearImpl" gives "Linear". Template arguments go too, as they may name other
+/// modules.
+std::string class_name_of(const torch::nn::Module& module) {
+  constexpr std::string_view kSuffix = "Impl";
+  std::string name = module.name().substr(0, module.name().find('<'));
+  name.erase(0, name.rfind(':') + 1);
+  return name.ends_with(kSuffix) ? name.substr(0, name.size() - kSuffix.size()) : name;
+}
+
 void collect(const torch::nn::Module& module, const std::string& prefix, bool buffers,
              std::vector<NamedTensor>& found) {
-  // Only the name before any template arguments counts, since those may name other modules.
-  const bool in_norm = module.name().find("Norm") < module.name().find('<');
   for (const auto& item :
        buffers ? module.named_buffers(/*recurse=*/false) : module.named_parameters(false)) {
     if (item.value().defined()) {
-      found.push_back({.name = prefix + item.key(), .tensor = item.value(), .in_norm = in_norm});
+      found.push_back({.name = prefix + item.key(),
+                       .tensor = item.value(),
+                       .module_class = class_name_of(module)});
     }
   }
   for (const auto& child : module.named_children()) {

@@ -12,14 +12,12 @@
 namespace refleet::detail {
 namespace {
 
-/// Small enough that sums of its squares are exact in a double, as Reducer::were_equal needs.
 double hash_of_rates(const std::vector<ParameterGroup>& groups) {
-  constexpr std::size_t kModulus = 1'048'573;
   std::size_t hash = 0;
   for (const ParameterGroup& group : groups) {
     hash = c10::hash_combine(hash, std::hash<double>()(group.lr));
   }
-  return static_cast<double>(hash % kModulus);
+  return Reducer::comparable(hash);
 }
 
 }  // namespace
@@ -63,19 +61,21 @@ void OptimizerCore::begin(double weight) {
         "raise gradient_merge_configs.k_steps",
         length));
   }
-  prepare(weight, /*is_last=*/micro_batches_ + 1 == length);
+  prepare(weight, /*flushes=*/false);
 }
 
-void OptimizerCore::prepare(double weight, bool is_last) {
+void OptimizerCore::prepare(double weight, bool flushes) {
   require_no_capture();
   const std::vector<ParameterGroup> groups = checked_groups();
   register_new_parameters(groups);
   batch_ = {.weight = weight,
-            .is_last = is_last,
+            .is_last = flushes || micro_batches_ + 1 == cycle_length(composition_.strategy),
             .sync = updater_->sync(),
             .loss_scale = updater_->scaler() ? updater_->scaler()->scale() : 1,
             .follows_result = is_cycle_complete_,
-            .lr_hash = hash_of_rates(groups)};
+            .lr_hash = hash_of_rates(groups),
+            .flushes = flushes,
+            .has_grad_scaler = has_grad_scaler_};
   if (accumulator_) {
     accumulator_->prepare(batch_);
   }

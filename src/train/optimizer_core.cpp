@@ -129,7 +129,10 @@ void OptimizerCore::update() {
   }
   is_cycle_complete_ = false;
   const auto mark_stale = c10::make_scope_exit([this] { mark_gradients_stale(); });
-  updater_->update(groups, total_loss_.defined() ? total_loss_.item<double>() / loss_weight_ : NAN);
+  const bool has_grad_scaler = std::exchange(has_grad_scaler_, false) ||
+                               (accumulator_ && accumulator_->news().any_has_grad_scaler);
+  updater_->update(groups, total_loss_.defined() ? total_loss_.item<double>() / loss_weight_ : NAN,
+                   has_grad_scaler);
 }
 
 at::Tensor OptimizerCore::step(const OptimizerAdapter::Closure& closure) {
@@ -145,6 +148,7 @@ at::Tensor OptimizerCore::step(const OptimizerAdapter::Closure& closure) {
   count_plain_backward();
   awaits_step_ = false;
   if (is_cycle_complete_) {
+    takes_scaled_losses_ = takes_scaled_losses_ && has_grad_scaler_;
     update();
   } else {
     updater_->note_no_update();
@@ -159,16 +163,24 @@ void OptimizerCore::flush() {
   }
   awaits_step_ = false;
   const auto clear = c10::make_scope_exit([this] { zero_grad(); });
-  if (!is_cycle_complete_) {
-    if (micro_batches_ == 0 && updater_->sync() == GradientSync::kLocal) {
-      updater_->note_no_update();
-      return;
-    }
-    prepare(0, /*is_last=*/true);
-    end({});
-    awaits_step_ = false;
+  if (!is_cycle_complete_ && micro_batches_ == 0 && updater_->sync() == GradientSync::kLocal) {
+    updater_->note_no_update();
+    return;
   }
-  update();
+  // A cycle can be empty while other ranks still have batches, if theirs had the weight 0.
+  // Returning then would tell the caller that all ranks have run out.
+  for (bool goes_on = true; goes_on;) {
+    if (!is_cycle_complete_) {
+      prepare(0, /*flushes=*/true);
+      end({});
+      awaits_step_ = false;
+    }
+    if (takes_scaled_losses_) {
+      require_one_scale(std::nullopt);
+    }
+    goes_on = accumulator_ && accumulator_->news().any_has_batches && weights_.gradients().empty();
+    update();
+  }
 }
 
 }  // namespace refleet::detail

@@ -52,7 +52,14 @@ class OptimizerCore {
   /// Every rank calls this before it saves or loads. All throw if they would save different steps.
   void handshake_for_state(bool loads);
   /// This rank's state, without the wrapped optimizer's. The tensors may be live ones, not copies.
-  [[nodiscard]] StateDict state();
+  [[nodiscard]] StateDict state() { return state_fields().dict(); }
+  /// The same, which can also make tensors for the fields that have none yet.
+  [[nodiscard]] StateFields state_fields();
+  /// Whether the strategy now keeps anything that a plain optimizer's state lacks.
+  [[nodiscard]] bool has_own_state() const;
+  /// Runs `action` while each parameter has its master's dtype, which an optimizer gives to the
+  /// state that it makes or loads. `action` must leave the weights as they are.
+  void with_master_dtypes(const std::function<void()>& action) const;
   /// Throws std::invalid_argument, and changes nothing, if the state does not fit. `saved` may be
   /// absent only if the strategy keeps no state.
   void load_state(const std::optional<StateDict>& saved, const std::function<void()>& load_wrapped);
@@ -68,6 +75,9 @@ class OptimizerCore {
   [[nodiscard]] Report report() const;
   /// Returns the closure's result.
   at::Tensor step(const OptimizerAdapter::Closure& closure);
+  /// step() for a GradScaler, which has divided `.grad` by `scale` and may have found an overflow.
+  /// Returns whether an update was skipped, which is the same on all ranks that share gradients.
+  bool step_unscaled(double scale, bool overflowed);
   void flush();
   void synchronize();
   /// Gives a new group's parameters the values of rank 0, before a forward can read them.
@@ -87,11 +97,12 @@ class OptimizerCore {
     std::int64_t version;
   };
 
-  // optimizer_core.cpp, lbfgs_step.cpp
+  // optimizer_core.cpp, lbfgs_step.cpp, grad_scaler_step.cpp
   static void require_no_capture();
   void require_eager_recompute();
   void update();
   at::Tensor step_lbfgs(const OptimizerAdapter::Closure& closure);
+  void require_one_scale(std::optional<double> scale);
   // parameter_registration.cpp
   std::vector<ParameterGroup> checked_groups();
   void require_usable(const std::vector<NamedTensor>& new_parameters) const;
@@ -101,10 +112,9 @@ class OptimizerCore {
   [[nodiscard]] bool has_gradients() const;
   [[nodiscard]] bool has_fresh_gradients() const;
   void mark_gradients_stale();
-  void prepare(double weight, bool is_last);
+  void prepare(double weight, bool flushes);
   void count_plain_backward();
   // optimizer_state.cpp
-  [[nodiscard]] bool has_own_state() const;
   void list_state(StateFields& fields);
 
   std::shared_ptr<OptimizerAdapter> adapter_;
@@ -135,6 +145,10 @@ class OptimizerCore {
   bool is_cycle_complete_ = false;
   /// Whether a micro-batch has ended since the last step().
   bool awaits_step_ = false;
+  /// Whether a GradScaler has stepped in the current cycle.
+  bool has_grad_scaler_ = false;
+  /// Whether the user gives backward() losses that a GradScaler has scaled, as of the latest step.
+  bool takes_scaled_losses_ = false;
 };
 
 }  // namespace refleet::detail

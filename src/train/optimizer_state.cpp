@@ -1,5 +1,7 @@
 // The parts of OptimizerCore that save and load it.
 #include <ATen/ops/empty.h>
+#include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <stdexcept>
@@ -54,14 +56,32 @@ void OptimizerCore::list_state(StateFields& fields) {
   updater_->list_state(fields);
 }
 
-StateDict OptimizerCore::state() {
+StateFields OptimizerCore::state_fields() {
   if (awaits_step_ && is_cycle_complete_) {
     throw std::invalid_argument(
         "an update's gradients are waiting, which are not part of the state; call step() first");
   }
   StateFields fields = StateFields::saving();
   list_state(fields);
-  return fields.dict();
+  return fields;
+}
+
+void OptimizerCore::with_master_dtypes(const std::function<void()>& action) const {
+  // Not MastersInPlace, which would overwrite masters that were loaded in place before the model.
+  std::vector<std::pair<at::Tensor, at::Tensor>> swapped;
+  const auto swap_back = c10::make_scope_exit([&] {
+    for (const auto& [parameter, half] : swapped) {
+      parameter.set_data(half);
+    }
+  });
+  const c10::NoGradGuard no_grad;
+  for (const Weight& weight : weights_.all()) {
+    if (weight.master.defined()) {
+      swapped.emplace_back(weight.parameter, weight.parameter.variable_data());
+      weight.parameter.set_data(weight.master);
+    }
+  }
+  action();
 }
 
 void OptimizerCore::load_state(const std::optional<StateDict>& saved,
@@ -77,12 +97,7 @@ void OptimizerCore::load_state(const std::optional<StateDict>& saved,
     list_state(fields);
     fields.require_no_others();
   }
-  {
-    // An optimizer casts loaded state to its parameters' dtype, so show it the master weights.
-    const c10::NoGradGuard no_grad;
-    const MastersInPlace masters(weights_);
-    load_wrapped();
-  }
+  with_master_dtypes(load_wrapped);
   fields.commit();
   if (saved) {
     hooks_.reset();

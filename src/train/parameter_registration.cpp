@@ -37,7 +37,8 @@ bool needs_accumulator(const DistributedStrategy& strategy, int ranks) {
          scales_loss(strategy) || weight_dtype(strategy);
 }
 
-AccumulatorSettings accumulator_settings(const DistributedStrategy& strategy) {
+AccumulatorSettings accumulator_settings(const DistributedStrategy& strategy,
+                                         OptimizerAdapter::Kind kind) {
   const auto bytes = [&](double mebibytes) {
     constexpr double kMost = 0x1p40;
     constexpr double kMebibyte = 1 << 20;
@@ -50,17 +51,21 @@ AccumulatorSettings accumulator_settings(const DistributedStrategy& strategy) {
           .merges = strategy.gradient_merge,
           .averages_micro_batches = !strategy.gradient_merge || strategy.gradient_merge_configs.avg,
           .averages_ranks = strategy.gradient_scale_configs.scale_strategy == "avg",
-          .sends_half = strategy.fp16_allreduce && !uses_local_sgd(strategy)};
+          .sends_half = strategy.fp16_allreduce && !uses_local_sgd(strategy),
+          .keeps_sparse = kind == OptimizerAdapter::Kind::kSparseAdam};
 }
 
 /// One line for each tensor, with all that must be equal on every rank.
 std::string describe_tensors(const std::vector<NamedTensor>& tensors) {
   std::string text;
-  for (const auto& [name, tensor, in_norm] : tensors) {
+  for (const auto& [name, tensor, module_class] : tensors) {
     const char* kind = unusual_kind(tensor);
     text += format("{}: {}", name, kind != nullptr ? kind : TensorMeta::of(tensor).type_name());
     if (kind == nullptr && !tensor.is_contiguous()) {
       text += format(" with strides {}", c10::Join(", ", tensor.strides()));
+    }
+    if (tensor.requires_grad() && gradient_dtype(tensor) != tensor.scalar_type()) {
+      text += format(" with {} gradients", short_dtype_name(gradient_dtype(tensor)));
     }
     text += tensor.requires_grad() ? ", trainable\n" : "\n";
   }
@@ -89,7 +94,7 @@ std::string describe_set_up(DistributedStrategy strategy, std::optional<double> 
 /// Gives every rank the values of rank 0. Returns the broadcasts as a program's text.
 std::string broadcast_from_rank_0(const std::vector<NamedTensor>& tensors, const Reducer& reducer) {
   std::string text;
-  for (const auto& [name, tensor, in_norm] : tensors) {
+  for (const auto& [name, tensor, module_class] : tensors) {
     if (reducer.size() > 1 && unusual_kind(tensor) == nullptr) {
       reducer.broadcast(tensor);
       text +=
@@ -155,7 +160,7 @@ std::vector<ParameterGroup> OptimizerCore::checked_groups() {
 
 void OptimizerCore::require_usable(const std::vector<NamedTensor>& new_parameters) const {
   const DistributedStrategy& strategy = composition_.strategy;
-  for (const auto& [name, tensor, in_norm] : new_parameters) {
+  for (const auto& [name, tensor, module_class] : new_parameters) {
     if (tensor.device() != device_) {
       throw std::invalid_argument(format(
           "the parameter '{}' is on {}, and the first on {}; use one optimizer for each device",
@@ -182,8 +187,8 @@ void OptimizerCore::register_weights(const std::vector<NamedTensor>& new_paramet
   weights_.add(new_parameters, weight_dtype(strategy));
   updater_->on_new_weights();
   if (needs_accumulator(strategy, reducer_.size())) {
-    accumulator_ =
-        std::make_unique<GradientAccumulator>(weights_, reducer_, accumulator_settings(strategy));
+    accumulator_ = std::make_unique<GradientAccumulator>(
+        weights_, reducer_, accumulator_settings(strategy, adapter_->kind()));
   }
 }
 
@@ -198,6 +203,9 @@ void OptimizerCore::note_new_group() {
 void OptimizerCore::register_new_parameters(const std::vector<ParameterGroup>& groups) {
   hooks_.reset();
   const std::vector<NamedTensor> added = weights_.new_parameters(groups, *adapter_);
+  if (accumulator_) {
+    weights_.require_same_gradient_dtypes();
+  }
   if (added.empty()) {
     return;
   }

@@ -28,15 +28,18 @@ struct ParameterGroup {
 };
 
 struct NamedTensor {
+  /// Whether the tensor belongs to a normalisation layer.
+  [[nodiscard]] bool in_norm() const { return module_class.find("Norm") != std::string::npos; }
+
   std::string name;
   at::Tensor tensor;
-  /// Whether the tensor belongs to a normalisation layer.
-  bool in_norm = false;
+  /// The class of the module that holds the tensor, such as "LayerNorm". Empty if there is none.
+  std::string module_class{};
 };
 
 class OptimizerAdapter : public FrontEnd {
  public:
-  enum class Kind : std::uint8_t { kSgd, kAdam, kLbfgs, kOther };
+  enum class Kind : std::uint8_t { kSgd, kAdam, kSparseAdam, kLbfgs, kOther };
   /// Computes the loss and its gradients.
   using Closure = std::function<at::Tensor()>;
 

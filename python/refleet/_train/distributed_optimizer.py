@@ -9,6 +9,7 @@ from typing import Any, SupportsFloat
 
 import torch
 import torch.distributed as dist
+from torch.amp.grad_scaler import OptState
 from torch.nn.parallel import DistributedDataParallel
 
 from refleet import _native
@@ -17,6 +18,8 @@ from refleet._recompute import checkpoints
 from refleet._strategy import DistributedStrategy, to_native
 from refleet._support import interrupts
 from refleet._support.arguments import as_list, device_of, require_type
+from refleet._train.callers import calling_grad_scaler, is_called_by_distributed_checkpoint
+from refleet._train.distributed_checkpoint import CheckpointState
 from refleet._train.optimizer_adapter import OptimizerAdapter
 
 
@@ -47,8 +50,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
     Its `param_groups`, `state` and hooks are the wrapped optimizer's.
     """
 
-    # Otherwise a GradScaler would leave unscaling to a fused optimizer, after clipping.
-    _step_supports_amp_scaling = False
+    # Otherwise a GradScaler would leave out step() on a rank that overflows, and the others wait.
+    _step_supports_amp_scaling = True
 
     def __init__(
         self,
@@ -62,10 +65,13 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._strategy = strategy
         self._group = group
         self._core = core
+        self._checkpoint_state = CheckpointState(adapter.optimizer, core)
 
     def __getattr__(self, name: str) -> Any:
         if name == "_adapter":
             raise AttributeError(name)
+        if name == "state" and is_called_by_distributed_checkpoint():
+            return self._checkpoint_state
         return getattr(self._adapter.optimizer, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -101,12 +107,30 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates the weights if enough micro-batches have run. `closure` is as in torch."""
         note_step(self)
+        if "found_inf" in vars(self) and (scaler := calling_grad_scaler()):
+            return self._step_for(scaler, closure)
         if self._adapter.kind == _native.OptimizerKind.LBFGS:
             return self._core.step(None if closure is None else lambda: torch.as_tensor(closure()))
         with torch.enable_grad():
             loss = None if closure is None else closure()
         self._core.step(None)
         return loss
+
+    def _step_for(self, scaler: torch.amp.GradScaler, closure: Callable[[], Any] | None) -> None:
+        """Has the scaler lower its scale once for each skipped update, on every rank alike."""
+        state = scaler._per_optimizer_states[id(self)]
+        try:
+            if closure is not None:
+                raise ValueError("a GradScaler cannot unscale a closure's gradients; pass none")
+            if state["stage"] is OptState.READY:
+                scaler.unscale_(self)
+            skipped = self._core.step_unscaled(scaler.get_scale(), bool(self.found_inf))
+        except BaseException:
+            # The scaler removes these only after a step that returns.
+            del self.found_inf, self.grad_scale
+            raise
+        for found_inf in state["found_inf_per_device"].values():
+            found_inf.fill_(skipped)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clears `.grad`, as in torch. The sum of earlier micro-batches is kept elsewhere."""
@@ -162,10 +186,13 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The wrapped optimizer's state, with this rank's strategy state under "refleet"."""
+        if is_called_by_distributed_checkpoint():
+            return self._checkpoint_state.state_dict()
         return {"refleet": self._core.state(), **self._adapter.optimizer.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads a `state_dict()`. Raises ValueError, and changes nothing, if it does not fit."""
+        state_dict = self._checkpoint_state.as_usual(state_dict)
         wrapped = {key: value for key, value in state_dict.items() if key != "refleet"}
         load_wrapped = functools.partial(self._adapter.optimizer.load_state_dict, wrapped)
         self._core.load_state(state_dict.get("refleet"), load_wrapped)

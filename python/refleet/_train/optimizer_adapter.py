@@ -28,6 +28,8 @@ class OptimizerAdapter(FrontEnd):
         self.kind = _KINDS.get(type(optimizer), _native.OptimizerKind.OTHER)
         if isinstance(optimizer, torch.optim.LBFGS):
             self.kind = _native.OptimizerKind.LBFGS
+        elif isinstance(optimizer, torch.optim.SparseAdam):
+            self.kind = _native.OptimizerKind.SPARSE_ADAM
         self._models = models
         self._is_within_hooks = False
 
@@ -58,7 +60,7 @@ class OptimizerAdapter(FrontEnd):
         if self._models:
             return self._named("named_parameters")
         return [
-            _native.NamedTensor(name, parameter, False)
+            _native.NamedTensor(name, parameter, "")
             for group in self.optimizer.param_groups
             for name, parameter in zip(group.get("param_names", ()), group["params"], strict=False)
         ]
@@ -84,13 +86,12 @@ class OptimizerAdapter(FrontEnd):
         for number, model in enumerate(self._models):
             prefix = str(number) if len(self._models) > 1 else ""
             for path, module in model.named_modules(prefix=prefix):
-                in_norm = "Norm" in type(module).__name__
                 for name, tensor in getattr(module, getter)(recurse=False):
                     if torch.nn.parameter.is_lazy(tensor):
                         raise ValueError(
                             f"the lazy module '{path}' has no shape yet; run one forward first"
                         )
                     whole_name = plain_name(f"{path}.{name}".lstrip("."))
-                    named = _native.NamedTensor(whole_name, tensor, in_norm)
+                    named = _native.NamedTensor(whole_name, tensor, type(module).__name__)
                     found.setdefault(id(tensor), named)
         return list(found.values())

@@ -13,8 +13,8 @@ Buckets::Buckets(const Weights& weights, const BucketSizes& sizes, bool in_float
   for (const Weight& weight : weights.all()) {
     const at::Tensor& parameter = weight.parameter;
     const bool is_upcast =
-        weight.master.defined() || (in_float32 && c10::isReducedFloatingType(weight.dtype));
-    const c10::ScalarType dtype = is_upcast ? at::kFloat : weight.dtype;
+        weight.master.defined() || (in_float32 && c10::isReducedFloatingType(weight.grad_dtype));
+    const c10::ScalarType dtype = is_upcast ? at::kFloat : weight.grad_dtype;
     const auto [entry, is_new] = open.try_emplace(dtype, all_.size());
     if (is_new) {
       all_.push_back({.dtype = dtype});
@@ -44,6 +44,17 @@ Buckets::Buckets(const Weights& weights, const BucketSizes& sizes, bool in_float
 at::Tensor Buckets::sum_of(int weight) const {
   // Not a view, because LibTorch's zero_grad() detaches a gradient in place.
   return make_tensor(all_[bucket_of(weight)].flat.storage(), slices_[weight].meta);
+}
+
+at::Tensor Buckets::cast_in_place(int weight, c10::ScalarType dtype) const {
+  at::Tensor sum = sum_of(weight);
+  if (dtype == sum.scalar_type()) {
+    return sum;
+  }
+  TensorMeta meta = slices_[weight].meta;
+  meta.offset *= static_cast<std::int64_t>(sum.itemsize() / c10::elementSize(dtype));
+  meta.dtype = dtype;
+  return make_tensor(sum.storage(), meta).copy_(sum.to(dtype));
 }
 
 void Buckets::allocate(c10::Device device) {

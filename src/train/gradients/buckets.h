@@ -30,7 +30,7 @@ struct Bucket {
 /// agree on them, and with three or more ranks they decide how sums round.
 class Buckets {
  public:
-  /// `in_float32` also keeps the sums of half-precision weights that have no master in float32.
+  /// `in_float32` also keeps the sums of half-precision gradients in float32.
   Buckets(const Weights& weights, const BucketSizes& sizes, bool in_float32);
 
   /// In the order of their reduction: the model's last weights first.
@@ -38,6 +38,9 @@ class Buckets {
   [[nodiscard]] int bucket_of(int weight) const { return slices_[weight].bucket; }
   /// The weight's part of its bucket, in the weight's layout.
   [[nodiscard]] at::Tensor sum_of(int weight) const;
+  /// Overwrites the weight's sum with its cast to `dtype`, which must be no wider. Copies of all
+  /// the sums would take memory that no budget has counted.
+  [[nodiscard]] at::Tensor cast_in_place(int weight, c10::ScalarType dtype) const;
 
   /// Allocates each bucket that has no memory, or whose old gradients are still referenced.
   void allocate(c10::Device device);

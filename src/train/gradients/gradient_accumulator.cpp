@@ -1,5 +1,6 @@
 #include "train/gradients/gradient_accumulator.h"
 
+#include <ATen/ScalarOps.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/mul.h>
@@ -24,7 +25,8 @@ void scale(const at::Tensor& tensor, double factor) {
 
 void assign_times(at::Tensor& sum, const at::Tensor& gradient, double factor) {
   if (factor != 1 && gradient.scalar_type() == sum.scalar_type()) {
-    at::mul_outf(gradient, factor, sum);
+    // The overload for a number would compute a temporary, and copy that.
+    at::mul_outf(gradient, at::native::wrapped_scalar_tensor(factor), sum);
   } else {
     scale(sum.copy_(gradient), factor);
   }
@@ -47,7 +49,11 @@ GradientAccumulator::GradientAccumulator(const Weights& weights, Reducer& reduce
       buckets_(weights, settings.bucket_sizes, settings.merges),
       halves_(buckets_.all().size()),
       states_(weights.all().size(), State::kEmpty),
-      late_(weights.all().size()) {}
+      late_(weights.all().size()) {
+  if (settings.keeps_sparse) {
+    sparse_rows_.emplace(weights);
+  }
+}
 
 void GradientAccumulator::prepare(const MicroBatch& batch) {
   batch_ = batch;
@@ -71,8 +77,9 @@ void GradientAccumulator::open() {
   const int ranks = batch_.sync == GradientSync::kLocal ? 1 : reducer_.size();
   const double own = total_weight_ + batch_.weight;
   if (batch_.is_last && ranks > 1) {
-    handshake_ = reducer_.start_handshake(Reducer::Purpose::kGradients,
-                                          {own, batch_.lr_hash, batch_.lr_hash * batch_.lr_hash});
+    handshake_ = reducer_.start_handshake(
+        Reducer::Purpose::kGradients,
+        {own, batch_.lr_hash, batch_.lr_hash * batch_.lr_hash, batch_.flushes ? 0.0 : 1.0});
   } else if (batch_.is_last) {
     handshake_ = [own] { return Reducer::Numbers{own}; };
   }
@@ -95,7 +102,7 @@ void GradientAccumulator::finish_handshake() {
   const int ranks = batch_.sync == GradientSync::kLocal ? 1 : reducer_.size();
   // If the handshake throws, the cycle's sums must be discarded.
   const bool had_partial_sums = std::exchange(has_partial_sums_, true);
-  const auto [total, hashes, squared_hashes, unused] = std::exchange(handshake_, nullptr)();
+  const auto [total, hashes, squared_hashes, with_batches] = std::exchange(handshake_, nullptr)();
   if (total > 0 && !reducer_.were_equal(hashes, squared_hashes)) {
     throw std::runtime_error(
         "the ranks have different learning rates, so their weights would drift apart. Step the "
@@ -103,6 +110,7 @@ void GradientAccumulator::finish_handshake() {
         "numbers");
   }
   has_partial_sums_ = had_partial_sums;
+  news_ = {.any_has_batches = with_batches > 0};
   batch_.sync = total == 0 ? GradientSync::kLocal : batch_.sync;
   double divisor = settings_.averages_micro_batches && total > 0 ? total : ranks;
   divisor /= settings_.averages_ranks ? 1 : ranks;
@@ -129,6 +137,9 @@ void GradientAccumulator::add_times(int weight, const at::Tensor& gradient, doub
   }
   finish_handshake();
   has_partial_sums_ = true;
+  if (sparse_rows_) {
+    sparse_rows_->add(weight, gradient);
+  }
   const at::Tensor dense = gradient.layout() == c10::kStrided ? gradient : gradient.to_dense();
   at::Tensor sum = buckets_.sum_of(weight);
   writers_.add_current(sum.device());
@@ -191,19 +202,20 @@ std::vector<std::uint8_t> GradientAccumulator::finish_reduction(bool failed) {
     flags.push_back(late_[index].defined() ? kUsed | kLate
                                            : (states_[index] == State::kEmpty ? 0 : kUsed));
   }
-  flags.push_back(failed ? kFailed : 0);
+  flags.push_back((failed ? kFailed : 0) | (batch_.has_grad_scaler ? kGradScaler : 0));
   if (batch_.sync == GradientSync::kLocal) {
     return flags;
   }
   const at::Tensor all = reducer_.gather(at::tensor(flags, at::kByte)).cpu();
   for (int rank = 0; rank < reducer_.size(); ++rank) {
     const std::uint8_t* others = all.const_data_ptr<std::uint8_t>() + (rank * flags.size());
-    if (others[states_.size()] == kFailed) {
+    if ((others[states_.size()] & kFailed) != 0) {
       throw std::runtime_error(format(
           "backward failed on rank {}, so every rank has dropped this update's gradients", rank));
     }
     std::ranges::transform(flags, std::span(others, flags.size()), flags.begin(), std::bit_or());
   }
+  news_.any_has_grad_scaler = (flags.back() & kGradScaler) != 0;
   return flags;
 }
 
@@ -234,7 +246,10 @@ void GradientAccumulator::write_gradients(const std::vector<std::uint8_t>& flags
       sum.zero_();
     }
     scale(sum, 1 / batch_.loss_scale);
-    weight.parameter.mutable_grad() = weight.master.defined() ? sum : sum.to(weight.dtype);
+    const at::Tensor gradient =
+        weight.master.defined() ? sum : buckets_.cast_in_place(index, weight.grad_dtype);
+    weight.parameter.mutable_grad() =
+        sparse_rows_ ? sparse_rows_->select(index, gradient) : gradient;
   }
 }
 
@@ -255,6 +270,9 @@ void GradientAccumulator::finish() {
       }
     }
     reduce_late(flags);
+    if (sparse_rows_ && batch_.sync != GradientSync::kLocal) {
+      sparse_rows_->unite(reducer_);
+    }
     write_gradients(flags);
     clear();
   }
@@ -286,6 +304,9 @@ bool GradientAccumulator::abandon() noexcept {
 void GradientAccumulator::clear() {
   std::ranges::fill(states_, State::kEmpty);
   std::ranges::fill(late_, at::Tensor());
+  if (sparse_rows_) {
+    sparse_rows_->clear();
+  }
   total_weight_ = 0;
   started_buckets_ = 0;
   waits_.clear();
@@ -311,6 +332,9 @@ void GradientAccumulator::list_state(StateFields& fields) {
       }
     }
   });
+  if (sparse_rows_) {
+    sparse_rows_->list_state(fields);
+  }
   fields.real("window.total_weight", total_weight_);
 }
 

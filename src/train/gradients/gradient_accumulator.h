@@ -5,11 +5,13 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "interop/tensor/used_streams.h"
 #include "train/gradients/buckets.h"
 #include "train/gradients/reducer.h"
+#include "train/gradients/sparse_rows.h"
 #include "train/gradients/weights.h"
 
 namespace refleet::detail {
@@ -30,6 +32,8 @@ struct AccumulatorSettings {
   bool averages_micro_batches = true;
   bool averages_ranks = true;
   bool sends_half = false;
+  /// Whether the optimizer needs sparse gradients. They become dense otherwise.
+  bool keeps_sparse = false;
 };
 
 struct MicroBatch {
@@ -43,6 +47,17 @@ struct MicroBatch {
   bool follows_result = false;
   /// A hash of the learning rates, with which ranks check that theirs are equal.
   double lr_hash = 0;
+  /// Whether this is flush()'s empty micro-batch.
+  bool flushes = false;
+  /// Whether a GradScaler has unscaled any of this cycle's gradients.
+  bool has_grad_scaler = false;
+};
+
+/// What a rank has learnt of the others in a cycle. Both are false if it sends no gradients.
+struct CycleNews {
+  /// Whether any rank ended the cycle with a batch of its own, and not by flush().
+  bool any_has_batches = false;
+  bool any_has_grad_scaler = false;
 };
 
 /// For each micro-batch, call prepare(), open(), any of add(), take() and reduce_through(), and
@@ -54,6 +69,8 @@ class GradientAccumulator {
 
   [[nodiscard]] const Buckets& buckets() const { return buckets_; }
   [[nodiscard]] bool is_open() const { return is_open_; }
+  /// From the latest finished cycle.
+  [[nodiscard]] const CycleNews& news() const { return news_; }
 
   /// Allocates the buckets. This has no other effect, so a failure after it needs no abandon().
   void prepare(const MicroBatch& batch);
@@ -76,7 +93,7 @@ class GradientAccumulator {
 
  private:
   enum class State : std::uint8_t { kEmpty, kSummed, kScaled };
-  enum Flag : std::uint8_t { kUsed = 1, kLate = 2, kFailed = 4 };
+  enum Flag : std::uint8_t { kUsed = 1, kLate = 2, kFailed = 4, kGradScaler = 8 };
 
   void finish_handshake();
   void add_times(int weight, const at::Tensor& gradient, double factor);
@@ -96,7 +113,9 @@ class GradientAccumulator {
   std::vector<State> states_;
   /// By weight: a gradient that arrived after its bucket's all-reduce had started.
   std::vector<at::Tensor> late_;
+  std::optional<SparseRows> sparse_rows_;
   double total_weight_ = 0;
+  CycleNews news_;
 
   MicroBatch batch_;
   /// Set from the last micro-batch's open() until finish_handshake().

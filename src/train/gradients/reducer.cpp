@@ -16,6 +16,7 @@
 #include <utility>
 
 #include "base/format.h"
+#include "train/state/state_tree.h"
 
 namespace refleet::detail {
 namespace {
@@ -27,7 +28,8 @@ std::string describe_header(const double* header) {
                                    "averaging weights",
                                    "in synchronize()",
                                    "saving",
-                                   "loading"};
+                                   "loading",
+                                   "in a GradScaler's step()"};
   const bool known = header[0] >= 0 && header[0] < kActivities.size();
   return format("{} after {} updates",
                 known ? kActivities.at(static_cast<std::size_t>(header[0])) : "elsewhere",
@@ -85,12 +87,13 @@ at::Tensor Reducer::gather(const at::Tensor& flat) {
 }
 
 void Reducer::broadcast(const at::Tensor& tensor) const {
-  const at::Tensor own = tensor.detach().to(device_);
+  const at::Tensor target = with_common_dtype(tensor.detach());
+  const at::Tensor own = target.to(device_);
   const at::Tensor sent = own.clone();
   group_.broadcast(sent);
   // Write only if needed: a write invalidates any forward that has saved the tensor.
   if (!sent.equal(own)) {
-    tensor.detach().copy_(sent);
+    target.copy_(sent);
   }
 }
 

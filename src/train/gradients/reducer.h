@@ -27,7 +27,8 @@ class Reducer {
     kAverage,
     kSynchronize,
     kSave,
-    kLoad
+    kLoad,
+    kUnscale
   };
   using Numbers = std::array<double, 4>;
   using PendingHandshake = std::function<Numbers()>;
@@ -46,6 +47,11 @@ class Reducer {
   }
   /// The same without waiting. Call the result before starting any other collective.
   [[nodiscard]] PendingHandshake start_handshake(Purpose purpose, const Numbers& numbers);
+  /// A whole number small enough that sums of its squares are exact, as were_equal() needs.
+  static double comparable(std::size_t hash) {
+    constexpr std::size_t kModulus = 1'048'573;
+    return static_cast<double>(hash % kModulus);
+  }
   /// Whether all ranks gave the same whole number, judged by its sum and the sum of its squares.
   [[nodiscard]] bool were_equal(double sum, double squares) const {
     return sum * sum == squares * size();

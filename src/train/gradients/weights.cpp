@@ -71,6 +71,16 @@ std::vector<NamedTensor> Weights::new_parameters(const std::vector<ParameterGrou
   return found;
 }
 
+void Weights::require_same_gradient_dtypes() const {
+  for (const Weight& weight : all_) {
+    if (gradient_dtype(weight.parameter) != weight.grad_dtype) {
+      throw std::invalid_argument(format(
+          "the grad_dtype of '{}' was set after distributed_optimizer was called; do that first",
+          weight.name));
+    }
+  }
+}
+
 void Weights::add(const std::vector<NamedTensor>& new_parameters,
                   std::optional<c10::ScalarType> half) {
   std::unordered_set<std::string> taken;
@@ -89,6 +99,7 @@ void Weights::add(const std::vector<NamedTensor>& new_parameters,
                     .name = is_free ? named.name : format("{}#{}", named.name, all_.size()),
                     .master = has_master ? before.to(at::kFloat) : at::Tensor(),
                     .dtype = parameter.scalar_type(),
+                    .grad_dtype = gradient_dtype(parameter),
                     .sizes = c10::DimVector(parameter.sizes()),
                     .device = parameter.device()});
   }
@@ -121,7 +132,7 @@ std::vector<NamedTensor> shared_tensors(const OptimizerAdapter& adapter,
 }
 
 void cast_to_half(const NamedTensor& parameter, c10::ScalarType half) {
-  if (parameter.tensor.scalar_type() == at::kFloat && !parameter.in_norm) {
+  if (parameter.tensor.scalar_type() == at::kFloat && !parameter.in_norm()) {
     parameter.tensor.set_data(parameter.tensor.variable_data().to(half));
   }
 }

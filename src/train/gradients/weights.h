@@ -22,6 +22,7 @@ struct Weight {
   at::Tensor master;
   /// The parameter's metadata when it was registered.
   c10::ScalarType dtype = at::kFloat;
+  c10::ScalarType grad_dtype = at::kFloat;
   c10::DimVector sizes;
   c10::Device device = c10::kCPU;
 };
@@ -45,6 +46,8 @@ class Weights {
   /// a registered one was moved, cast or resized.
   [[nodiscard]] std::vector<NamedTensor> new_parameters(const std::vector<ParameterGroup>& groups,
                                                         const OptimizerAdapter& adapter) const;
+  /// Throws std::invalid_argument if a parameter's `grad_dtype` was set after its registration.
+  void require_same_gradient_dtypes() const;
   /// With `half`, each float32 parameter outside a normalisation layer is cast to it, and each
   /// half-precision one gets a master.
   void add(const std::vector<NamedTensor>& new_parameters, std::optional<c10::ScalarType> half);
@@ -59,6 +62,12 @@ std::vector<NamedTensor> name_by_position(const std::vector<ParameterGroup>& gro
 /// The model's parameters, those that only the optimizer has, and the buffers, each once.
 std::vector<NamedTensor> shared_tensors(const OptimizerAdapter& adapter,
                                         const std::vector<ParameterGroup>& groups);
+
+/// The parameter's `grad_dtype`, or its own dtype if that allows any.
+inline c10::ScalarType gradient_dtype(const at::Tensor& parameter) {
+  const c10::ScalarType own = parameter.scalar_type();
+  return parameter.is_leaf() ? parameter.grad_dtype().value_or(own) : own;
+}
 
 void cast_to_half(const NamedTensor& parameter, c10::ScalarType half);
 

@@ -79,6 +79,9 @@ bool StateFields::tensor(const std::string& name, at::Tensor& field,
                          const std::function<at::Tensor()>& make) {
   const c10::IValue saved =
       save_or_find(name, field.defined() ? c10::IValue(field) : c10::IValue());
+  if (!loads_ && saved.isNone()) {
+    absent_.emplace(name, make);
+  }
   if (loads_ && !saved.isNone()) {
     const at::Tensor like = make();
     require(fits(saved, like), mismatch_message(name, like));

@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <string>
 #include <unordered_set>
 #include <vector>
@@ -42,6 +43,8 @@ class StateFields {
 
   [[nodiscard]] bool loads() const { return loads_; }
   [[nodiscard]] const StateDict& dict() const { return dict_; }
+  /// After saving: for each optional tensor that is absent, what makes one of its shape and dtype.
+  [[nodiscard]] const auto& absent() const { return absent_; }
   /// Throws if the saved state has a field that was not listed.
   void require_no_others() const;
   void commit();
@@ -55,6 +58,7 @@ class StateFields {
   StateDict dict_;
   bool loads_;
   std::unordered_set<std::string> listed_;
+  std::map<std::string, std::function<at::Tensor()>> absent_;
   std::vector<std::function<void()>> changes_;
 };
 

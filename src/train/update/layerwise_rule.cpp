@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/format.h"
+#include "train/update/decay_exclusions.h"
 
 namespace refleet::detail {
 
@@ -29,12 +30,27 @@ void LayerwiseRule::require_usable(const std::vector<ParameterGroup>& groups) co
 
 void LayerwiseRule::warn_of_unused_exclusions(const OptimizerAdapter& adapter) const {
   const std::vector<NamedTensor> parameters = adapter.parameters();
-  for (const std::string& part : exclusions()) {
-    if (std::ranges::none_of(parameters, [&](const NamedTensor& parameter) {
-          return parameter.name.find(part) != std::string::npos;
-        })) {
-      adapter.warn(
-          format("exclude_from_weight_decay has '{}', which is in no parameter's name", part));
+  for (const std::string& entry : exclusions()) {
+    if (std::ranges::count(excluded_by(entry, parameters), true) == 0) {
+      adapter.warn(format(
+          "exclude_from_weight_decay has '{}', which is in no parameter's name, so it excludes "
+          "nothing. Give a part of a name from named_parameters(), or of Paddle's name for the "
+          "parameter, such as '.b' or 'layer_norm'",
+          entry));
+    }
+  }
+}
+
+void LayerwiseRule::match_exclusions(const Weights& weights, const OptimizerAdapter& adapter) {
+  const std::vector<NamedTensor> parameters = adapter.parameters();
+  decays_.assign(weights.all().size(), true);
+  for (const std::string& entry : exclusions()) {
+    const std::vector<bool> excluded = excluded_by(entry, parameters);
+    for (std::size_t index = 0; index < parameters.size(); ++index) {
+      const int weight = weights.index_of(parameters[index].tensor);
+      if (excluded[index] && weight != Weights::kAbsent) {
+        decays_[weight] = false;
+      }
     }
   }
 }
@@ -43,11 +59,8 @@ void LayerwiseRule::update(const std::vector<ParameterGroup>& groups, const Weig
   // One group for each weight, since the decay depends on the weight's name.
   std::vector<LayerwiseGroup> singles;
   for (const auto& [group, index] : weights.with_gradients(groups)) {
-    const Weight& weight = weights.all()[index];
-    const bool decays = std::ranges::none_of(exclusions(), [&](const std::string& part) {
-      return weight.name.find(part) != std::string::npos;
-    });
-    singles.emplace_back(std::vector{weight.parameter}, settings(*group, decays));
+    singles.emplace_back(std::vector{weights.all()[index].parameter},
+                         settings(*group, decays_[index]));
   }
   states_.resize(weights.all().size());
   const auto find = [&](const at::Tensor& weight) {

@@ -20,8 +20,10 @@ class LayerwiseRule {
 
   /// Throws std::invalid_argument for settings that are out of range.
   void require_usable(const std::vector<ParameterGroup>& groups) const;
-  /// Warns of each entry of `exclude_from_weight_decay` that is in no parameter's name.
+  /// Warns of each entry of `exclude_from_weight_decay` that matches no parameter.
   void warn_of_unused_exclusions(const OptimizerAdapter& adapter) const;
+  /// Call after registering weights.
+  void match_exclusions(const Weights& weights, const OptimizerAdapter& adapter);
 
   void update(const std::vector<ParameterGroup>& groups, const Weights& weights);
   void list_state(StateFields& fields, const Weights& weights);
@@ -36,6 +38,7 @@ class LayerwiseRule {
   LarsConfigs lars_;
   LambConfigs lamb_;
   /// By weight.
+  std::vector<bool> decays_;
   std::vector<LayerwiseState> states_;
 };
 

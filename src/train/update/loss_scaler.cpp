@@ -24,8 +24,9 @@ at::Tensor LossScaler::scaled(const at::Tensor& loss) const {
 
 /// Without the repair, one overflow in forward would ruin a layer's running statistics for good.
 void LossScaler::back_up_or_repair(bool finite, const std::vector<NamedTensor>& buffers) {
-  for (const auto& [name, tensor, in_norm] : buffers) {
-    if (finite && in_norm && tensor.is_floating_point()) {
+  for (const NamedTensor& buffer : buffers) {
+    const auto& [name, tensor, module_class] = buffer;
+    if (finite && buffer.in_norm() && tensor.is_floating_point()) {
       statistics_[name] = tensor.clone();
     } else if (!finite && statistics_.contains(name) &&
                statistics_[name].sizes() == tensor.sizes()) {

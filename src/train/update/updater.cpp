@@ -46,7 +46,8 @@ void clip_by_norm(const std::vector<at::Tensor>& gradients, const at::Tensor& no
   }
 }
 
-/// Floating-point buffers become their mean over the ranks. The others take the values of rank 0.
+/// Floating-point buffers of 16 bits or more become their mean over the ranks. The others take the
+/// values of rank 0.
 void unify_buffers(const std::vector<NamedTensor>& buffers, Reducer& reducer) {
   // Average the offsets from rank 0's values, so that equal buffers keep every bit.
   std::vector<at::Tensor> averaged;
@@ -55,9 +56,10 @@ void unify_buffers(const std::vector<NamedTensor>& buffers, Reducer& reducer) {
     if (unusual_kind(buffer.tensor) != nullptr) {
       continue;
     }
-    const at::Tensor own = buffer.tensor.clone();
+    const bool is_averaged = buffer.tensor.is_floating_point() && buffer.tensor.itemsize() > 1;
+    const at::Tensor own = is_averaged ? buffer.tensor.clone() : at::Tensor();
     reducer.broadcast(buffer.tensor);
-    if (own.is_floating_point()) {
+    if (is_averaged) {
       averaged.push_back(buffer.tensor);
       offsets.push_back(own.sub(buffer.tensor).masked_fill_(own.eq(buffer.tensor), 0));
     }
@@ -112,12 +114,15 @@ OptimizerStats Updater::stats() const {
 }
 
 void Updater::on_new_weights() {
+  if (layerwise_) {
+    layerwise_->match_exclusions(weights_, adapter_);
+  }
   if (local_sgd_) {
     local_sgd_->take_snapshots(weights_);
   }
 }
 
-bool Updater::is_finite(std::size_t gradient_count) {
+bool Updater::is_finite(std::size_t gradient_count, bool has_grad_scaler) {
   if (sync() == GradientSync::kDeferred) {
     const auto count = static_cast<double>(gradient_count);
     const Reducer::Numbers sums =
@@ -129,7 +134,7 @@ bool Updater::is_finite(std::size_t gradient_count) {
     }
     return std::isfinite(sums[0]);
   }
-  const bool is_tested = scaler_ || dgc_ || (sends_half_ && !local_sgd_);
+  const bool is_tested = has_grad_scaler || scaler_ || dgc_ || (sends_half_ && !local_sgd_);
   return !is_tested || std::isfinite(norm_.item<double>());
 }
 
@@ -151,7 +156,7 @@ void Updater::apply(const std::vector<ParameterGroup>& groups,
   stats_.updated = true;
 }
 
-void Updater::update(const std::vector<ParameterGroup>& groups, double loss) {
+void Updater::update(const std::vector<ParameterGroup>& groups, double loss, bool has_grad_scaler) {
   const c10::NoGradGuard no_grad;
   if (layerwise_) {
     layerwise_->require_usable(groups);
@@ -161,12 +166,13 @@ void Updater::update(const std::vector<ParameterGroup>& groups, double loss) {
   const MastersInPlace masters(weights_);
   if (!present.empty()) {
     norm_ = total_norm(present);
-    const bool finite = is_finite(present.size());
+    const bool finite = is_finite(present.size(), has_grad_scaler);
     if (finite) {
       apply(groups, present);
     }
     stats_.skipped_steps += finite ? 0 : 1;
-    skips_in_a_row_ = finite || (scaler_ && scaler_->can_decrease()) ? 0 : skips_in_a_row_ + 1;
+    const bool may_recover = has_grad_scaler || (scaler_ && scaler_->can_decrease());
+    skips_in_a_row_ = finite || may_recover ? 0 : skips_in_a_row_ + 1;
     if (scaler_) {
       scaler_->update(finite, adapter_.buffers());
     }

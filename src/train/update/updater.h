@@ -32,11 +32,13 @@ class Updater {
   [[nodiscard]] const std::optional<LossScaler>& scaler() const { return scaler_; }
   [[nodiscard]] OptimizerStats stats() const;
   [[nodiscard]] bool has_updated() const { return stats_.updated; }
+  [[nodiscard]] std::int64_t skipped_steps() const { return stats_.skipped_steps; }
 
   /// Call after registering weights.
   void on_new_weights();
   /// Checks, clips and applies `.grad`. `loss` is the cycle's mean loss on this rank.
-  void update(const std::vector<ParameterGroup>& groups, double loss);
+  /// `has_grad_scaler` says that the user scales the loss, so that overflows are routine.
+  void update(const std::vector<ParameterGroup>& groups, double loss, bool has_grad_scaler);
   /// The update of an optimizer that evaluates the loss itself, such as L-BFGS.
   void update_by(const OptimizerAdapter::Closure& closure);
   void note_no_update() { stats_.updated = false; }
@@ -45,7 +47,7 @@ class Updater {
   void list_state(StateFields& fields);
 
  private:
-  bool is_finite(std::size_t gradient_count);
+  bool is_finite(std::size_t gradient_count, bool has_grad_scaler);
   void apply(const std::vector<ParameterGroup>& groups, const std::vector<at::Tensor>& gradients);
 
   OptimizerAdapter& adapter_;

@@ -136,6 +136,20 @@ TEST(DistributedOptimizer, LbfgsIsThePlainOne) {
   EXPECT_TRUE(train(net, optimizer).equal(train(plain, expected)));
 }
 
+TEST(DistributedOptimizer, ExclusionsTakePaddlesNames) {
+  const auto trained = [](const std::vector<std::string>& excluded) {
+    nn::Sequential net = make_net();
+    auto optimizer = refleet::distributed_optimizer(
+        std::make_unique<optim::SGD>(net->parameters(), 0.1),
+        {.lars = true, .lars_configs = {.exclude_from_weight_decay = excluded}}, net);
+    optimizer.minimize(loss_of(net, torch::randn({4, 8})));
+    return weights_of(net);
+  };
+  const at::Tensor weights = trained({"layer_norm_0", "linear_1.b"});
+  EXPECT_TRUE(weights.equal(trained({"1.", "3.bias"})));
+  EXPECT_FALSE(weights.equal(trained({})));
+}
+
 TEST(DistributedOptimizer, RefusesWhatCannotWork) {
   nn::Sequential net = make_net();
   const auto make = [&](const refleet::DistributedStrategy& strategy) {

@@ -182,6 +182,31 @@ def test_a_rank_that_runs_out_of_batches_joins_by_flush(world):
     assert (model.weight, optimizer.stats().updates) == (-3 * 3 - 2 * 2, 5)
 
 
+@pytest.mark.parametrize(
+    "switches", [{}, {"gradient_merge": {"k_steps": 2}}, {"dgc": {}}], ids="+".join
+)
+@on_ranks(2)
+def test_flush_outlasts_overflows_and_batches_of_weight_0(world, switches):
+    """This is the manual's loop."""
+    model = Vector([0.0])
+    inner = torch.optim.SGD(model.parameters(), lr=1)
+    optimizer = optimize(model, world, inner, amp={"init_loss_scaling": 4}, **switches)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    batches = [(8.0, 1), (torch.inf, 1), (4.0, 1), (torch.nan, 0), (4.0, 1), (torch.inf, 1)]
+    for gradient, weight in batches if world.rank else batches[:1]:
+        for _ in range(2 if "gradient_merge" in switches else 1):
+            if optimizer.minimize(model(gradient), weight):
+                scheduler.step()
+    while True:
+        skipped = optimizer.stats().skipped_steps
+        if optimizer.flush():
+            scheduler.step()
+        elif optimizer.stats().skipped_steps == skipped:
+            break
+    optimizer.synchronize()
+    assert (model.weight, optimizer.stats().skipped_steps) == (-8 - 4 / 2 - 4 / 4, 2)
+
+
 @pytest.mark.parametrize("switches", [{}, {"localsgd": {"k_steps": 4, "begin_step": 0}}], ids=str)
 @on_ranks(2)
 def test_uneven_batches_make_every_rank_raise(world, switches):
@@ -383,6 +408,18 @@ def test_ranks_with_different_rates_raise_before_they_drift(world):
     optimizer.param_groups[0]["lr"] = 1
     optimizer.minimize(model(1.0))
     assert model.weight == -1
+
+
+@on_ranks(2)
+def test_float8_and_float4_tensors_take_the_values_of_rank_0(world):
+    model, bits = Vector([0.0]), torch.full([2, 3], world.rank + 1, dtype=torch.uint8)
+    model.packed = torch.nn.Parameter(bits.clone().view(torch.float4_e2m1fn_x2).t(), False)
+    model.register_buffer("scales", bits.clone().view(torch.float8_e8m0fnu))
+    optimizer = optimize(model, world)
+    assert (model.packed.view(torch.uint8) == 1).all()
+    model.scales.view(torch.uint8).add_(bits)
+    optimizer.synchronize()
+    assert (model.scales.view(torch.uint8) == 2).all()
 
 
 @on_ranks(2)

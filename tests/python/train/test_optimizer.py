@@ -259,6 +259,45 @@ def test_a_switch_is_the_plain_layerwise_optimizer_with_exclusions_by_name(name,
 
 
 @pytest.mark.parametrize(
+    ("entries", "excluded"),
+    [
+        ([".b"], "blocks.bias bn1.bias head.bias layer_norm.bias ln.bias"),
+        ([".b_0"], "blocks.bias bn1.bias head.bias layer_norm.bias ln.bias"),
+        (["batch_norm"], "bn1.weight bn1.bias"),
+        (["layer_norm"], "layer_norm.weight layer_norm.bias ln.weight ln.bias"),
+        (["linear_1.w_0", "rms_norm"], "head.weight scale.weight"),
+        (["embedding"], "words.weight"),
+        (["1.", "head.weight"], "bn1.weight bn1.bias head.weight"),
+        ([".bl"], "blocks.weight blocks.bias"),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("name", ["lars", "lamb"])
+def test_exclusions_take_paddles_names_and_torchs(name, entries, excluded):
+    nn = torch.nn
+    layers = {"blocks": nn.Linear(2, 2), "bn1": nn.BatchNorm2d(2), "head": nn.Linear(2, 2)}
+    layers |= {"layer_norm": nn.LayerNorm(2), "ln": nn.LayerNorm(2), "scale": nn.RMSNorm(2)}
+    encoder = nn.ModuleDict(layers | {"words": nn.Embedding(2, 2)})
+    for parameter in encoder.parameters():
+        nn.init.ones_(parameter)
+    inner = torch.optim.Adam(encoder.parameters()) if name == "lamb" else None
+    settings = {"exclude_from_weight_decay": entries, f"{name}_weight_decay": 0.1}
+    with warnings.catch_warnings(action="error"):
+        optimizer = optimize(nn.ModuleDict({"encoder": encoder}), inner=inner, **{name: settings})
+    # With gradients of zero, only the decay moves a weight.
+    optimizer.minimize(sum(parameter.sum() for parameter in encoder.parameters()) * 0)
+    still = {path for path, parameter in encoder.named_parameters() if (parameter == 1).all()}
+    assert still == set(excluded.split())
+
+
+@pytest.mark.parametrize("entry", [".b", ".b_0", "batch_norm", "bais"])
+def test_an_exclusion_that_matches_nothing_is_reported(entry):
+    model = torch.nn.ModuleDict({"a": torch.nn.ModuleDict({"blocks": Vector([1.0])})})
+    with pytest.warns(RuntimeWarning, match=f"'{entry}', which is in no"):
+        optimize(model, lars={"exclude_from_weight_decay": [entry]})
+
+
+@pytest.mark.parametrize(
     "name", ["dgc", "localsgd", "adaptive_localsgd", "fp16_allreduce", "gradient_merge"]
 )
 def test_a_switch_with_nothing_to_do_is_reported(name):
