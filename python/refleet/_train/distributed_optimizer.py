@@ -50,9 +50,6 @@ class DistributedOptimizer(torch.optim.Optimizer):
     Its `param_groups`, `state` and hooks are the wrapped optimizer's.
     """
 
-    # Otherwise a GradScaler would leave out step() on a rank that overflows, and the others wait.
-    _step_supports_amp_scaling = True
-
     def __init__(
         self,
         adapter: OptimizerAdapter,
@@ -79,6 +76,15 @@ class DistributedOptimizer(torch.optim.Optimizer):
             setattr(self._adapter.optimizer, name, value)
         else:
             super().__setattr__(name, value)
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Unless this is true, a GradScaler leaves out `step` after an overflow.
+
+        Other ranks would then wait, and a micro-batch would go uncounted. Otherwise that is best,
+        since it is how accelerate knows not to step its scheduler.
+        """
+        return self._group.size > 1 or "gradient_merge" in self._core.applied()
 
     @contextlib.contextmanager
     def autocast(self) -> Iterator[None]:

@@ -99,9 +99,20 @@ def test_gradient_merge_is_torchs_accumulation(way):
     assert_close_weights(model, plain)
 
 
-def test_overflows_are_skipped_for_as_long_as_they_last_even_if_clipping_hides_them():
+def test_alone_the_scaler_leaves_out_the_step_as_for_any_optimizer():
+    model, scaler, steps = Vector([0.0]), make_scaler(), []
+    optimizer = optimize(model, None, torch.optim.SGD(model.parameters(), lr=1))
+    step = optimizer.step
+    optimizer.step = lambda: steps.append(step())
+    for gradient in (1.0, math.inf, 2.0):
+        scaled_step(scaler, optimizer, model(gradient))
+    assert (model.weight, len(steps), scaler.get_scale()) == (-3, 2, 8)
+
+
+@on_ranks(2)
+def test_overflows_are_skipped_for_as_long_as_they_last_even_if_clipping_hides_them(world):
     model, scaler = Vector([0.0]), make_scaler(2.0**20)
-    optimizer = optimize(model)
+    optimizer = optimize(model, world)
     for _ in range(12):
         scaled_step(scaler, optimizer, model(math.inf), clip=torch.nn.utils.clip_grad_value_)
     assert (model.weight, scaler.get_scale()) == (0, 2**8)
