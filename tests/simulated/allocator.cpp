@@ -191,7 +191,7 @@ std::int64_t exchange_capacity(std::int64_t bytes) {
 
 void resize_storage(const c10::Storage& storage, std::size_t bytes) {
   TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
-  c10::DataPtr data = device_allocator().allocate(bytes);
+  c10::DataPtr data = storage.allocator()->allocate(bytes);
   if (const std::size_t kept = std::min(bytes, storage.nbytes()); kept > 0 && storage.data()) {
     device_allocator().copy_data(data.get(), storage.data(), kept);
   }

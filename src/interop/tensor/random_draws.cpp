@@ -1,0 +1,180 @@
+#include "interop/tensor/random_draws.h"
+
+#include <ATen/DeviceAccelerator.h>
+#include <c10/util/FunctionRef.h>
+#include <c10/util/ScopeExit.h>
+#include <c10/util/hash.h>
+
+#include <optional>
+#include <span>
+#include <stdexcept>
+#include <utility>
+
+#include "base/format.h"
+#include "interop/dispatch/op_info.h"
+#include "interop/tensor/arguments.h"
+#include "interop/tensor/generators.h"
+
+namespace refleet::detail {
+namespace {
+
+thread_local DrawScope* innermost_draw_scope = nullptr;
+
+/// `generator` is the op's argument of that name, if it has one. Returns nothing for a call that
+/// does not itself draw from a generator that we know.
+std::optional<Draw> describe_draw(const c10::OperatorHandle& op,
+                                  std::span<const c10::IValue> arguments,
+                                  const c10::IValue* generator) {
+  static const std::optional<c10::DeviceType> accelerator = at::getAccelerator();
+  c10::Device device = c10::kCPU;
+  std::size_t sizes = 0;
+  for_each_tensor(arguments, [&](const at::Tensor& tensor, int /*position*/, int /*element*/) {
+    if (tensor.defined()) {
+      device = device.is_cpu() ? tensor.device() : device;
+      const bool has_sizes = !tensor.is_meta() && !tensor.is_nested();
+      sizes = c10::hash_combine(sizes, has_sizes ? c10::get_hash(tensor.sizes()) : 0);
+    }
+  });
+  // On the CPU, an op that takes no generator draws only through others that do.
+  if ((device.is_cpu() ? generator == nullptr : device.type() != accelerator) ||
+      has_dropout_off(op, arguments)) {
+    return std::nullopt;
+  }
+  const bool is_given = generator != nullptr && generator->isGenerator();
+  return Draw{.op = op,
+              .generator = is_given ? generator->toGenerator() : default_generator(device),
+              .sizes = sizes};
+}
+
+void record_draw(Draw& draw, c10::IValue* argument, c10::function_ref<void()> kernel) {
+  if (argument != nullptr && draw.generator.device().is_cpu()) {
+    const BorrowedGenerator borrowed(draw.generator);
+    draw.before = borrowed.generator().clone();
+    *argument = borrowed.generator();
+    kernel();
+  } else {
+    draw.before = copy_of(draw.generator);
+    kernel();
+    draw.after = state_bytes(draw.generator);
+  }
+}
+
+/// Returns the state after the op, and leaves the draw's generator as it is.
+at::Generator repeat_draw(const Draw& draw, c10::IValue* argument,
+                          c10::function_ref<void()> kernel) {
+  at::Generator state;
+  if (argument != nullptr) {
+    state = draw.before.clone();
+    *argument = state;
+    kernel();
+  } else {
+    const auto restore = c10::make_scope_exit(
+        [&, present = copy_of(draw.generator)] { assign_state(draw.generator, present); });
+    assign_state(draw.generator, draw.before);
+    kernel();
+    state = copy_of(draw.generator);
+  }
+  if (!draw.after.empty() && state_bytes(state) != draw.after) {
+    throw std::runtime_error(format(
+        "{} cannot be recomputed with the random numbers that it had in forward: another thread "
+        "has used the generator of {} at the same moment. Give that thread a generator of its own.",
+        draw.op.schema().name(), draw.generator.device().str()));
+  }
+  return state;
+}
+
+}  // namespace
+
+/// It sits on BackendSelect. That key is on for every thread, so no thread's state need change, and
+/// it is below autograd and Python's modes, so tracers never see the generators that we pass.
+struct RandomOpKernel {
+  static void run(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                  torch::jit::Stack* stack) {
+    const auto kernel = [&] {
+      constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER,
+                                           c10::DispatchKey::BackendSelect);
+      op.redispatchBoxed(keys & kBelow, stack);
+    };
+    DrawScope* const scope = innermost_draw_scope;
+    if (scope == nullptr) {
+      kernel();
+      return;
+    }
+    const auto arguments = std::span(*stack).last(op.schema().arguments().size());
+    const std::optional<int> position = op.schema().argumentIndexWithName("generator");
+    c10::IValue* const argument = position ? &arguments[*position] : nullptr;
+    std::optional<Draw> draw = describe_draw(op, arguments, argument);
+    if (!draw) {
+      kernel();
+      return;
+    }
+    DrawScope* replaying = scope;
+    while (replaying != nullptr && replaying->replayed_ == nullptr) {
+      replaying = replaying->outer_;
+    }
+    // What the op calls in turn is part of this draw.
+    innermost_draw_scope = nullptr;
+    const auto reopen = c10::make_scope_exit([&] { innermost_draw_scope = scope; });
+    if (const Draw* past = replaying == nullptr ? nullptr : replaying->take_like(*draw)) {
+      draw = *past;
+      const at::Generator state = repeat_draw(*past, argument, kernel);
+      if (replaying->generators_ == DrawScope::Generators::kAdvanced) {
+        assign_state(past->generator, state);
+      }
+    } else {
+      record_draw(*draw, argument, kernel);
+    }
+    for (DrawScope* inner = scope; inner != replaying; inner = inner->outer_) {
+      draw->phase = inner->phase_;
+      inner->recorded_->push_back(*draw);
+    }
+  }
+
+  /// Once and for good, as the library loads: a capture records each op's dispatch keys, which must
+  /// not differ in the next. Factories have a kernel on this key, and draw through in-place ops.
+  static bool register_all() {
+    c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+    static auto& registrations = *new std::vector<c10::RegistrationHandleRAII>();
+    for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+      const auto op = name.name.starts_with("aten::") ? dispatcher.findSchema(name) : std::nullopt;
+      if (op && op->hasTag(at::Tag::nondeterministic_seeded) &&
+          !has_fact(name.name, OpFact::kHidesRngState) &&
+          !op->hasKernelForDispatchKey(c10::DispatchKey::BackendSelect) &&
+          !op->hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd)) {
+        registrations.push_back(dispatcher.registerImpl(
+            name, c10::DispatchKey::BackendSelect,
+            c10::KernelFunction::makeFromBoxedFunction<&run>(), std::nullopt, nullptr, "refleet"));
+      }
+    }
+    return true;
+  }
+};
+
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): as torch's own registrations
+[[maybe_unused]] static const bool kHasRandomOpKernels = RandomOpKernel::register_all();
+
+DrawScope::DrawScope(DrawLog* log) : outer_(innermost_draw_scope), recorded_(log) {
+  innermost_draw_scope = log != nullptr ? this : outer_;
+}
+
+DrawScope::DrawScope(const DrawLog& log, Generators generators)
+    : outer_(std::exchange(innermost_draw_scope, this)), replayed_(&log), generators_(generators) {}
+
+DrawScope::~DrawScope() {
+  innermost_draw_scope = outer_;
+}
+
+const Draw* DrawScope::take_like(const Draw& draw) {
+  const DrawLog& log = *replayed_;
+  for (std::size_t index = next_; index < log.size() && log[index].phase <= phase_; ++index) {
+    const Draw& past = log[index];
+    if (past.phase == phase_ && past.op == draw.op && past.generator == draw.generator &&
+        past.sizes == draw.sizes) {
+      next_ = index + 1;
+      return &past;
+    }
+  }
+  return nullptr;
+}
+
+}  // namespace refleet::detail

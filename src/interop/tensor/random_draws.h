@@ -1,0 +1,66 @@
+// Lets a replay draw the random numbers that the first run did, although other threads draw from
+// the same generators meanwhile. Saving a generator's state once is not enough for that, so each of
+// ATen's random ops passes through a kernel of ours, which does nothing outside a DrawScope.
+#pragma once
+
+#include <ATen/core/Generator.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace refleet::detail {
+
+/// One op's use of a generator.
+struct Draw {
+  /// These four match a replay's op with the first run's.
+  c10::OperatorHandle op;
+  at::Generator generator;
+  std::size_t sizes = 0;
+  std::size_t phase = 0;
+
+  at::Generator before{};
+  /// A GPU's ops cannot all be given a generator of their own. There the state after the op shows
+  /// whether another thread has come between.
+  std::string after{};
+};
+
+using DrawLog = std::vector<Draw>;
+
+/// Records or replays this thread's draws while it lives. Scopes nest: a draw is recorded in all
+/// that are inside the innermost one that replays.
+class DrawScope {
+ public:
+  /// Whether a replayed draw leaves its generator in the state that the recorded one did.
+  enum class Generators : std::uint8_t { kUntouched, kAdvanced };
+
+  /// Appends to `log`, unless it is null.
+  explicit DrawScope(DrawLog* log);
+  /// An op that `log` lacks draws as usual. Throws std::runtime_error from an op on a GPU whose
+  /// numbers another thread has changed.
+  DrawScope(const DrawLog& log, Generators generators);
+  DrawScope(const DrawScope&) = delete;
+  DrawScope& operator=(const DrawScope&) = delete;
+  ~DrawScope();
+
+  /// Call at points that both runs reach. It keeps a draw that only one of them makes, as in a
+  /// warm-up, from being taken for a later one.
+  void next_phase() { ++phase_; }
+
+ private:
+  friend struct RandomOpKernel;
+
+  /// Advances to the next recorded draw like this one, if there is any.
+  const Draw* take_like(const Draw& draw);
+
+  DrawScope* outer_;
+  DrawLog* recorded_ = nullptr;
+  const DrawLog* replayed_ = nullptr;
+  Generators generators_ = Generators::kUntouched;
+  std::size_t phase_ = 0;
+  std::size_t next_ = 0;
+};
+
+}  // namespace refleet::detail
