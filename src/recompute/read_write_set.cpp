@@ -1,11 +1,13 @@
 #include "recompute/read_write_set.h"
 
 #include <ATen/DeviceAccelerator.h>
+#include <ATen/EmptyTensor.h>
 
 #include <algorithm>
 #include <utility>
 
 #include "base/format.h"
+#include "interop/dispatch/op_info.h"
 #include "interop/dispatch/op_mode.h"
 #include "interop/tensor/arguments.h"
 #include "interop/tensor/generators.h"
@@ -27,6 +29,12 @@ bool has_storage_of(const std::vector<ReadWriteSet::External>& list,
                     const ReadWriteSet::External& entry) {
   return std::ranges::any_of(
       list, [&](const ReadWriteSet::External& other) { return other.storage == entry.storage; });
+}
+
+ByteRange bytes_of(const at::Tensor& tensor) {
+  return {.begin = tensor.storage_offset() * tensor.element_size(),
+          .end = static_cast<std::int64_t>(at::detail::computeStorageNbytes(
+              tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset()))};
 }
 
 }  // namespace
@@ -54,9 +62,23 @@ ReadWriteSet::External* ReadWriteSet::find_or_add(const at::Tensor& tensor) {
                           .version_counter = counter,
                           .version = counter.current_version(),
                           .dtype = tensor.scalar_type(),
-                          .sizes = c10::DimVector(tensor.sizes())});
+                          .sizes = c10::DimVector(tensor.sizes()),
+                          .bytes = bytes_of(tensor)});
   }
-  return place->second == kMadeInside ? nullptr : &externals_[place->second];
+  if (place->second == kMadeInside) {
+    return nullptr;
+  }
+  External& external = externals_[place->second];
+  const ByteRange bytes = bytes_of(tensor);
+  external.bytes = {.begin = std::min(external.bytes.begin, bytes.begin),
+                    .end = std::max(external.bytes.end, bytes.end)};
+  return &external;
+}
+
+const ReadWriteSet::External* ReadWriteSet::find(const WeakStorage& storage) const {
+  const auto place = indices_.find(storage._unsafe_get_target());
+  return place == indices_.end() || place->second == kMadeInside ? nullptr
+                                                                 : &externals_[place->second];
 }
 
 /// An op may draw from a generator that it is given, or from that of any device that it touches.
@@ -77,28 +99,95 @@ void ReadWriteSet::note_devices(std::span<const c10::IValue> arguments) {
 }
 
 void ReadWriteSet::before_op(const ObservedCall& call) {
-  if (call.lifts_constant) {
+  if (call.info.lifts_constant) {
     after_op(call.arguments);
   }
   if (context_ != nullptr) {
     note_devices(call.arguments);
   }
-  if (call.ignores_data) {
+  if (call.info.ignores_data) {
     return;
   }
+  forget_refills();
+  // Reads come first, since an op may be given the same storage to read and to write.
   for_each_tensor(call.arguments, [&](const at::Tensor& tensor, int position, int /*element*/) {
     External* external = find_or_add(tensor);
-    if (external != nullptr && !external->is_input && context_ != nullptr) {
+    if (external == nullptr) {
+      return;
+    }
+    if (!external->is_input && context_ != nullptr) {
       in_op_.emplace_back(tensor, tensor.numel());
     }
     if (std::ranges::count(call.written, position) == 0) {
-      return;
+      external->is_read = external->is_read || (!external->is_written && !call.info.only_views);
     }
-    if (external != nullptr && !std::exchange(external->is_written, true) && context_ != nullptr) {
-      const KernelScope kernels;
-      external->original = clone_storage(tensor.storage());
+    if (context_ == nullptr && std::cmp_less(tensor.storage().nbytes(), bytes_of(tensor).end)) {
+      forbid_freed(tensor, call);
     }
   });
+  if (call.written.empty()) {
+    return;
+  }
+  for_each_tensor(call.arguments, [&](const at::Tensor& tensor, int position, int /*element*/) {
+    if (std::ranges::count(call.written, position) > 0) {
+      note_write(tensor, call, position);
+    }
+  });
+}
+
+/// The kernel would crash. A listener cannot throw, so the storage does.
+void ReadWriteSet::forbid_freed(const at::Tensor& tensor, const ObservedCall& call) {
+  if (!call.op.hasTag(at::Tag::inplace_view)) {
+    forbidden_.push_back(tensor.storage());
+    forbid_data_access(
+        *tensor.storage().unsafeGetStorageImpl(),
+        format("a tensor ({}) that a recomputed region reads has been freed since forward, by a "
+               "resize of its storage. Fill it again before backward reaches the region.",
+               TensorMeta::of(tensor).type_name()));
+  }
+}
+
+void ReadWriteSet::note_write(const at::Tensor& tensor, const ObservedCall& call, int position) {
+  if (address_of(tensor) == nullptr || tensor.is_inference()) {
+    return;
+  }
+  External* external = find_or_add(tensor);
+  if (external != nullptr && std::exchange(external->is_written, true)) {
+    return;
+  }
+  const bool keeps_original = external != nullptr && context_ != nullptr;
+  const c10::FunctionSchema& schema = call.op.schema();
+  if ((schema.arguments()[position].is_out() || schema.name() == "aten::copy_") &&
+      tensor.is_non_overlapping_and_dense() && tensor.nbytes() == tensor.storage().nbytes() &&
+      (external == nullptr || !(external->is_read || external->is_input))) {
+    const c10::VariableVersion& counter = tensor.unsafeGetTensorImpl()->version_counter();
+    overwrites_.push_back({.version_counter = counter, .version = counter.current_version()});
+    if (keeps_original) {
+      external->is_overwritten = true;
+      copied_overwrites_.emplace_back(overwrites_.back(), external - externals_.data());
+    }
+  }
+  if (keeps_original) {
+    const KernelScope kernels;
+    external->original = clone_storage(tensor.storage());
+  }
+}
+
+/// What a refill wrote over is garbage, and its owner sees to it that a replay finds the contents.
+/// So the region counts as only reading that storage.
+void ReadWriteSet::forget_refills() {
+  std::erase_if(copied_overwrites_, [&](const auto& entry) {
+    const auto& [overwrite, index] = entry;
+    if (overwrite.is_refill()) {
+      externals_[index].is_written = externals_[index].is_overwritten = false;
+      externals_[index].original = {};
+    }
+    return overwrite.is_refill();
+  });
+}
+
+bool ReadWriteSet::has_refills() const {
+  return had_refills_ || std::ranges::any_of(overwrites_, &Overwrite::is_refill);
 }
 
 void ReadWriteSet::after_op(std::span<const c10::IValue> results) {
@@ -111,6 +200,9 @@ void ReadWriteSet::after_op(std::span<const c10::IValue> results) {
     }
   }
   in_op_.clear();
+  for (const c10::Storage& storage : std::exchange(forbidden_, {})) {
+    allow_data_access(*storage.unsafeGetStorageImpl());
+  }
 }
 
 void ReadWriteSet::after_write(const c10::StorageImpl* storage) {
@@ -136,11 +228,44 @@ void ReadWriteSet::finish() {
   in_op_.clear();
   std::erase_if(made_, [](const WeakStorage& storage) { return storage.expired(); });
   made_.shrink_to_fit();
+  forget_refills();
+  had_refills_ = has_refills();
+  overwrites_ = {};
+  copied_overwrites_ = {};
   for (External& external : externals_) {
-    if (external.is_input) {
+    // Whoever has freed it within the region must write it again before a replay reads it.
+    const bool is_freed =
+        std::cmp_less(external.storage._unsafe_get_target()->nbytes(), external.bytes.end);
+    external.is_written = external.is_written || is_freed;
+    if (external.is_input || is_freed) {
       external.original = {};
     }
   }
+}
+
+void ReadWriteSet::start_watching() {
+  for (External& external : externals_) {
+    if (external.is_written || external.watch) {
+      continue;
+    }
+    if (const c10::Storage storage(external.storage.lock()); storage) {
+      external.watch = StorageWatch::start(storage, external.bytes);
+    }
+  }
+}
+
+std::vector<ReadWriteSet::External> ReadWriteSet::stop_watching() {
+  std::vector<External> written;
+  for (External& external : externals_) {
+    // One that was resized is taken to have been refilled, as autograd takes a saved weight.
+    if (!external.watch || external.watch->change() != StorageWatch::Change::kWritten) {
+      external.watch.reset();
+    } else if (const c10::Storage storage(external.storage.lock()); storage) {
+      written.push_back(external);
+      written.back().watch = StorageWatch::start(storage, external.bytes);
+    }
+  }
+  return written;
 }
 
 c10::Storage ReadWriteSet::original_of(const at::Tensor& input) const {
@@ -160,8 +285,9 @@ std::optional<std::string> ReadWriteSet::overwritten() const {
 }
 
 std::optional<std::string> ReadWriteSet::replaced_in(const ReadWriteSet& replay) const {
-  // Compiled code's results, which no op has made, would pass for external tensors.
-  if (has_compiled_code_) {
+  // Compiled code's results, which no op has made, would pass for external tensors. FSDP reads
+  // shards only in a run that gathers them, and makes each weight in the first.
+  if (has_compiled_code_ || has_refills() || replay.has_refills()) {
     return std::nullopt;
   }
   for (const External& now : replay.externals_) {
@@ -180,57 +306,25 @@ std::optional<std::string> ReadWriteSet::replaced_in(const ReadWriteSet& replay)
   return std::nullopt;
 }
 
-void RewoundBuffers::wait_for_streams() {
-  if (const std::optional<c10::Stream> stream = streams_.first()) {
-    streams_.join(stream->device());
-    if (has_pinned_) {
-      stream->synchronize();
+std::optional<std::string> ReadWriteSet::left_unwritten_by(const ReadWriteSet& replay) const {
+  for (const External& was : externals_) {
+    const External* now = was.is_overwritten && was.original ? replay.find(was.storage) : nullptr;
+    if (now != nullptr && now->is_read) {
+      return type_of(was);
     }
   }
+  return std::nullopt;
 }
 
-void RewoundBuffers::signal_streams() {
-  if (const std::optional<c10::Stream> stream = streams_.first()) {
-    streams_.lead(stream->device());
-  }
-}
-
-RewoundBuffers::RewoundBuffers(const ReadWriteSet& read_write_set)
-    : streams_(read_write_set.streams()) {
-  has_pinned_ =
-      std::ranges::any_of(read_write_set.externals(), [](const ReadWriteSet::External& external) {
-        return external.original && is_pinned(c10::Storage(external.storage.lock()));
-      });
-  wait_for_streams();
-  const KernelScope kernels;
-  std::vector<c10::Storage> originals;
-  for (const ReadWriteSet::External& external : read_write_set.externals()) {
-    c10::Storage storage(external.storage.lock());
-    if (external.is_input || !external.original || !storage) {
-      continue;
+std::optional<std::string> ReadWriteSet::used_unchanged(
+    const std::vector<External>& written) const {
+  for (const External& was : written) {
+    if (find(was.storage) != nullptr && was.watch &&
+        was.watch->change() == StorageWatch::Change::kNone) {
+      return type_of(was);
     }
-    originals.push_back(external.original);
-    buffers_.push_back({.storage = storage,
-                        .contents = clone_storage(storage),
-                        .version_counter = external.version_counter,
-                        .version = external.version_counter.current_version()});
   }
-  // Only now, so that running out of memory above leaves every buffer as it was.
-  for (std::size_t index = 0; index < buffers_.size(); ++index) {
-    copy_into(buffers_[index].storage, originals[index]);
-  }
-  signal_streams();
-}
-
-// NOLINTNEXTLINE(bugprone-exception-escape): waits, and copies between live storages
-RewoundBuffers::~RewoundBuffers() {
-  wait_for_streams();
-  const KernelScope kernels;
-  for (SavedBuffer& buffer : buffers_) {
-    copy_into(buffer.storage, buffer.contents);
-    buffer.version_counter.set_version(buffer.version);
-  }
-  signal_streams();
+  return std::nullopt;
 }
 
 }  // namespace refleet::detail

@@ -6,12 +6,14 @@
 #include <c10/util/flat_hash_map.h>
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "interop/dispatch/op_callback.h"
+#include "interop/tensor/storage_watch.h"
 #include "interop/tensor/storages.h"
 #include "interop/tensor/used_streams.h"
 #include "recompute/replay_context.h"
@@ -27,10 +29,17 @@ class ReadWriteSet final : public OpListener {
     std::uint32_t version = 0;
     c10::ScalarType dtype = c10::kByte;
     c10::DimVector sizes;
+    /// Covers every tensor of it that an op was given.
+    ByteRange bytes;
     bool is_input = false;
+    /// Whether an op read it before any wrote it.
+    bool is_read = false;
     bool is_written = false;
+    /// Whether the first op to use it replaced all of its contents.
+    bool is_overwritten = false;
     /// Its contents before the first write.
     c10::Storage original;
+    std::shared_ptr<StorageWatch> watch;
   };
 
   /// A first run passes `context`: the set then adds the generators that ops use to it, and copies
@@ -49,6 +58,12 @@ class ReadWriteSet final : public OpListener {
   /// Frees what only the run itself needed.
   void finish();
 
+  /// Starts to watch what the region only read, for writes that no version counter shows.
+  void start_watching();
+  /// Stops that, so that a replay's kernels cost no checksums. Returns those that were written,
+  /// each with a new watch.
+  [[nodiscard]] std::vector<External> stop_watching();
+
   /// The input's contents before the region wrote it, or null.
   [[nodiscard]] c10::Storage original_of(const at::Tensor& input) const;
   /// Whether a saved tensor is written after the last is saved, so that a replay cannot stop there.
@@ -63,11 +78,31 @@ class ReadWriteSet final : public OpListener {
   [[nodiscard]] const std::optional<std::string>& resized() const { return resized_; }
   /// The type of a tensor that the replay did not read, having read another of that type instead.
   [[nodiscard]] std::optional<std::string> replaced_in(const ReadWriteSet& replay) const;
+  /// The type of a tensor that the first run wrote before it read it, and the replay did not.
+  [[nodiscard]] std::optional<std::string> left_unwritten_by(const ReadWriteSet& replay) const;
+  /// The type of one of these that this replay has used as it found it. A workspace that a kernel
+  /// fills in every run is not such a tensor.
+  [[nodiscard]] std::optional<std::string> used_unchanged(
+      const std::vector<External>& written) const;
 
  private:
   static constexpr int kMadeInside = -1;
 
+  /// A write to a whole storage. If its version is then set back, it was a *refill*: the way in
+  /// which FSDP puts the same contents into a weight that it had freed.
+  struct Overwrite {
+    [[nodiscard]] bool is_refill() const { return version_counter.current_version() == version; }
+
+    c10::VariableVersion version_counter;
+    std::uint32_t version = 0;
+  };
+
   External* find_or_add(const at::Tensor& tensor);
+  [[nodiscard]] const External* find(const WeakStorage& storage) const;
+  void forbid_freed(const at::Tensor& tensor, const ObservedCall& call);
+  void note_write(const at::Tensor& tensor, const ObservedCall& call, int position);
+  void forget_refills();
+  [[nodiscard]] bool has_refills() const;
   void note_devices(std::span<const c10::IValue> arguments);
 
   ReplayContext* context_;
@@ -79,38 +114,17 @@ class ReadWriteSet final : public OpListener {
   std::vector<WeakStorage> made_;
   /// The running op's external arguments, with their numbers of elements before it.
   std::vector<std::pair<at::Tensor, std::int64_t>> in_op_;
+  /// Those of a replay's running op whose storages have been freed.
+  std::vector<c10::Storage> forbidden_;
+  std::vector<Overwrite> overwrites_;
+  /// Those of them that a first run holds an original for, with indices into `externals_`.
+  std::vector<std::pair<Overwrite, std::size_t>> copied_overwrites_;
   std::optional<std::string> resized_;
   UsedStreams streams_;
   bool writes_after_last_save_ = false;
   bool has_hidden_draws_ = false;
   bool has_compiled_code_ = false;
-};
-
-/// While it lives, the buffers that a region wrote hold what they did before the region. Whatever
-/// the replay then writes is undone.
-class RewoundBuffers {
- public:
-  explicit RewoundBuffers(const ReadWriteSet& read_write_set);
-  RewoundBuffers(const RewoundBuffers&) = delete;
-  RewoundBuffers& operator=(const RewoundBuffers&) = delete;
-  ~RewoundBuffers();
-
- private:
-  struct SavedBuffer {
-    c10::Storage storage;
-    c10::Storage contents;
-    c10::VariableVersion version_counter;
-    std::uint32_t version;
-  };
-
-  /// Waits for the region's other streams, and for copies to and from page-locked buffers.
-  void wait_for_streams();
-  /// Makes the other streams wait for our copies.
-  void signal_streams();
-
-  UsedStreams streams_;
-  bool has_pinned_ = false;
-  std::vector<SavedBuffer> buffers_;
+  bool had_refills_ = false;
 };
 
 }  // namespace refleet::detail

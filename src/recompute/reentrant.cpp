@@ -32,8 +32,8 @@ class RegionNodes {
            !is_accumulator(node) && !is_weight_cast(*node);
   }
 
-  /// The edges that leave these nodes, in the order in which backward would use them.
-  [[nodiscard]] std::vector<Edge*> exits(const autograd::edge_list& roots) const {
+  /// Those that the roots lead to, in the order in which backward would run them.
+  [[nodiscard]] std::vector<Node*> behind(const autograd::edge_list& roots) const {
     std::vector<Node*> nodes;
     ska::flat_hash_set<Node*> seen;
     const auto reach = [&](const autograd::edge_list& edges) {
@@ -49,6 +49,11 @@ class RegionNodes {
       reach(nodes[index]->next_edges());
     }
     std::ranges::sort(nodes, std::greater(), &Node::sequence_nr);
+    return nodes;
+  }
+
+  /// The edges that leave the nodes, in their order.
+  [[nodiscard]] std::vector<Edge*> exits(const std::vector<Node*>& nodes) const {
     std::vector<Edge*> found;
     for (Node* node : nodes) {
       for (Edge& edge : node->next_edges()) {
@@ -113,7 +118,7 @@ class RecomputeBackward final : public Node {
                 "' cannot take part in double backward (create_graph); use use_reentrant=False");
     const RegionNodes region_nodes;
     const autograd::edge_list outputs = replay(region_nodes);
-    const std::vector<Edge*> exits = region_nodes.exits(outputs);
+    const std::vector<Edge*> exits = region_nodes.exits(region_nodes.behind(outputs));
     if (exits.size() != num_outputs()) {
       throw region_->mismatch(format("it used tensors that need gradients {} times, and now {}",
                                      num_outputs(), exits.size()));
@@ -202,12 +207,16 @@ std::vector<at::Tensor> run_reentrant(const std::shared_ptr<Region>& region,
       edges.push_back(autograd::impl::gradient_edge(output));
     }
   }
-  if (computed.empty()) {
+  // A hook on a tensor may count on the order of backward. FSDP's gather a block's weights, and
+  // reduce their gradients before one node would have passed those on.
+  const std::vector<Node*> nodes = region_nodes.behind(edges);
+  if (nodes.empty() ||
+      std::ranges::any_of(nodes, [](Node* inner) { return !inner->tensor_pre_hooks().empty(); })) {
     return outputs;
   }
 
   const auto node = make_node<RecomputeBackward>(region, input_of_output);
-  for (const Edge* exit : region_nodes.exits(edges)) {
+  for (const Edge* exit : region_nodes.exits(nodes)) {
     node->add_next_edge(*exit);
   }
   for (at::Tensor& output : computed) {

@@ -13,6 +13,7 @@
 
 #include "base/format.h"
 #include "interop/dispatch/op_mode.h"
+#include "recompute/rewound_buffers.h"
 
 namespace refleet::detail {
 namespace {
@@ -51,19 +52,22 @@ std::string Region::Signature::text() const {
 
 Region::Region(std::shared_ptr<RegionFunction> function, const std::vector<at::Tensor>& inputs,
                bool preserve_rng_state)
-    : function_(std::move(function)), context_(preserve_rng_state), accesses_(inputs, &context_) {}
+    : function_(std::move(function)),
+      context_(preserve_rng_state),
+      preserves_rng_state_(preserve_rng_state),
+      accesses_(inputs, &context_) {}
 
 std::vector<at::Tensor> Region::run(const std::vector<at::Tensor>& inputs,
                                     const InputKeeper& keeper) {
   keep_inputs(inputs, keeper);
   is_running_ = true;
-  const auto finish = c10::make_scope_exit([&] {
-    is_running_ = false;
-    accesses_.finish();
-  });
+  const auto stop = c10::make_scope_exit([&] { is_running_ = false; });
+  auto failed = c10::make_scope_exit([&] { accesses_.finish(); });
+  DrawScope draws(preserves_rng_state_ ? &draws_ : nullptr);
   const std::shared_ptr<void> hooks =
       function_->pack_saved_tensors([&](const at::Tensor& tensor) -> Unpacker {
         accesses_.note_saved(tensor);
+        draws.next_phase();
         keep_overwritten_inputs(inputs);
         auto placeholder = std::make_shared<Placeholder>(shared_from_this(), SavedVersion(tensor));
         signatures_.emplace_back(tensor);
@@ -75,6 +79,9 @@ std::vector<at::Tensor> Region::run(const std::vector<at::Tensor>& inputs,
   const OpCallback callback(&accesses_, /*isolated=*/false);
   std::vector<at::Tensor> outputs = function_->run();
   keep_overwritten_inputs(inputs);
+  failed.release();
+  accesses_.finish();
+  accesses_.start_watching();
   return outputs;
 }
 
@@ -141,13 +148,17 @@ std::runtime_error Region::mismatch(const std::string& difference) const {
       name(), difference));
 }
 
-std::vector<at::Tensor> Region::replay(const Packer& on_saved) {
+std::runtime_error Region::modified(const std::string& type) const {
+  return std::runtime_error(format(
+      "a tensor ({}) that the recomputed region '{}' reads has been modified by an inplace "
+      "operation since forward, so the region cannot be replayed. Change it after backward, or "
+      "pass the region a clone.",
+      type, name()));
+}
+
+void Region::require_replayable() const {
   if (const auto type = accesses_.overwritten()) {
-    throw std::runtime_error(format(
-        "a tensor ({}) that the recomputed region '{}' reads has been modified by an inplace "
-        "operation since forward, so the region cannot be replayed. Change it after backward, or "
-        "pass the region a clone.",
-        *type, name()));
+    throw modified(*type);
   }
   if (const auto& sizes = accesses_.resized()) {
     throw std::runtime_error(format(
@@ -162,9 +173,32 @@ std::vector<at::Tensor> Region::replay(const Packer& on_saved) {
         "of the region, or run it under torch.backends.cudnn.flags(enabled=False).",
         name()));
   }
+}
+
+/// Only a graph that is kept is likely to be replayed again. A watch on the weights of any other
+/// would cost the update checksums, and so would one that backward's own kernels set off.
+void Region::resume_watching() {
+  if (is_running_) {
+    return;
+  }
+  if (!is_backward_running()) {
+    accesses_.start_watching();
+  } else if (autograd::get_current_graph_task_keep_graph()) {
+    autograd::Engine::get_default_engine().queue_callback([weak = weak_from_this()] {
+      if (const std::shared_ptr<Region> region = weak.lock()) {
+        const std::scoped_lock lock(region->mutex_);
+        region->accesses_.start_watching();
+      }
+    });
+  }
+}
+
+std::vector<at::Tensor> Region::replay(const Packer& on_saved) {
+  require_replayable();
   // Backward may ask on any of the region's streams, and the code expects the one that it had.
   const c10::OptionalStreamGuard on_stream(accesses_.streams().first());
   const OpCallback hidden_from_outer_regions(nullptr, /*isolated=*/true);
+  const std::vector<ReadWriteSet::External> written = accesses_.stop_watching();
   const std::vector<at::Tensor> inputs = load_inputs();
   const RewoundBuffers buffers(accesses_);
   const auto restore = c10::make_scope_exit([present = context_.swap_in()] {
@@ -174,6 +208,7 @@ std::vector<at::Tensor> Region::replay(const Packer& on_saved) {
   ++replay_depth;
   const c10::AutoGradMode gradients(true);
 
+  DrawScope draws(draws_, DrawScope::Generators::kAdvanced);
   ReadWriteSet replayed(inputs, nullptr);
   // An error from the hooks would have to cross the user's code, so it waits until that has ended.
   std::string difference;
@@ -187,20 +222,28 @@ std::vector<at::Tensor> Region::replay(const Packer& on_saved) {
                               signatures_[count].text(), signature.text());
         }
         ++count;
+        draws.next_phase();
         replayed.note_made(tensor);
         return difference.empty() ? on_saved(tensor) : nullptr;
       });
   const OpCallback callback(&replayed, /*isolated=*/true);
   std::vector<at::Tensor> outputs = function_->replay(inputs);
+  if (const auto type = replayed.used_unchanged(written)) {
+    throw modified(*type);
+  }
   if (difference.empty() && count < signatures_.size()) {
     difference = format("it saved {} tensors and now saves {}", signatures_.size(), count);
   }
   if (const auto type = accesses_.replaced_in(replayed); type && difference.empty()) {
     difference = format("it reads another tensor in place of one of type {}", *type);
   }
+  if (const auto type = accesses_.left_unwritten_by(replayed); type && difference.empty()) {
+    difference = format("it reads a tensor ({}) without first filling it, as it did", *type);
+  }
   if (!difference.empty()) {
     throw mismatch(difference);
   }
+  resume_watching();
   return outputs;
 }
 

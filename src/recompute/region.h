@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "interop/autograd/saved_tensors.h"
+#include "interop/tensor/random_draws.h"
 #include "recompute/read_write_set.h"
 #include "recompute/replay_context.h"
 
@@ -64,6 +65,9 @@ class Region : public std::enable_shared_from_this<Region> {
   void keep_inputs(const std::vector<at::Tensor>& inputs, const InputKeeper& keeper);
   void keep_overwritten_inputs(const std::vector<at::Tensor>& inputs);
   [[nodiscard]] std::vector<at::Tensor> load_inputs() const;
+  [[nodiscard]] std::runtime_error modified(const std::string& type) const;
+  void require_replayable() const;
+  void resume_watching();
   std::vector<at::Tensor> replay(const Packer& on_saved);
   at::Tensor unpack(Placeholder& placeholder);
   void fill_placeholders();
@@ -71,6 +75,8 @@ class Region : public std::enable_shared_from_this<Region> {
 
   std::shared_ptr<RegionFunction> function_;
   ReplayContext context_;
+  bool preserves_rng_state_;
+  DrawLog draws_;
   ReadWriteSet accesses_;
   std::vector<Input> inputs_;
   bool writes_an_input_ = false;

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import sys
+import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar, cast
 
@@ -80,7 +82,7 @@ class Region:
     def name(self) -> str:
         function = self._function
         while isinstance(function, functools.partial):
-            function = function.func
+            function = getattr(function, "__wrapped__", function.func)
         return getattr(function, "__qualname__", type(function).__name__)
 
     def _outputs(self, result: Any) -> list[torch.Tensor]:
@@ -180,13 +182,28 @@ def exclude_ops_in_recompute(function: Callable[P, R]) -> Callable[P, R]:
 
     It has an effect only under `compile`.
     """
+    excluded = functools.update_wrapper(_Excluded(_call_excluded, function), function, updated=())
+    return cast(Callable[P, R], excluded)
 
-    @functools.wraps(function, updated=())
-    def excluded(*args: P.args, **kwargs: P.kwargs) -> R:
-        with contextlib.closing(_native.exclude_ops()):
-            return function(*args, **kwargs)
 
-    return excluded
+class _Excluded(functools.partial[Any]):
+    """Unlike a closure, it follows a module into a copy or a pickle. Pickles hold its name."""
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        # As a decorator it has taken the function's name, by which that would be pickled.
+        name = vars(self).get("__qualname__", "")
+        named: object = sys.modules.get(self.__module__)
+        for part in name.split("."):
+            named = getattr(named, part, None)
+        return name if named is self else (exclude_ops_in_recompute, self.args)
+
+
+def _call_excluded(function: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
+    with contextlib.closing(_native.exclude_ops()):
+        return function(*args, **kwargs)
 
 
 def _chunk(layers: list[Callable[..., Any]], *args: Any) -> Any:

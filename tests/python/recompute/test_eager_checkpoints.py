@@ -153,6 +153,34 @@ def test_a_copy_recomputes_with_its_own_weights(clone):
     assert model[0].weight.grad is None
 
 
+@fleet.exclude_ops_in_recompute
+def decorated(x):
+    return x.sin()
+
+
+class Excluding(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(32, 32)
+        self.inner = torch.nn.Linear(32, 32)
+        wrapped = map(fleet.exclude_ops_in_recompute, (self.inner, self.inner.forward, squared))
+        self.module, self.method, self.function = wrapped
+        self.decorated = decorated
+
+    @fleet.exclude_ops_in_recompute
+    def forward(self, x):
+        return self.function(self.module, self.decorated(self.method(x)))
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_excluded_functions_follow_a_module_into_its_copy(clone):
+    model, x = Excluding(), rows()
+    copied = clone(model)
+    copied(x).backward()
+    assert model.inner.weight.grad is None
+    squared(model.inner, model.inner(x).sin()).backward()
+    assert_same(state_of(copied), state_of(model))
+
+
 def test_the_latest_installation_counts_and_removal_restores():
     model = counted_layers()
     model[1].forward = own = torch.sin
