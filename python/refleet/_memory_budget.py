@@ -1,6 +1,6 @@
 """memory_budget(), and the budget that it returns."""
 
-from typing import Self
+from typing import Any, Self
 
 from refleet import _native
 from refleet._strategy import budget_text
@@ -11,7 +11,7 @@ class MemoryBudget:
     """A budget for code that runs as it is written, made by `memory_budget`.
 
     Run forward and backward inside `with budget:`. Keep it between steps, since it learns from
-    them. One thread may be inside it at a time.
+    them. One thread may be inside it at a time. A copy or a pickle is a new budget of equal size.
     """
 
     def __init__(self, core: _native.EagerBudget) -> None:
@@ -26,6 +26,9 @@ class MemoryBudget:
         self._core.leave(kind is not None)
         if kind is RuntimeError:
             self._core.rethrow_if_own(str(error).encode(errors="replace"))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return memory_budget, (self._core.text,)
 
     def report(self) -> _native.Report:
         """The latest step's report. Print it to see what was recomputed and what held the peak."""

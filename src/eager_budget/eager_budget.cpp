@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <mutex>
 #include <stdexcept>
+#include <string_view>
 #include <utility>
 
 #include "base/format.h"
@@ -43,6 +44,15 @@ void refuse_graph_in_capture() {
                   "Call the graph's code itself")
         .at({});
   }
+}
+
+/// A scope is given no model, but both versions of FSDP label their hooks for the profiler.
+bool is_label_of_fsdp(const c10::FunctionSchema& schema, const torch::jit::Stack& stack) {
+  if (!schema.name().starts_with("profiler::_record_function_enter")) {
+    return false;
+  }
+  const std::string_view label = stack[stack.size() - schema.arguments().size()].toStringView();
+  return label.starts_with("FSDP::") || label.starts_with("FullyShardedDataParallel.");
 }
 
 }  // namespace
@@ -137,7 +147,8 @@ void EagerBudget::report_overrun() {
   if (log->final_limit > budget) {
     throw BudgetError(latest_error_.emplace(overrun_error(log)));
   }
-  if (!std::exchange(has_warned_, true)) {
+  if (log->peak_bytes - budget > warned_excess_) {
+    warned_excess_ = log->peak_bytes - budget;
     front_end_->warn(format(
         "a step took {} bytes, over its budget of {}: on this device an op's needs are known "
         "only once it has run at that size. Lower the budget by the difference.",
@@ -285,6 +296,9 @@ void EagerBudget::observe(const c10::OperatorHandle& handle, c10::DispatchKeySet
     step_->record_stream(handle, keys, stack);
     return;
   }
+  if (info.is_marker && is_label_of_fsdp(handle.schema(), stack)) {
+    refuse_fsdp();
+  }
   if (info.is_marker || (info.only_views && !info.lifts_constant) ||
       forks_so_far() != forks_at_entry_) {
     handle.redispatchBoxed(keys, &stack);
@@ -298,6 +312,13 @@ void EagerBudget::before_raw_access(c10::StorageImpl& storage) {
   if (step_) {
     step_->before_raw_access(storage);
   }
+}
+
+void refuse_fsdp() {
+  throw std::invalid_argument(
+      "compile and memory budgets do not support FSDP (fully_shard or FullyShardedDataParallel), "
+      "which frees the weights that they would recompute from. Run the step without them, and "
+      "wrap its blocks in recompute() or name them in recompute_configs.checkpoints.");
 }
 
 void before_graph_replay() {

@@ -86,7 +86,8 @@ class EagerBudget : OpObserver, DataAccessHook {
   std::atomic<std::shared_ptr<const StepLog>> latest_;
   std::shared_ptr<const StepLog> overrun_;
   std::optional<BudgetError> latest_error_;
-  bool has_warned_ = false;
+  /// The most that a step has been over its budget with only a warning.
+  std::int64_t warned_excess_ = 0;
   std::unordered_map<c10::OperatorHandle, OpInfo> op_infos_;
 
   std::atomic<std::thread::id> inside_;
@@ -103,5 +104,8 @@ class EagerBudget : OpObserver, DataAccessHook {
 /// CaptureError in a capture, and recording throws std::runtime_error inside a budget.
 void before_graph_replay();
 void before_graph_recording();
+
+/// Throws the std::invalid_argument with which every kind of budget refuses FSDP.
+[[noreturn]] void refuse_fsdp();
 
 }  // namespace refleet::detail

@@ -134,7 +134,10 @@ void EagerStep::run_op(const c10::OperatorHandle& handle, const OpInfo& info,
   OpRecorder recorder(tracker_, called, info, keys, arguments, is_recorded, may_repeat);
   double seconds = 0;
   try {
-    seconds = run_kernel(called, arguments, lock, [&] { called.redispatchBoxed(keys, &stack); });
+    seconds = run_kernel(called, arguments, lock, [&] {
+      const DrawScope draws(recorder.draws());
+      called.redispatchBoxed(keys, &stack);
+    });
   } catch (...) {
     recorder.fail();
     throw;
@@ -211,9 +214,10 @@ void EagerStep::pause() {
   const Lock lock(mutex_);
   unsave_released();
   if (!std::exchange(is_paused_, true)) {
-    tracker_.pause();
     // What backward left saved, such as an unused head, must not make each update check weights.
-    set_global_data_access_hook(shared_from_this(), tracker_.saves() > 0 && !has_run_backward_);
+    const bool listens = tracker_.saves() > 0 && !has_run_backward_;
+    tracker_.pause(listens);
+    set_global_data_access_hook(shared_from_this(), listens);
   }
 }
 

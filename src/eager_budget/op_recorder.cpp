@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "interop/dispatch/dispatch_mode.h"
-#include "interop/tensor/generators.h"
 #include "ir/replay.h"
 
 namespace refleet::detail {
@@ -131,15 +130,7 @@ void OpRecorder::record_call(c10::DispatchKeySet keys, std::span<const c10::IVal
     }
   });
   keep_literals(op, arguments);
-  const c10::Device device = device_of_call(arguments);
-  op.call().mode = OpMode::current(device.type(), keys);
-  if (info_.may_use_rng && !device.is_meta() && !has_dropout_off(handle_, arguments)) {
-    const int position = info_.generator_argument;
-    const bool is_named = position != kNone && arguments[position].isGenerator();
-    recorded_->generator = is_named ? arguments[position].toGenerator() : default_generator(device);
-    recorded_->state = copy_of(recorded_->generator);
-    op.call().rng = RngUse{.argument = position};
-  }
+  op.call().mode = OpMode::current(device_of_call(arguments).type(), keys);
 }
 
 void OpRecorder::add_results(std::span<const c10::IValue> results, plan::NodeId call) {
@@ -201,7 +192,7 @@ bool OpRecorder::finish(std::span<const c10::IValue> results, StepLog& log, doub
     }
   }
   if (recorded_ && !recorded_->op.made.empty()) {
-    if (packs && recorded_->op.rng() && made_.size() == 1 && results[0].isTensor()) {
+    if (packs && !recorded_->draws.empty() && made_.size() == 1 && results[0].isTensor()) {
       const UnobservedScope unobserved;
       const at::Tensor& mask = results[0].toTensor();
       if (const auto bits = pack_drawn_mask(recorded_->op, mask)) {

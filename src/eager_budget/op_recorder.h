@@ -23,6 +23,8 @@ class OpRecorder {
              c10::DispatchKeySet keys, std::span<const c10::IValue> arguments, bool is_recorded,
              bool may_repeat);
 
+  /// Where the op's random draws go. Null if it will not run again.
+  DrawLog* draws() { return recorded_ && info_.may_use_rng ? &recorded_->draws : nullptr; }
   /// Returns whether it has added a call to the log. `packs` allows storing a dropout mask as bits.
   bool finish(std::span<const c10::IValue> results, StepLog& log, double seconds, bool packs);
   void fail();

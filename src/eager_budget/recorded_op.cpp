@@ -55,11 +55,8 @@ RecordedOp::Prepared RecordedOp::prepare(const std::function<c10::Storage(ValueI
 
 void RecordedOp::run(Prepared& prepared) const {
   torch::jit::Stack& stack = prepared.stack;
-  if (state.defined()) {
-    invoke_random(op.call(), generator, state, stack);
-  } else {
-    invoke(op.call(), stack);
-  }
+  const DrawScope same_draws(draws, DrawScope::Generators::kUntouched);
+  invoke(op.call(), stack);
   const auto keep_made = [&](ValueId value, const c10::Storage& storage) {
     keep_if_made(op, value, storage, prepared.made);
   };

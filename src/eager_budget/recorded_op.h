@@ -1,12 +1,11 @@
 // An op that a step has run, with all that is needed to run it again and get the same results.
 #pragma once
 
-#include <ATen/core/Generator.h>
-
 #include <functional>
 #include <optional>
 #include <vector>
 
+#include "interop/tensor/random_draws.h"
 #include "ir/program.h"
 
 namespace refleet::detail {
@@ -27,9 +26,7 @@ struct RecordedOp {
   void run(Prepared& prepared) const;
 
   Op op;
-  /// For a random op: its generator, and a copy of that generator from before the op.
-  at::Generator generator;
-  at::Generator state;
+  DrawLog draws;
 };
 
 /// If the op has just drawn a mask that is worth packing, returns the mask at one bit per element.

@@ -33,6 +33,8 @@ class EagerSummary final : public PlanSummary {
   EagerSummary(std::shared_ptr<const StepLog> log, const MemorySnapshot& peak)
       : log_(std::move(log)), peak_(peak) {}
 
+  [[nodiscard]] bool is_measured() const override { return true; }
+
   [[nodiscard]] Tally recomputed(bool by_module) const override {
     Tally tally;
     for (std::size_t id = 0; const LoggedCall& call : log_->calls) {

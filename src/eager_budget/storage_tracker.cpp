@@ -94,7 +94,7 @@ void StorageTracker::add_producer(plan::NodeId call, RecordedOp recorded) {
       trace_.values[value].readers.push_back(call);
     } else if (state.tracked != nullptr) {
       update_hold(*state.tracked);
-      take_checksum_if_needed(*state.tracked);
+      watch(*state.tracked);
     }
   }
   for (const ValueId value : recorded.op.made) {
@@ -121,11 +121,10 @@ void StorageTracker::pin_live_values() {
 
 void StorageTracker::before_write(TrackedStorage& tracked) {
   const auto needs_copy = [&] {
-    return is_pinned(tracked.value) && values_[tracked.value].readers > 0 &&
-           !values_[tracked.value].copy;
+    return is_pinned_input(tracked.value) && !values_[tracked.value].copy;
   };
   if (needs_copy()) {
-    verify_checksum(tracked);
+    verify(tracked);
   }
   if (needs_copy() && saves_ == 0 && tracked.lock().nbytes() > kLargestCopiedBytes) {
     pin_live_values();
@@ -133,6 +132,9 @@ void StorageTracker::before_write(TrackedStorage& tracked) {
   if (needs_copy()) {
     keep_copy(tracked.value, clone_unobserved(tracked.lock()));
   }
+  // A recomputed region may be watching too.
+  tracked.watch.reset();
+  StorageWatch::before_write(*tracked.storage._unsafe_get_target());
 }
 
 ValueId StorageTracker::start_value(TrackedStorage& tracked) {
@@ -141,7 +143,7 @@ ValueId StorageTracker::start_value(TrackedStorage& tracked) {
     on_event_(Event::Kind::kFree, tracked.value);
   }
   values_[tracked.value].tracked = nullptr;
-  tracked.checksum.reset();
+  tracked.watch.reset();
   const ValueId old = std::exchange(
       tracked.value, add_value(&tracked, counted_bytes(*tracked.storage._unsafe_get_target())));
   update_hold(tracked);
@@ -211,8 +213,10 @@ void StorageTracker::move_to(TrackedStorage& tracked, State state) {
 }
 
 void StorageTracker::update_hold(TrackedStorage& tracked) {
-  const bool holds =
-      tracked.saves > 0 || (is_pinned(tracked.value) && values_[tracked.value].readers > 0);
+  if (!is_pinned_input(tracked.value)) {
+    tracked.watch.reset();
+  }
+  const bool holds = tracked.saves > 0 || is_pinned_input(tracked.value);
   if (holds != static_cast<bool>(tracked.held)) {
     tracked.held = holds ? tracked.lock() : c10::Storage();
   }
@@ -312,8 +316,8 @@ c10::Storage StorageTracker::contents(ValueId value) {
   c10::Storage storage = tracked != nullptr ? tracked->lock() : c10::Storage();
   if (storage) {
     check_hook(*tracked);
-    verify_checksum(*tracked);
-    // Sharding libraries free a weight by resizing its storage.
+    verify(*tracked);
+    // Code may free a result by resizing its storage.
     const bool is_whole =
         counted_bytes(*storage.unsafeGetStorageImpl()) >= trace_.values[value].bytes;
     storage = values_[value].tracked != nullptr && is_whole ? storage : c10::Storage();

@@ -13,11 +13,11 @@
 #include <deque>
 #include <functional>
 #include <memory>
-#include <optional>
 #include <unordered_map>
 #include <vector>
 
 #include "eager_budget/recorded_op.h"
+#include "interop/tensor/storage_watch.h"
 #include "plan/trace.h"
 
 namespace refleet::detail {
@@ -53,12 +53,12 @@ struct TrackedStorage {
   /// Code outside the dispatcher has its data pointer, and may write at any time.
   bool has_escaped = false;
   bool has_hook = false;
-  /// Such storages get no hook while ops are observed, as hand-bound kernels read them constantly.
+  /// Hand-bound kernels read such storages constantly, so an access does not copy a large one.
   bool is_trainable = false;
   /// A trainable leaf, and not just a result with a history.
   bool is_weight = false;
-  /// Detects unobserved writes to an external value that is too large to copy.
-  std::optional<std::size_t> checksum{};
+  /// Detects unobserved changes to a pinned value that recorded ops read.
+  std::shared_ptr<StorageWatch> watch{};
   bool is_verified = false;
   /// The tensor's version counter, which reveals writes made while the tracker is paused.
   c10::VariableVersion counter;
@@ -121,7 +121,8 @@ class StorageTracker {
   void disable_hook(TrackedStorage& tracked);
   void enable_hook(TrackedStorage& tracked);
   /// Between pause() and resume() ops are not observed, and check_versions() finds their writes.
-  void pause();
+  /// Unless it `listens`, it lets writes through a data pointer pass.
+  void pause(bool listens);
   void check_versions();
   void resume();
 
@@ -162,8 +163,11 @@ class StorageTracker {
   [[nodiscard]] std::int64_t counted_bytes(const c10::StorageImpl& storage) const;
   void keep_copy(ValueId value, c10::Storage copy);
   void check_hook(TrackedStorage& tracked);
-  static void take_checksum_if_needed(TrackedStorage& tracked);
-  void verify_checksum(TrackedStorage& tracked);
+  void watch(TrackedStorage& tracked);
+  void verify(TrackedStorage& tracked);
+  [[nodiscard]] bool is_pinned_input(ValueId value) const {
+    return is_pinned(value) && values_[value].readers > 0;
+  }
   void release_producer(plan::NodeId call, std::vector<ValueId>& pending);
   void move_to(TrackedStorage& tracked, State state);
   void update_hold(TrackedStorage& tracked);

@@ -1,27 +1,13 @@
 // The part of StorageTracker that handles writes which no observed op declares: through a raw data
 // pointer, or between two scopes of the budget. A replay on such data would give wrong gradients.
-// Hooks announce an access beforehand; versions and checksums detect one afterwards.
-#include <string_view>
+// Hooks announce an access beforehand; versions and watches detect one afterwards.
 #include <utility>
 
 #include "eager_budget/storage_tracker.h"
-#include "interop/dispatch/dispatch_mode.h"
 #include "interop/tensor/data_access_hook.h"
 
 namespace refleet::detail {
 namespace {
-
-std::size_t checksum_of(const c10::Storage& storage) {
-  const UnobservedScope unobserved;
-  const at::Tensor bytes = as_bytes(storage).cpu();
-  return std::hash<std::string_view>()(
-      {static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()});
-}
-
-/// A checksum of a device's own memory would need a copy to the host at every step.
-bool is_worth_a_checksum(const c10::Storage& storage) {
-  return !storage.resizable() || (!supports_data_access_hooks() && storage.device().is_cpu());
-}
 
 std::uint32_t version_of(const TrackedStorage& tracked) {
   return tracked.counter.enabled() ? tracked.counter.current_version() : 0;
@@ -56,11 +42,10 @@ void StorageTracker::mark_escaped(TrackedStorage& tracked, bool may_have_changed
 
 void StorageTracker::before_raw_access(TrackedStorage& tracked) {
   const c10::Storage storage = tracked.lock();
-  if (is_paused_ && tracked.state == State::kExternal && storage.nbytes() > kLargestCopiedBytes) {
+  if ((is_paused_ || tracked.is_trainable) && tracked.state == State::kExternal &&
+      storage.nbytes() > kLargestCopiedBytes) {
+    // Its watch will tell whether this was a write.
     tracked.has_hook = tracked.is_verified = false;
-    if (!tracked.checksum && values_[tracked.value].readers > 0) {
-      tracked.checksum = checksum_of(storage);
-    }
   } else {
     mark_escaped(tracked, /*may_have_changed=*/false);
   }
@@ -94,8 +79,7 @@ void StorageTracker::disable_hook(TrackedStorage& tracked) {
 }
 
 void StorageTracker::enable_hook(TrackedStorage& tracked) {
-  const bool wants_hook = tracked.state != State::kExternal ||
-                          (supports_data_access_hooks() && (is_paused_ || !tracked.is_trainable));
+  const bool wants_hook = tracked.state != State::kExternal || supports_data_access_hooks();
   if (tracked.has_hook || tracked.has_escaped || !wants_hook || tracked.storage.expired()) {
     return;
   }
@@ -105,24 +89,29 @@ void StorageTracker::enable_hook(TrackedStorage& tracked) {
   }
 }
 
-void StorageTracker::take_checksum_if_needed(TrackedStorage& tracked) {
-  if (!tracked.checksum && !tracked.is_trainable && is_worth_a_checksum(tracked.held)) {
-    tracked.checksum = checksum_of(tracked.held);
+void StorageTracker::watch(TrackedStorage& tracked) {
+  if (!tracked.watch) {
+    // The hook is ours, so that it stays when the watch ends.
+    enable_hook(tracked);
+    if (const c10::Storage storage = tracked.lock()) {
+      tracked.watch =
+          StorageWatch::start(storage, {.end = static_cast<std::int64_t>(storage.nbytes())});
+    }
   }
   tracked.is_verified = false;
 }
 
-void StorageTracker::verify_checksum(TrackedStorage& tracked) {
-  if (!tracked.checksum || tracked.is_verified) {
+void StorageTracker::verify(TrackedStorage& tracked) {
+  if (!tracked.watch || (tracked.is_verified && !tracked.watch->is_resized())) {
     return;
   }
-  tracked.is_verified = !is_paused_;
-  if (checksum_of(tracked.lock()) != tracked.checksum) {
+  tracked.is_verified = !is_paused_ && tracked.watch->has_checksum();
+  if (tracked.watch->change() != StorageWatch::Change::kNone) {
     mark_escaped(tracked, /*may_have_changed=*/true);
   }
 }
 
-void StorageTracker::pause() {
+void StorageTracker::pause(bool listens) {
   sweep(/*in_full=*/true);
   is_paused_ = true;
   for (TrackedStorage& tracked : storages_) {
@@ -132,9 +121,11 @@ void StorageTracker::pause() {
       enable_hook(tracked);
     }
     // This torch cannot announce an access, so assume one.
-    if (tracked.held && tracked.state == State::kExternal && !supports_data_access_hooks() &&
-        (tracked.held.nbytes() <= kLargestCopiedBytes || is_worth_a_checksum(tracked.held))) {
+    if (tracked.held && tracked.state == State::kExternal && !supports_data_access_hooks()) {
       before_raw_access(tracked);
+    }
+    if (!listens && tracked.watch && !tracked.watch->has_checksum()) {
+      tracked.watch.reset();
     }
   }
 }
@@ -154,6 +145,9 @@ void StorageTracker::resume() {
     if (const c10::Storage keep_alive = tracked.lock()) {
       disable_hook(tracked);
       enable_hook(tracked);
+      if (is_pinned_input(tracked.value)) {
+        watch(tracked);
+      }
     }
   }
 }

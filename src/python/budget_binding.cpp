@@ -13,9 +13,10 @@ using detail::EagerBudget;
 /// The core of a `refleet.MemoryBudget`, with the front end that it reports to.
 struct PythonBudget final : PythonFrontEnd<detail::FrontEnd> {
   PythonBudget(const std::string& budget, const py::object& object)
-      : PythonFrontEnd(object), front_end(share(object)), core(budget) {}
+      : PythonFrontEnd(object), front_end(share(object)), text(budget), core(budget) {}
 
   SharedObject front_end;
+  std::string text;
   EagerBudget core;
 };
 
@@ -25,8 +26,10 @@ void bind_budget(py::module_& module) {
   module.def("supports_data_access_hooks", &detail::supports_data_access_hooks);
   module.def("before_graph_replay", &detail::before_graph_replay);
   module.def("before_graph_recording", &detail::before_graph_recording);
+  module.def("refuse_fsdp", &detail::refuse_fsdp);
   py::class_<PythonBudget>(module, "EagerBudget")
       .def(py::init<std::string, py::object>())
+      .def_readonly("text", &PythonBudget::text)
       .def("enter", [](PythonBudget& self) { self.core.enter(self); })
       .def("leave",
            [](PythonBudget& self, bool by_error) {

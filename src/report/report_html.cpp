@@ -144,12 +144,16 @@ std::string headline_figures(const Report& report) {
   if (report.budget_bytes) {
     add("Budget", format_bytes(*report.budget_bytes));
   }
-  add("Predicted peak", format_bytes(report.peak_bytes));
-  if (report.measured_peak_bytes > 0) {
+  const bool is_predicted = !report.plan || !report.plan->is_measured();
+  if (is_predicted) {
+    add("Predicted peak", format_bytes(report.peak_bytes));
+  }
+  if (report.measured_peak_bytes > 0 || !is_predicted) {
     add("Measured peak", format_bytes(report.measured_peak_bytes));
   }
   add("Plain peak", format_bytes(report.plain_peak_bytes));
-  add("Predicted time", format("{:.2f} × plain", 1 + report.predicted_overhead));
+  add(is_predicted ? "Predicted time" : "Estimated time",
+      format("{:.2f} × plain", 1 + report.predicted_overhead));
   return html + "</dl>\n";
 }
 

@@ -45,8 +45,11 @@ std::ostream& operator<<(std::ostream& stream, const Report& report) {
   if (report.budget_bytes) {
     row("Budget", format_bytes(*report.budget_bytes));
   }
-  row("Predicted peak", format_bytes(report.peak_bytes));
-  if (report.measured_peak_bytes > 0) {
+  const bool is_predicted = !report.plan || !report.plan->is_measured();
+  if (is_predicted) {
+    row("Predicted peak", format_bytes(report.peak_bytes));
+  }
+  if (report.measured_peak_bytes > 0 || !is_predicted) {
     row("Measured peak", format_bytes(report.measured_peak_bytes));
   }
   row("Plain peak", format_bytes(report.plain_peak_bytes));
@@ -54,7 +57,8 @@ std::ostream& operator<<(std::ostream& stream, const Report& report) {
     row("Capture peak", format_bytes(report.capture_peak_bytes));
   }
   row("Recomputed ops", std::to_string(report.recomputed_ops));
-  row("Predicted time", format("{:.2f} of the plain step's", 1 + report.predicted_overhead));
+  row(is_predicted ? "Predicted time" : "Estimated time",
+      format("{:.2f} of the plain step's", 1 + report.predicted_overhead));
   return stream << report.details
                 << "Sizes are allocated tensor bytes. An allocator reserves somewhat more.\n";
 }

@@ -2,9 +2,12 @@
 
 import concurrent.futures
 import contextlib
+import copy
 import ctypes
 import gc
+import pickle
 import re
+import resource
 import threading
 
 import numpy as np
@@ -15,9 +18,10 @@ from torch import nn
 
 import refleet as fleet
 from allocations import allocator_bytes, allocator_peak
+from devices import DEVICE, accelerator
 from harness import assert_same, mlp, rows, squared, state_of
 from random_programs import SIDE, RandomProgram, run
-from rank_pool import on_ranks, process_group
+from rank_pool import on_ranks, process_group, run_in_new_processes
 from scopes import ScopeTwins, train_step
 
 
@@ -54,6 +58,66 @@ def test_a_share_holds_for_each_shape():
         assert 0.35 * plain_peak < report.measured_peak_bytes <= report.budget_bytes
 
 
+@pytest.mark.sim
+def test_auto_leaves_room_for_the_optimizers_state_once_it_exists():
+    model, x = mlp(width=512, depth=8).to(DEVICE), rows(512, 512).to(DEVICE)
+    optimizer, budget = torch.optim.Adam(model.parameters()), fleet.memory_budget("auto")
+    accelerator.empty_cache()
+    sizes = []
+    with accelerator.capacity(
+        accelerator.memory_stats()["reserved_bytes.all.current"] + (99 << 20)
+    ):
+        for _ in range(2):
+            with budget:
+                squared(model, x).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            sizes.append(budget.report().budget_bytes)
+    assert sizes[0] - sizes[1] >= 0.85 * 2 * sum(weight.nbytes for weight in model.parameters())
+
+
+@pytest.mark.sim
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_each_first_step_that_goes_further_over_on_a_guess_warns():
+    model, x = deep().to(DEVICE), rows(1024).to(DEVICE)
+    budget = fleet.memory_budget(12 * x.nbytes)
+
+    def step(op):
+        with budget:
+            hidden = model(x)
+            op(hidden.detach())
+            hidden.sum().backward()
+        return budget.report().peak_bytes
+
+    for copies in (5, 7):
+
+        @torch.library.custom_op(f"refleet_eager::hungry{copies}", mutates_args=())
+        def hungry(x: torch.Tensor) -> None:
+            x.new_empty(copies * x.numel())  # noqa: B023
+
+        with pytest.warns(RuntimeWarning, match="over its budget") as caught:
+            peak = step(hungry)
+        assert f"took {peak} bytes" in str(caught[0].message)
+        assert step(hungry) <= budget.report().budget_bytes < peak
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+@pytest.mark.parametrize("size", ["50%", 1 << 20, None])
+def test_a_copy_of_a_module_has_a_budget_of_its_own(clone, size):
+    def step(model):
+        torch.manual_seed(0)
+        with model.budget:
+            squared(model, rows(1024)).backward()
+        return state_of(model), model.budget.report().budget_bytes
+
+    model = deep()
+    model.budget = model[0].budget = fleet.memory_budget(size)
+    with model.budget:
+        copied = clone(model)
+    assert copied.budget is copied[0].budget is not model.budget
+    assert_same(step(copied), step(model))
+
+
 def test_the_error_names_what_the_code_holds():
     model, budget = deep(), fleet.memory_budget("600KiB")
     cause = r"[78] x the result of aten::addmm \(test_eager_budget.py:\d+\): your code still refers"
@@ -78,6 +142,8 @@ def test_the_report_and_its_page_name_modules(tmp_path):
     assert "Recomputed:" in str(budget.report())
     budget.report().save_html(tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
+    for text in (str(budget.report()), page):
+        assert "Measured peak" in text and not re.search("Predicted (peak|time)", text)
     assert (
         re.search(r"&#60;b&#62;ody\.\d", page)
         and "<b>" not in page
@@ -107,7 +173,7 @@ LIBRARY.impl("halve", lambda x: [x.mul_(0.5), None][1], "CPU")
 
 
 def through_workspace(h):
-    ctypes.memmove(WORKSPACE.data_ptr(), (copy := h.detach().cos()).data_ptr(), copy.nbytes)
+    ctypes.memmove(WORKSPACE.data_ptr(), (cosine := h.detach().cos()).data_ptr(), cosine.nbytes)
     return h + WORKSPACE
 
 
@@ -402,6 +468,31 @@ def test_nothing_stays_behind_with_the_collector_off():
         assert allocator_bytes(steps)[1] == 0
     finally:
         gc.enable()
+
+
+def count_page_faults(_world):
+    # With these two, glibc gives no memory back by itself.
+    trim_threshold, mmap_threshold = -1, -3
+    ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+    ctypes.CDLL(None).mallopt(mmap_threshold, 16 << 20)
+    model = nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(64, 64), nn.GELU())))
+    budget = fleet.memory_budget("70%")
+
+    def faults_per_step(lengths):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        for length in lengths:
+            with budget:
+                squared(model, rows(length, 64)).backward()
+        return (resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before) / len(lengths)
+
+    faults_per_step(range(1200, 1240))
+    faults = faults_per_step(range(1200, 1240))
+    assert faults < budget.report().peak_bytes / resource.getpagesize()
+
+
+def test_small_steps_do_not_keep_trimming_the_heap():
+    """A trim takes longer the more shapes have been seen. It shows as page faults afterwards."""
+    run_in_new_processes(count_page_faults)
 
 
 def test_a_chain_of_thirty_thousand_ops():
