@@ -63,6 +63,8 @@ class PlanSummary {
 
   virtual ~PlanSummary() = default;
 
+  /// Whether the figures come from a step that has run, and not from a plan.
+  [[nodiscard]] virtual bool is_measured() const { return false; }
   /// Seconds spent recomputing, by kind of op or by module.
   [[nodiscard]] virtual Tally recomputed(bool by_module) const = 0;
   /// The bytes that are live at the peak, by the op that made them or by module.

@@ -13,6 +13,7 @@ from refleet._compile import changes
 from refleet._compile.capture import Capture, EagerCall
 from refleet._compile.state_guards import CALLED_BY_TORCH, StateGuards
 from refleet._errors import CaptureError, refusal
+from refleet._fsdp import require_no_fsdp
 from refleet._recompute.checkpoints import find
 from refleet._strategy import DistributedStrategy, budget_text, to_native
 from refleet._support import interrupts, trees
@@ -149,6 +150,8 @@ class Step(Generic[P, R]):
 
     def _key_for(self, tokens: tuple[object, ...]) -> int:
         number = self._keys.pop(tokens, None)
+        if number is None:
+            require_no_fsdp(self._models)
         if number is None and self._changed_attribute:
             if self._recompilations == _MAX_RECOMPILATIONS:
                 raise refusal(
@@ -241,6 +244,7 @@ def compile(
     """
     require_type(loss_fn, Callable, "loss_fn must be callable")
     models = as_list(model)
+    require_no_fsdp(models)
     if verify_every is not None and type(verify_every) is not int:
         raise TypeError(f"verify_every must be a number of steps or None, not {verify_every!r}")
     strategy = DistributedStrategy() if strategy is None else strategy

@@ -95,6 +95,9 @@ namespace {
 constexpr std::int64_t kMinCheckedBlockBytes = 256 << 10;
 /// Without some slack, a step that sits at its budget would trim at every block.
 constexpr std::int64_t kSlackDivisor = 100;
+/// A trim visits every hole in the heap, and each new shape leaves more: oneDNN caches small blocks
+/// between them. So it must have enough to give back.
+constexpr std::int64_t kLeastSlackBytes = 12 << 20;
 
 bool user_set_trim_threshold() {
   const char* tunables = std::getenv("GLIBC_TUNABLES");
@@ -147,7 +150,8 @@ void ResidentLimit::admit(void* block, std::int64_t bytes, std::int64_t live, st
   }
   const std::int64_t allowed = std::max(limit_, peak);
   const std::int64_t resident = resident_bytes() + growth;
-  if (resident > resident_at_start_ && resident - baseline - (allowed / kSlackDivisor) > allowed) {
+  const std::int64_t slack = kLeastSlackBytes + (allowed / kSlackDivisor);
+  if (resident > resident_at_start_ && resident - baseline - slack > allowed) {
     malloc_trim(0);
     resident_at_start_ = resident_bytes();
     baseline = resident_at_start_ + growth - live;

@@ -96,9 +96,8 @@ struct RecordFunctionHooks {
       return nullptr;
     }
     const c10::ArrayRef<const c10::IValue> inputs = record.inputs();
-    ObservedCall call{.arguments = {inputs.data(), inputs.size()},
-                      .ignores_data = op->info.ignores_data,
-                      .lifts_constant = op->info.lifts_constant};
+    ObservedCall call{
+        .op = op->handle, .info = op->info, .arguments = {inputs.data(), inputs.size()}};
     auto running = std::make_unique<RunningOp>();
     if (op->may_write) {
       for_each_tensor(call.arguments, [&](const at::Tensor& tensor, int position, int /*element*/) {

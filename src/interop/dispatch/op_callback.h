@@ -11,12 +11,14 @@
 
 namespace refleet::detail {
 
+struct OpInfo;
+
 struct ObservedCall {
+  const c10::OperatorHandle& op;
+  const OpInfo& info;
   std::span<const c10::IValue> arguments;
   /// The positions of the arguments whose data it writes.
   std::vector<int> written;
-  bool ignores_data = false;
-  bool lifts_constant = false;
 };
 
 /// No method may throw.
