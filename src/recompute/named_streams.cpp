@@ -59,7 +59,9 @@ void set_named_streams(NamedStreams streams) {
 }
 
 std::vector<at::Generator> default_generators() {
-  static const bool has_accelerator = at::getAccelerator() && at::accelerator::deviceCount() > 0;
+  // Not by counting devices: where there is no GPU, fake tensors make torch count one.
+  static const bool has_accelerator =
+      at::getAccelerator() && at::globalContext().getAcceleratorHooksInterface().isAvailable();
   std::vector<at::Generator> generators{default_generator(c10::kCPU)};
   if (has_accelerator) {
     generators.push_back(
