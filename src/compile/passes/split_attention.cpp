@@ -1,8 +1,5 @@
 // Cuts causal attention on the CPU into blocks of positions, leaving out those above the diagonal.
-#include <ATen/ceil_div.h>
-
 #include <algorithm>
-#include <limits>
 #include <string_view>
 #include <vector>
 
@@ -50,24 +47,15 @@ class AttentionSplitter {
         length_(op.operands[0].ref.meta.sizes[kSeqAxis]),
         parts_(op.results.size()) {}
 
-  /// Each block of queries attends to the keys up to its own end.
   void forward() {
-    const std::int64_t width = at::round_up(length_, kSeqBlock);
-    const TensorRef hidden = append(
-        "aten::full",
-        {std::vector{kSeqBlock, width}, -std::numeric_limits<double>::infinity(), at::kFloat});
-    const TensorRef mask = append("aten::triu", {hidden, width - kSeqBlock + 1});
-    for (std::int64_t first = 0; first < length_; first += kSeqBlock) {
-      const std::int64_t end = std::min(first + kSeqBlock, length_);
-      const std::int64_t shift = width - kSeqBlock - first;
-      append(kCpuAttention,
-             {positions(0, first, end), positions(1, 0, end), positions(2, 0, end), 0.0, false,
-              slice(slice(mask, 0, 0, end - first), 1, shift, shift + end),
-              argument_named(op_, "scale")});
-      keep_parts(0);
-    }
-    assemble(0);
-    assemble(1);
+    Op& blocked = ops_.emplace_back(make_op(
+        program_, op_, "refleet::causal_attention",
+        {op_.operands[0].ref, op_.operands[1].ref, op_.operands[2].ref,
+         argument_named(op_, "scale"), kSeqBlock, c10::IntArrayRef(op_.results[0].meta.strides),
+         c10::IntArrayRef(op_.results[1].meta.strides)}));
+    blocked.made = op_.made;
+    blocked.results = op_.results;
+    profiler_.measure(blocked);
   }
 
   /// Each block of keys takes the queries from its own start on, so the kernel's causal mask fits.
@@ -79,7 +67,9 @@ class AttentionSplitter {
       const TensorRef part =
           append(op_.name(), {rest(0), rest(1), block(2), block(3), rest(4), rest(5), 0.0, true,
                               c10::IValue(), argument_named(op_, "scale")});
-      keep_parts(1);
+      for (const int result : {1, 2}) {
+        parts_[result].push_back(ops_.back().results[result]);
+      }
       if (first == 0) {
         queries = part;
       } else {
@@ -100,12 +90,6 @@ class AttentionSplitter {
 
   TensorRef append(std::string_view name, const std::vector<NewArgument>& arguments) {
     return profiler_.complete(program_, ops_.emplace_back(make_op(program_, op_, name, arguments)));
-  }
-
-  void keep_parts(std::size_t first_result) {
-    for (std::size_t result = first_result; result < parts_.size(); ++result) {
-      parts_[result].push_back(ops_.back().results[result]);
-    }
   }
 
   void assemble(int result) {

@@ -254,6 +254,20 @@ def test_causal_attention_in_blocks(length):
     assert step.program.count("attention_for_cpu_backward(") == -(-length // 128)
 
 
+@pytest.mark.parametrize("position", [100, 130, 299])
+@pytest.mark.parametrize("key", [torch.nan, torch.inf, 3e38])
+def test_causal_attention_in_blocks_hides_what_comes_later(key, position):
+    def loss_fn(x, keys):
+        y = F.scaled_dot_product_attention(model(x), keys, x, is_causal=True)[:, :, :position]
+        return y.square().mean(), y
+
+    model, (x, keys) = nn.Linear(8, 8), torch.randn(2, 1, 2, 300, 8)
+    keys[:, 1, position] = key
+    step = fleet.compile(loss_fn, model, exact=False)
+    torch.testing.assert_close(step(x, keys), loss_fn(x, keys))
+    assert "refleet::causal_attention(" in step.program
+
+
 WRONG_SHAPES = {
     "cat": lambda h: torch.cat([h.sum(), h[0]]),
     "sum": lambda h: h.sum(-3),
