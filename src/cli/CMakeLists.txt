@@ -15,7 +15,9 @@ file(READ ${PROJECT_SOURCE_DIR}/LICENSE default_text)
 file(CONFIGURE OUTPUT generated/default_text.inc CONTENT "R\"text(@default_text@)text\"\n" @ONLY)
 
 add_executable(refleet_cli)
-refleet_batch(refleet_cli cli LEVEL 0 FOLDERS cli)
+refleet_batch(refleet_cli cli LEVEL 0 FOLDERS cli EXCEPT cli/graph_json.cpp)
+# It includes no torch, and has to be optimised to read a large file in seconds.
+target_sources(refleet_cli PRIVATE graph_json.cpp)
 set_target_properties(refleet_cli PROPERTIES OUTPUT_NAME refleet)
 target_include_directories(refleet_cli PRIVATE ${PROJECT_SOURCE_DIR}/src ${CMAKE_CURRENT_BINARY_DIR}/generated)
 target_compile_definitions(refleet_cli PRIVATE REFLEET_VERSION="${PROJECT_VERSION}")

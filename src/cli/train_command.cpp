@@ -203,11 +203,11 @@ void train(const TrainOptions& options) {
   const c10::DeviceGuard on_device(device);
   const ChosenStrategy chosen = choose_strategy(options, device);
   const DistributedStrategy& strategy = chosen.strategy;
-  const Budget budget = choose_budget(options, strategy);
   std::string bytes = load_text(options.text);
   const at::Tensor text = at::from_blob(bytes.data(), {std::ssize(bytes)}, at::kByte);
   const std::int64_t length = std::min(ByteGpt::kContext, text.size(0) - 1);
   const Corpus corpus{.text = text, .length = length, .device = device};
+  const Budget budget = choose_budget(options, strategy, length < ByteGpt::kContext);
   const int micro_batches = strategy.gradient_merge ? strategy.gradient_merge_configs.k_steps : 1;
   const bool reports = world.rank() == 0;
 

@@ -83,12 +83,14 @@ ChosenStrategy choose_strategy(const TrainOptions& options, c10::Device device) 
   return {.strategy = mixed, .adds_amp = mixed.amp};
 }
 
-Budget choose_budget(const TrainOptions& options, const DistributedStrategy& strategy) {
+Budget choose_budget(const TrainOptions& options, const DistributedStrategy& strategy,
+                     bool has_short_rows) {
   const bool strategy_has_one =
       strategy.recompute && (detail::rule_of(strategy.recompute_configs.memory_budget).kind !=
                                  detail::BudgetRule::Kind::kNone ||
                              !strategy.recompute_configs.checkpoints.empty());
-  return options.memory_budget.value_or(strategy_has_one ? "none" : "50%");
+  const char* usual = has_short_rows ? "min" : "50%";
+  return options.memory_budget.value_or(strategy_has_one ? "none" : usual);
 }
 
 std::unique_ptr<torch::optim::Optimizer> make_optimizer(const std::vector<at::Tensor>& parameters,

@@ -28,8 +28,10 @@ inline constexpr const char* kAmpKey = "adds_amp";
 /// resumed run keeps the precision that it began with.
 ChosenStrategy choose_strategy(const TrainOptions& options, c10::Device device);
 
-/// --memory-budget, or else the strategy's budget or checkpoints, or else 50%.
-Budget choose_budget(const TrainOptions& options, const DistributedStrategy& strategy);
+/// --memory-budget, or else the strategy's budget or checkpoints, or else 50%. With short rows it
+/// is "min" instead, since the gradients alone may then take more than half of the peak.
+Budget choose_budget(const TrainOptions& options, const DistributedStrategy& strategy,
+                     bool has_short_rows);
 
 /// The optimizer's learning rate is the highest of the schedule.
 std::unique_ptr<torch::optim::Optimizer> make_optimizer(const std::vector<at::Tensor>& parameters,

@@ -28,7 +28,8 @@ refleet_run(plan_tests plan_tests)
 refleet_test_program(library_tests FOLDERS compile eager_budget recompute train LINK refleet)
 refleet_batch(library_tests internal_tests ROOT ${CMAKE_CURRENT_SOURCE_DIR}
   FOLDERS base backend ir compile/passes)
-target_compile_definitions(library_tests PRIVATE PASS_CASES="${CMAKE_CURRENT_SOURCE_DIR}/compile/passes")
+target_compile_definitions(library_tests PRIVATE PASS_CASES="${CMAKE_CURRENT_SOURCE_DIR}/compile/passes"
+  DOCS_FOLDER="${PROJECT_SOURCE_DIR}/docs")
 refleet_run(library_tests library_tests)
 
 # The C++ in the docs becomes tests, one for each block.
@@ -40,7 +41,7 @@ target_sources(library_tests PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/docs_test.cpp)
 if(REFLEET_BUILD_CLI)
   find_package(nlohmann_json CONFIG REQUIRED)
   refleet_test_program(parser_tests FOLDERS cli LINK refleet nlohmann_json::nlohmann_json)
-  foreach(part graph_file text_io)
+  foreach(part graph_file graph_json text_io)
     target_sources(parser_tests PRIVATE ${PROJECT_SOURCE_DIR}/src/cli/${part}.cpp)
   endforeach()
   refleet_run(parser_tests parser_tests)

@@ -6,6 +6,7 @@ import random
 import re
 import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -32,6 +33,13 @@ def test_budget_does_not_change_what_is_learnt_but_the_seed_does(tmp_path):
         return losses(output), output.split("Sample:")[1]
 
     assert train("none", 1) == train("min", 1) != train("min", 2)
+
+
+@pytest.mark.parametrize("size", [2, 20])
+def test_a_short_text_trains_under_the_default_budget(size, tmp_path):
+    (tmp_path / "text").write_text("the quick brown fox jumps"[:size])
+    result = refleet("train", "--text", tmp_path / "text", "--steps", 1)
+    assert result.returncode == 0, result.stderr
 
 
 def test_text_from_windows_trains_as_a_clean_one(tmp_path):
@@ -147,6 +155,34 @@ def node(**fields):
     return {"cost": 1, "size": 1, "inputs": [], **fields}
 
 
+def test_plan_reads_only_the_keys_of_the_graph_itself(tmp_path):
+    other = {"nodes": [node(size=50)], "size": 60, "inputs": [9]}
+    nodes = [node(size=3, notes=other), {"notes": [other], **node(size=4, inputs=[0, 0.0, 0])}]
+    text = json.dumps({"before": other, "nodes": nodes, "after": [other]})
+    assert json.loads(refleet("plan", write_graph(tmp_path, text), "--json").stdout)["peak"] == 7
+
+
+def test_plan_reads_a_large_file_in_little_memory(tmp_path):
+    """A tree of this file's values would take hundreds of MB, and a quadratic reader minutes."""
+    nodes = ",".join([json.dumps(node())] * 499_999)
+    many = "0," * 5_000_000 + "0"
+    text = f'{{"notes": [{many}], "nodes": [{nodes}, {{"inputs": [{many}], "cost": 1}}]}}'
+
+    def refusal_and_kib(text):
+        # A process's peak starts at its parent's, so a small Python has to be the parent.
+        parent = (
+            "import resource as r, subprocess, sys; subprocess.run(sys.argv[1:]);"
+            "print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss)"
+        )
+        command = [sys.executable, "-c", parent, "refleet", "plan", write_graph(tmp_path, text)]
+        result = subprocess.run(command, capture_output=True, text=True, check=True)
+        return result.stderr, int(result.stdout)
+
+    (message, large), (_, small) = refusal_and_kib(text), refusal_and_kib("{}")
+    assert 'node 499999 has no "size"' in message
+    assert (large - small) << 10 < 5 * len(text)
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -157,7 +193,11 @@ def node(**fields):
         ([node(size=1.5)], "size 1.5"),
         ([node(size=1 << 56), node(size=1 << 56)], "sizes add up"),
         ([node(cost="1")], 'cost "1"'),
+        ([node(size=[1])], r"size \[...\]"),
+        ([node(inputs=[[0]])], r"input \[...\]"),
+        ([node(inputs={})], "expected a list of node indices"),
         ([{"cost": 1}], 'no "size"'),
+        ([node(), 7], 'node 1 has no "cost"'),
         ([], "at least one node"),
         ('{"nodes": [', "line 1"),
         pytest.param("[" * 100_000, "nests deeper", id="deep"),
