@@ -60,17 +60,22 @@ class Capture(EagerCall):
         loss_fn: Callable[..., Any],
         models: list[torch.nn.Module],
         template: Any,
+        tensors: list[torch.Tensor],
         guards: StateGuards,
         checkpoints: list[str],
     ) -> None:
         super().__init__(loss_fn, models, template)
         self._marking = functools.partial(reported_to_capture, models, checkpoints)
+        self._originals = tensors
         self._guards = guards
         self._before: tuple[changes.Snapshot, host_rng.States] | None = None
         self.unrepeated: list[changes.Change] = []
         self.warnings: list[str] = []
 
     def forward(self, tensors: list[torch.Tensor]) -> torch.Tensor:
+        # The core passes most arguments as new tensors on the same memory.
+        for tensor, original in zip(tensors, self._originals, strict=True):
+            tensor.__class__, tensor.__dict__ = type(original), vars(original)
         args, kwargs = trees.fill(self._arguments, tensors)
         self._before = (
             changes.Snapshot(changes.places_of(self._guards, (args, kwargs))),
@@ -110,7 +115,7 @@ class Capture(EagerCall):
         self.warnings.append(message)
 
     def location_of(self, trace: types.TracebackType) -> str:
-        return user_code.innermost_line(reversed(list(traceback.walk_tb(trace))))
+        return user_code.location_in(reversed(list(traceback.walk_tb(trace))))
 
     def _undo(self) -> tuple[list[changes.Change], str | None]:
         before, self._before, self._result = self._before, None, None

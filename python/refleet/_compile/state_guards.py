@@ -10,12 +10,11 @@ import hashlib
 import types
 import weakref
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 
 from refleet._compile.places import Path, Place
-from refleet._errors import refusal
 from refleet._support import host_rng, user_code
 from refleet._support.trees import plain_token
 
@@ -78,6 +77,7 @@ class StateGuards:
         models: Iterable[torch.nn.Module],
         loss_fn: object,
         arguments: list[Any],
+        argument_tensors: list[torch.Tensor],
         names: frozenset[str],
     ) -> None:
         self.tokens: list[object] = []
@@ -87,15 +87,36 @@ class StateGuards:
         self.places: list[Place] = []
         # Every name in the code that the walk found. If `names` lacks any, walk again with them.
         self.mentioned: set[str] = set()
-        self._names = names
+        self.names = names
+        self.has_lazy_tensors = False
         self._seen: dict[object, int] = {}
         self._depth = 0
         for model in models:
             self._walk(model, _IN_MODULE, (None, "model"))
         for argument in arguments:
             self._walk(argument, _ARGUMENT, None)
+        for tensor in argument_tensors:
+            self._tensor_settings(tensor)
+            # A library may read any of its attributes, and the step may add some.
+            self._place(Place(vars(tensor), None, True, (None, "arguments")), _ARGUMENT)
         for root in (loss_fn, *_GLOBAL_HOOKS):
             self._walk(root, _OUTSIDE, None)
+
+    @classmethod
+    def collect(
+        cls,
+        models: list[torch.nn.Module],
+        loss_fn: object,
+        arguments: list[Any],
+        argument_tensors: list[torch.Tensor],
+        names: frozenset[str] = CALLED_BY_TORCH,
+    ) -> Self:
+        """Walks until its `names` include every name that the code mentions."""
+        while True:
+            guards = cls(models, loss_fn, arguments, argument_tensors, names)
+            if guards.mentioned <= names:
+                return guards
+            names |= guards.mentioned
 
     def _walk(self, value: Any, scope: Scope, path: Path) -> None:
         if isinstance(value, torch.Tensor):
@@ -122,7 +143,7 @@ class StateGuards:
         elif isinstance(value, functools.partial):
             self._walk((value.func, value.args, value.keywords), scope, path)
         elif isinstance(value, type):
-            self._class(value, self._names, is_constructed=True)
+            self._class(value, self.names, is_constructed=True)
         elif isinstance(value, weakref.ref):
             self.tokens.append(weakref.ref)
         elif isinstance(value, torch.Generator):
@@ -149,25 +170,27 @@ class StateGuards:
             self._place(Place(vars(module), None, True, path), _IN_MODULE)
 
     def _tensor(self, tensor: torch.Tensor, path: Path) -> None:
-        if type(tensor) is not torch.Tensor and torch.nn.parameter.is_lazy(tensor):
-            raise refusal(
-                "a lazy module has not made its parameters yet", "Run the model once first"
-            )
         self.tensors.append(tensor)
+        if type(tensor) is not torch.Tensor and torch.nn.parameter.is_lazy(tensor):
+            self.has_lazy_tensors = True
+            return
+        self._tensor_settings(tensor)
+        self._extra_attributes(tensor, path)
+
+    def _tensor_settings(self, tensor: torch.Tensor) -> None:
         self.tokens.append((type(tensor), tensor.is_leaf and tensor.grad_dtype))
         for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks):
             if hooks:
                 self._walk(tuple(hooks.values()), _IN_MODULE, None)
-        self._extra_attributes(tensor, path)
 
     def _extra_attributes(self, value: object, path: Path) -> None:
         attributes = getattr(value, "__dict__", None)
-        if attributes and not self._names.isdisjoint(attributes) and self._is_new(id(attributes)):
-            self._place(Place(attributes, self._names, False, path), _OUTSIDE)
+        if attributes and not self.names.isdisjoint(attributes) and self._is_new(id(attributes)):
+            self._place(Place(attributes, self.names, False, path), _OUTSIDE)
 
     def _collection(self, value: Any, scope: Scope, path: Path) -> None:
         if type(value) not in _BUILT_IN_COLLECTIONS:
-            self._class(type(value), self._names)
+            self._class(type(value), self.names)
         if len(value) > _MAX_CONTAINER_SIZE and not scope.in_model:
             self.tokens.append(Identity(value))
         elif not isinstance(value, _CONTAINERS):
@@ -238,11 +261,14 @@ class StateGuards:
             self.tokens.append(Identity(value))
         if (is_module and not is_users) or scope.object_depth == _MAX_OBJECT_DEPTH:
             return
+        # A model may hold its own compiled step, whose caches change at every call.
+        if getattr(kind, "_is_opaque_to_guards", False):
+            return
         is_whole = scope.whole_objects and not isinstance(value, torch.optim.Optimizer)
         if not self._is_new((id(value), is_whole)):
             return
-        self._class(kind, self._names)
-        names = None if is_whole else user_code.with_library_names(kind, self._names)
+        self._class(kind, self.names)
+        names = None if is_whole else user_code.with_library_names(kind, self.names)
         inner = Scope(scope.in_model, whole_objects=False, object_depth=scope.object_depth + 1)
         if type(attributes := getattr(value, "__dict__", None)) is dict:
             self._place(Place(attributes, names, scope.in_model, path), inner)

@@ -1,23 +1,23 @@
 """compile(), and the step that it returns."""
 
+import copy
 import itertools
 import threading
-import warnings
+import types
 from collections.abc import Callable, Iterable
-from typing import Any, Generic, ParamSpec, SupportsFloat, TypeVar, cast
+from typing import Any, Generic, NamedTuple, ParamSpec, Self, SupportsFloat, TypeVar, cast
 
 import torch
 
 from refleet import _native
-from refleet._compile import changes
+from refleet._compile import changes, copies
 from refleet._compile.capture import Capture, EagerCall
 from refleet._compile.state_guards import CALLED_BY_TORCH, StateGuards
 from refleet._errors import CaptureError, refusal
 from refleet._recompute.checkpoints import find
 from refleet._strategy import DistributedStrategy, budget_text, to_native
-from refleet._support import interrupts, trees
+from refleet._support import interrupts, trees, user_code
 from refleet._support.arguments import as_list, require_type
-from refleet._support.user_code import is_user_module
 from refleet._train.distributed_optimizer import DistributedOptimizer, note_step
 
 P = ParamSpec("P")
@@ -29,22 +29,50 @@ _MAX_KEYS = 64
 _MAX_RECOMPILATIONS = 4
 
 
+class _Options(NamedTuple):
+    """`compile`'s settings. Pickles of steps hold this class's name and fields."""
+
+    budget: str
+    exact: bool
+    strategy: DistributedStrategy
+    verify_every: int | None
+    fallback: bool
+    checkpoints: list[str]
+
+    def make_core(self, optimizer: DistributedOptimizer | None) -> _native.CompiledStep:
+        return _native.CompiledStep(
+            self.budget,
+            self.exact,
+            to_native(self.strategy),
+            None if optimizer is None else optimizer._core,
+            self.verify_every,
+            self.fallback,
+        )
+
+
 class Step(Generic[P, R]):
-    """A compiled training step, made by `compile`. Call it with the loss function's arguments."""
+    """A compiled training step, made by `compile`. Call it with the loss function's arguments.
+
+    A deep copy or a pickle of it trains a copy of the model, and starts with no programs.
+    """
+
+    _is_opaque_to_guards = True
 
     def __init__(
         self,
         loss_fn: Callable[P, R],
         models: list[torch.nn.Module],
-        checkpoints: list[str],
+        options: _Options,
         core: _native.CompiledStep,
         optimizer: DistributedOptimizer | None,
     ) -> None:
         self._loss_fn = loss_fn
         self._models = models
-        self._checkpoints = checkpoints
+        self._options = options
         self._core = core
         self._optimizer = optimizer
+        # For a copy that has not run yet: what its original knew about it.
+        self._origin: copies.Origin | None = None
         self._lock = threading.RLock()
         # The core looks programs up by text, so each distinct Python state gets a number.
         self._keys: dict[tuple[object, ...], int] = {}
@@ -94,15 +122,46 @@ class Step(Generic[P, R]):
         """The latest call's ops in running order, as text for people."""
         return self._core.program()
 
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        step = memo[id(self)] = object.__new__(type(self))
+        models, loss_fn = copy.deepcopy((self._models, self._loss_fn), memo)
+        step.__setstate__((copies.rebound(loss_fn, memo), models, self._options, self._as_origin()))
+        return step
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        loss_fn, origin = self._loss_fn, self._as_origin()
+        # The model is still worth pickling, for example to evaluate it.
+        if isinstance(loss_fn, types.FunctionType) and "<" in loss_fn.__qualname__:
+            return None, self._models, self._options, origin._replace(has_function=False)
+        return loss_fn, self._models, self._options, origin
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        """The models may not be complete yet, if they hold this step."""
+        loss_fn, models, options, origin = state
+        Step.__init__(self, loss_fn, models, options, options.make_core(None), optimizer=None)
+        self._origin = origin
+
+    def _as_origin(self) -> copies.Origin:
+        return self._origin or copies.Origin(
+            outside_parameters=copies.count_outside_parameters(self._loss_fn, self._models),
+            has_optimizer=self._optimizer is not None,
+        )
+
     @interrupts.deferred_after_commit()
     def _call(self, arguments: Any, weight: float | None) -> Any:
         """Runs the step, or only prepares it if `weight` is None."""
+        if self._origin is not None:
+            self._origin.require_faithful_copy(self._loss_fn, self._models)
+            self._origin = None
         eager = EagerCall(self._loss_fn, self._models, arguments)
         if not self._core.has_fallen_back():
             try:
                 return self._run_program(arguments, weight)
             except CaptureError as error:
-                if not self._core.fall_back(str(error), eager):
+                if not self._core.fall_back(str(error).encode(errors="backslashreplace"), eager):
                     raise
         if weight is None:
             return None
@@ -117,17 +176,19 @@ class Step(Generic[P, R]):
 
         def note_container(container: object) -> None:
             # A container of the user's own class has methods, which may read any state.
-            if is_user_module(type(container).__module__):
+            if user_code.is_user_module(type(container).__module__):
                 others.extend((type(container), trees.attributes_beside_items(container)))
 
         template = trees.split(arguments, tensors, structure, others.append, note_container)
         _require_plain_tensors(tensors)
         result = None
         with self._lock:
-            guards = self._collect_guards(others)
+            guards = self._collect_guards(others, tensors)
             key = self._key_for((*structure, *guards.tokens))
             call = _native.StepCall(str(key), tensors, guards.tensors, guards.generators)
-            capture = Capture(self._loss_fn, self._models, template, guards, self._checkpoints)
+            capture = Capture(
+                self._loss_fn, self._models, template, tensors, guards, self._options.checkpoints
+            )
             if weight is not None:
                 result = self._finish(guards, arguments, *self._core.run(call, capture, weight))
                 note_step(self._optimizer)
@@ -135,17 +196,21 @@ class Step(Generic[P, R]):
                 self._core.prepare(call, capture)
             # The step's own counters and logs must not make a new key, or it would never repeat.
             if self._warn_of_unrepeated(capture) and not self._changed_attribute:
-                self._keys.setdefault((*structure, *self._collect_guards(others).tokens), key)
+                self._keys.setdefault(
+                    (*structure, *self._collect_guards(others, tensors).tokens), key
+                )
         for message in capture.warnings:
-            warnings.warn(message, RuntimeWarning, stacklevel=5)
+            user_code.warn(message)
         return result
 
-    def _collect_guards(self, arguments: list[Any]) -> StateGuards:
-        while True:
-            guards = StateGuards(self._models, self._loss_fn, arguments, self._names)
-            if guards.mentioned <= self._names:
-                return guards
-            self._names |= guards.mentioned
+    def _collect_guards(self, arguments: list[Any], tensors: list[torch.Tensor]) -> StateGuards:
+        guards = StateGuards.collect(self._models, self._loss_fn, arguments, tensors, self._names)
+        if guards.has_lazy_tensors:
+            raise refusal(
+                "a lazy module has not made its parameters yet", "Run the model once first"
+            )
+        self._names = guards.names
+        return guards
 
     def _key_for(self, tokens: tuple[object, ...]) -> int:
         number = self._keys.pop(tokens, None)
@@ -249,15 +314,10 @@ def compile(
         raise TypeError(
             f"optimizer must come from distributed_optimizer(), but is a {type(optimizer).__name__}"
         )
-    core = _native.CompiledStep(
-        budget_text(memory_budget),
-        exact,
-        to_native(strategy),
-        None if optimizer is None else optimizer._core,
-        verify_every,
-        fallback,
-    )
-    strategy = strategy if optimizer is None else optimizer._strategy
-    checkpoints = list(strategy.recompute_configs["checkpoints"]) if strategy.recompute else []
+    marks = strategy if optimizer is None else optimizer._strategy
+    checkpoints = list(marks.recompute_configs["checkpoints"]) if marks.recompute else []
+    budget = budget_text(memory_budget)
+    options = _Options(budget, exact, copy.deepcopy(strategy), verify_every, fallback, checkpoints)
+    core = options.make_core(optimizer)
     find(models, checkpoints)
-    return Step(loss_fn, models, checkpoints, core, optimizer)
+    return Step(loss_fn, models, options, core, optimizer)

@@ -3,7 +3,6 @@
 import functools
 import sys
 import traceback
-import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,10 +24,10 @@ class FrontEnd:
         self._names: weakref.WeakKeyDictionary[torch.nn.Module, str] = weakref.WeakKeyDictionary()
 
     def warn(self, message: str) -> None:
-        warnings.warn(message, RuntimeWarning, stacklevel=4)
+        user_code.warn(message)
 
     def location(self) -> str:
-        return user_code.innermost_line(traceback.walk_stack(sys._getframe(1)))
+        return user_code.location_in(traceback.walk_stack(sys._getframe(1)))
 
     def module(self) -> str:
         """The innermost running module's name in the models, or else in the outermost module."""

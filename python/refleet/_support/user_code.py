@@ -6,15 +6,16 @@ import itertools
 import os
 import sys
 import sysconfig
+import traceback
 import types
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
-_LIBRARY_FOLDERS = tuple(
-    sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")
-)
+_STANDARD_FOLDER = sysconfig.get_path("stdlib") + os.sep
+_PACKAGE_FOLDERS = tuple(sysconfig.get_path(name) + os.sep for name in ("purelib", "platlib"))
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # This file calls the user's loss function, so the frames outside it are not part of the step.
@@ -22,12 +23,20 @@ _CAPTURE_FILE = os.path.join(_OWN_FOLDER, "_compile", "capture.py")
 _NOT_OPERATORS = ("__repr__", "__str__", "__eq__", "__hash__", "__getstate__", "__setstate__")
 
 
+def _is_in_package(path: str) -> bool:
+    return path.startswith(_PACKAGE_FOLDERS) or "site-packages" in path
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_infrastructure(path: str) -> bool:
+    """Whether a file belongs to Python, torch or refleet, whose lines tell the user nothing."""
+    is_standard = path.startswith((_STANDARD_FOLDER, "<frozen")) and not _is_in_package(path)
+    return is_standard or path.startswith((_TORCH_FOLDER, _OWN_FOLDER))
+
+
 @functools.lru_cache(maxsize=4096)
 def is_user_file(path: str) -> bool:
-    return not (
-        path.startswith((*_LIBRARY_FOLDERS, _TORCH_FOLDER, _OWN_FOLDER, "<frozen"))
-        or "site-packages" in path
-    )
+    return not (_is_infrastructure(path) or _is_in_package(path))
 
 
 def is_user_module(name: str) -> bool:
@@ -89,15 +98,30 @@ def _imported_names(code: types.CodeType, package: str) -> list[str]:
     )
 
 
-def innermost_line(frames: Iterable[tuple[types.FrameType, int]]) -> str:
-    """The step's innermost line outside torch and refleet, as "file.py:12", or else ""."""
+def location_in(frames: Iterable[tuple[types.FrameType, int]]) -> str:
+    """The step's innermost line of the user's code, as "train.py:12", or else "".
+
+    If that has called an installed package, the package's innermost line follows, as in
+    "train.py:12 via modeling.py:345". `frames` start with the innermost.
+    """
+    in_package = ""
     for frame, line in frames:
         path = frame.f_code.co_filename
         if path == _CAPTURE_FILE:
             break
-        if not path.startswith((_TORCH_FOLDER, _OWN_FOLDER)):
-            return f"{os.path.basename(path)}:{line}"
-    return ""
+        if is_user_file(path):
+            return f"{os.path.basename(path)}:{line}" + (in_package and f" via {in_package}")
+        if not in_package and not _is_infrastructure(path):
+            in_package = f"{os.path.basename(path)}:{line}"
+    return in_package
+
+
+def warn(message: str) -> None:
+    """Warns at the innermost running line of the user's code, or else of an installed package."""
+    paths = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())]
+    outside = [level for level, path in enumerate(paths, 1) if not _is_infrastructure(path)]
+    users = [level for level in outside if is_user_file(paths[level - 1])]
+    warnings.warn(message, RuntimeWarning, stacklevel=(users or outside or [2])[0])
 
 
 def members_that_may_run(
