@@ -2,6 +2,7 @@
 #include <refleet/errors.h>
 
 #include <exception>
+#include <stdexcept>
 #include <string>
 #include <utility>
 #include <vector>
@@ -25,6 +26,10 @@ void translate_error(std::exception_ptr thrown) {
     raise("BudgetError", error.what(), error.smallest_bytes);
   } catch (const CaptureError& error) {
     raise("CaptureError", error.what());
+  } catch (const std::invalid_argument& error) {
+    // The message may quote a path that is not UTF-8.
+    py::set_error(PyExc_ValueError,
+                  py::bytes(error.what()).attr("decode")("utf-8", "backslashreplace"));
   }
 }
 

@@ -6,6 +6,7 @@
 #include <torch/csrc/PyInterpreter.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include <stdexcept>
 #include <utility>
 
 // The saved-tensor hooks use Python's C API. They run for each saved tensor, and pybind11 could
@@ -63,7 +64,38 @@ c10::SafePyObject make_function(PyMethodDef& definition, PyObject* self) {
   return {function, getPyInterpreter()};
 }
 
+class PrintableError final : public py::error_already_set {
+ public:
+  explicit PrintableError(const py::error_already_set& error)
+      : py::error_already_set(error), message_(describe(error)) {}
+
+  [[nodiscard]] const char* what() const noexcept override { return message_.what(); }
+
+ private:
+  static std::string describe(const py::error_already_set& error) {
+    const py::object lines =
+        py::module_::import("traceback").attr("format_exception_only")(error.value());
+    return printable(py::str("").attr("join")(lines).attr("rstrip")());
+  }
+
+  /// Unlike a string, it can be copied without throwing.
+  std::runtime_error message_;
+};
+
 }  // namespace
+
+std::string printable(py::handle text) {
+  const auto bytes = py::reinterpret_steal<py::bytes>(
+      PyUnicode_AsEncodedString(text.ptr(), "utf-8", "backslashreplace"));
+  if (!bytes) {
+    throw py::error_already_set();
+  }
+  return bytes;
+}
+
+void rethrow_printable(const py::error_already_set& error) {
+  throw PrintableError(error);
+}
 
 SharedObject share(py::object object) {
   return {std::make_unique<py::object>(std::move(object)).release(), [](py::object* kept) {

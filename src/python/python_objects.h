@@ -6,6 +6,7 @@
 
 #include <memory>
 #include <string>
+#include <type_traits>
 #include <utility>
 
 #include "interop/autograd/saved_tensors.h"
@@ -17,10 +18,35 @@ namespace refleet::python {
 using SharedObject = std::shared_ptr<const py::object>;
 [[nodiscard]] SharedObject share(py::object object);
 
+/// The string as UTF-8. Surrogates, with which Python holds the bytes of a file name that are not
+/// UTF-8, become escapes. The caller has the GIL.
+[[nodiscard]] std::string printable(py::handle text);
+
+/// Throws the error again, with a what() that is safe to call. pybind11's own ends the process if
+/// any running code comes from a file whose name is not UTF-8. The caller has the GIL.
+[[noreturn]] void rethrow_printable(const py::error_already_set& error);
+
+/// Runs an action that calls Python on behalf of the library, which may read its errors' messages.
+template <typename Action>
+auto run_python(const Action& action) {
+  const py::gil_scoped_acquire gil;
+  try {
+    return action();
+  } catch (const py::error_already_set& error) {
+    rethrow_printable(error);
+  }
+}
+
 template <typename Result, typename... Arguments>
 Result call_method(py::handle object, const char* method, const Arguments&... arguments) {
-  const py::gil_scoped_acquire gil;
-  return object.attr(method)(arguments...).template cast<Result>();
+  return run_python([&] {
+    const py::object result = object.attr(method)(arguments...);
+    if constexpr (std::is_same_v<Result, std::string>) {
+      return printable(result);
+    } else if constexpr (!std::is_void_v<Result>) {
+      return result.cast<Result>();
+    }
+  });
 }
 
 /// As detail::pack_saved_tensors(), but through the hooks that Python's autograd engine calls. If

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "python/bindings.h"
+#include "python/python_objects.h"
 #include "train/state/state_fields.h"
 #include "train/state/state_tree.h"
 #include "train/state/training_state.h"
@@ -15,15 +16,16 @@ using detail::RankState;
 
 /// `make` returns a RankState's fields as a tuple.
 RankState state_from(py::handle make) {
-  const py::gil_scoped_acquire gil;
-  const py::tuple fields = make();
-  return {.model = to_tree(fields[0]).toGenericDict(),
-          .optimizer_class = fields[1].cast<std::string>(),
-          .switches = fields[2].cast<std::vector<std::string>>(),
-          .parameter_groups = fields[3].cast<std::vector<std::vector<at::Tensor>>>(),
-          .optimizer = to_tree(fields[4]),
-          .host_generators = to_tree(fields[5]),
-          .extra = to_tree(fields[6])};
+  return run_python([&] {
+    const py::tuple fields = make();
+    return RankState{.model = to_tree(fields[0]).toGenericDict(),
+                     .optimizer_class = fields[1].cast<std::string>(),
+                     .switches = fields[2].cast<std::vector<std::string>>(),
+                     .parameter_groups = fields[3].cast<std::vector<std::vector<at::Tensor>>>(),
+                     .optimizer = to_tree(fields[4]),
+                     .host_generators = to_tree(fields[5]),
+                     .extra = to_tree(fields[6])};
+  });
 }
 
 void save_state(const std::filesystem::path& folder, const Group& group, c10::Device device,
@@ -41,9 +43,10 @@ void load_state(const std::filesystem::path& folder, const Group& group, c10::De
   detail::load_state(
       folder, {.group = group, .device = device}, [&] { return state_from(present); },
       [&](const RankState& saved) {
-        const py::gil_scoped_acquire gil;
-        apply(from_tree(saved.model), from_tree(saved.optimizer), from_tree(saved.host_generators),
-              from_tree(saved.extra));
+        run_python([&] {
+          apply(from_tree(saved.model), from_tree(saved.optimizer),
+                from_tree(saved.host_generators), from_tree(saved.extra));
+        });
       });
 }
 

@@ -1,11 +1,13 @@
 // Settings pass between the languages as nested dicts, whose types Python has already checked.
 #include <refleet/strategy.h>
 
+#include <algorithm>
 #include <array>
 
 #include "compile/passes/mark_segments.h"
 #include "interop/nearest_name.h"
 #include "python/bindings.h"
+#include "python/python_objects.h"
 #include "train/strategy/strategy_keys.h"
 #include "train/strategy/strategy_text.h"
 
@@ -102,7 +104,12 @@ void bind_strategy(py::module_& module) {
       .def_static("load", &load);
   module.def("nearest_name", &detail::nearest_name);
   module.def("choose_segments", &detail::choose_segments);
-  module.def("require_known", &detail::require_known);
+  module.def("require_known", [](const std::vector<std::string>& names,
+                                 const std::vector<py::str>& known, const std::string& role) {
+    std::vector<std::string> printed(known.size());
+    std::ranges::transform(known, printed.begin(), printable);
+    detail::require_known(names, printed, role);
+  });
 }
 
 }  // namespace refleet::python
