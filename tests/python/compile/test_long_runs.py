@@ -71,10 +71,19 @@ def test_two_compiled_steps_on_two_threads():
         assert_same(state_of(model), state_of(plain))
 
 
+@pytest.fixture
+def ctrl_c():
+    """A shell starts a background job with SIGINT ignored, and Python then leaves it so."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
 def interrupt_soon():
     threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
 
 
+@pytest.mark.usefixtures("ctrl_c")
 def test_ctrl_c_stops_a_running_step_with_nothing_changed():
     weight = torch.randn(512, 512) / 23
 
@@ -95,6 +104,7 @@ def test_ctrl_c_stops_a_running_step_with_nothing_changed():
     twins.check_step(x)
 
 
+@pytest.mark.usefixtures("ctrl_c")
 def test_ctrl_c_stops_planning():
     first = threading.Semaphore()
 
@@ -113,6 +123,7 @@ def test_ctrl_c_stops_planning():
 
 
 @pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.usefixtures("ctrl_c")
 def test_ctrl_c_waits_for_an_update_to_end(compiled):
     model = mlp()
     optimizer = fleet.distributed_optimizer(torch.optim.SGD(model.parameters()), model=model)
@@ -123,3 +134,14 @@ def test_ctrl_c_waits_for_an_update_to_end(compiled):
     assert optimizer.stats().updates == 1
     assert model[0].weight.grad is None
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+@pytest.mark.usefixtures("ctrl_c")
+def test_a_job_that_ignores_ctrl_c_goes_on_ignoring_it():
+    def loss(model, x):
+        signal.raise_signal(signal.SIGINT)
+        return squared(model, x)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    Twins(mlp, loss).train(rows, steps=2)
+    assert signal.getsignal(signal.SIGINT) is signal.SIG_IGN
