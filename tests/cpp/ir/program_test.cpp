@@ -4,6 +4,8 @@
 #include <torch/nn/modules.h>
 
 #include <cstdlib>
+#include <fstream>
+#include <sstream>
 #include <string>
 #include <vector>
 
@@ -63,6 +65,13 @@ accumulate_grad(input 0, %9 as bf16[2, 3])
 store %5 in %0
 return %8, %4
 )";
+  EXPECT_EQ(to_text(parse_program(text)), text);
+}
+
+TEST(Program, TheExampleInTheDocsReadsBack) {
+  std::ostringstream page;
+  page << std::ifstream(DOCS_FOLDER "/contributing.md").rdbuf();
+  const std::string text = split(split(page.str(), "```text\n").at(1), "```")[0];
   EXPECT_EQ(to_text(parse_program(text)), text);
 }
 
