@@ -65,6 +65,18 @@ class RegionNodes {
     return found;
   }
 
+  /// Whether the edges reach a weight both directly and through autocast's cast of it.
+  static bool reach_a_weight_and_its_cast(const std::vector<Edge*>& edges) {
+    ska::flat_hash_set<const Node*> targets;
+    for (const Edge* edge : edges) {
+      targets.insert(edge->function.get());
+    }
+    return std::ranges::any_of(edges, [&](const Edge* edge) {
+      return is_weight_cast(*edge->function) &&
+             targets.count(edge->function->next_edge(0).function.get()) > 0;
+    });
+  }
+
  private:
   static bool is_accumulator(const Node* node) {
     return node != nullptr && node->sequence_nr() == UINT64_MAX;
@@ -215,8 +227,14 @@ std::vector<at::Tensor> run_reentrant(const std::shared_ptr<Region>& region,
     return outputs;
   }
 
+  // A cast outside the node would add to its weight's gradient last, and not in its usual turn.
+  const std::vector<Edge*> exits = region_nodes.exits(nodes);
+  if (RegionNodes::reach_a_weight_and_its_cast(exits)) {
+    return outputs;
+  }
+
   const auto node = make_node<RecomputeBackward>(region, input_of_output);
-  for (const Edge* exit : region_nodes.exits(nodes)) {
+  for (const Edge* exit : exits) {
     node->add_next_edge(*exit);
   }
   for (at::Tensor& output : computed) {
