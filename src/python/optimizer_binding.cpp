@@ -69,7 +69,11 @@ void bind_optimizer(py::module_& module) {
            py::arg("momentum") = 0, py::arg("nesterov") = false, py::arg("beta1") = 0,
            py::arg("beta2") = 0, py::arg("eps") = 0, py::arg("unusual_setting") = "");
   py::class_<NamedTensor>(module, "NamedTensor")
-      .def(py::init<std::string, at::Tensor, std::string>());
+      .def(py::init([](const py::str& name, at::Tensor tensor, std::string module_class) {
+        return NamedTensor{.name = printable(name),
+                           .tensor = std::move(tensor),
+                           .module_class = std::move(module_class)};
+      }));
   py::class_<OptimizerCore, std::shared_ptr<OptimizerCore>>(module, "OptimizerCore")
       .def(py::init([](py::handle adapter, const DistributedStrategy& strategy, const Group& group,
                        std::optional<double> max_grad_norm) {

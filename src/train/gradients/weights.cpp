@@ -155,11 +155,25 @@ MastersInPlace::~MastersInPlace() {
   for (const auto& [weight, half] : swapped_) {
     // Read the parameter, not the master, since an optimizer may have rebound its data.
     const at::Tensor updated = weight->parameter.variable_data();
-    if (!updated.is_alias_of(weight->master)) {
-      weight->master.copy_(updated);
+    if (updated.sizes() == half.sizes()) {
+      if (!updated.is_alias_of(weight->master)) {
+        weight->master.copy_(updated);
+      }
+      half.copy_(updated);
     }
-    half.copy_(updated);
     weight->parameter.set_data(half);
+  }
+}
+
+void MastersInPlace::require_same_shapes() const {
+  for (const auto& [weight, half] : swapped_) {
+    if (weight->parameter.sizes() != half.sizes()) {
+      throw std::runtime_error(format(
+          "the optimizer gave the parameter '{}' another shape, which its float32 master cannot "
+          "follow, so it keeps its old values. Reshape it outside the update, and make a new "
+          "optimizer",
+          weight->name));
+    }
   }
 }
 

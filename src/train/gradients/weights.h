@@ -80,6 +80,9 @@ class MastersInPlace {
   MastersInPlace& operator=(const MastersInPlace&) = delete;
   ~MastersInPlace();
 
+  /// Throws if the optimizer has reshaped a parameter. The destructor puts such a one back.
+  void require_same_shapes() const;
+
  private:
   /// Each weight that has a master, with its half-precision data.
   std::vector<std::pair<const Weight*, at::Tensor>> swapped_;

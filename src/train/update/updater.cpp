@@ -169,6 +169,7 @@ void Updater::update(const std::vector<ParameterGroup>& groups, double loss, boo
     const bool finite = is_finite(present.size(), has_grad_scaler);
     if (finite) {
       apply(groups, present);
+      masters.require_same_shapes();
     }
     stats_.skipped_steps += finite ? 0 : 1;
     const bool may_recover = has_grad_scaler || (scaler_ && scaler_->can_decrease());
