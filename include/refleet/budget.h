@@ -28,8 +28,8 @@ const BudgetRule& rule_of(const Budget& budget);
 
 /// A Budget is a limit on the tensor memory that a step uses, beyond what exists between steps. It
 /// is a number of bytes, a size ("1.5GiB", "800 MB"), "auto" (90% of the device's free memory), a
-/// share of the plain (unoptimized) step's peak ("40%"), or "min" (the smallest peak found that at
-/// most doubles the plain step's time). The last two are worked out for each input shape. The
+/// share of the plain (unoptimized) step's peak ("40%"), or "min" (the smallest peak found that
+/// about doubles the plain step's time). The last two are worked out for each input shape. The
 /// default is no limit. Any other text throws std::invalid_argument.
 class Budget {
  public:

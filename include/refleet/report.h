@@ -23,7 +23,7 @@ struct Report {
   std::int64_t peak_bytes = 0;
   /// The plain step's peak, found in the same way.
   std::int64_t plain_peak_bytes = 0;
-  /// The peak measured at the allocator during the latest capture, or 0 if there was none.
+  /// The peak measured at the allocator during the program's captures, or 0 if it had none.
   std::int64_t capture_peak_bytes = 0;
   /// The peak measured at the allocator during the latest run, or 0 before the first.
   std::int64_t measured_peak_bytes = 0;

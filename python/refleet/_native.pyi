@@ -19,7 +19,7 @@ class Report:
         budget_bytes: The budget. None with no budget, and with "min".
         peak_bytes: The plan's predicted peak. Under `memory_budget`, the measured peak.
         plain_peak_bytes: The peak without refleet.
-        capture_peak_bytes: The measured peak of the latest capture.
+        capture_peak_bytes: The highest measured peak of the program's captures.
         measured_peak_bytes: The measured peak of the latest run, or 0 before the first.
         recomputed_ops: How many times an op ran again.
         predicted_overhead: The extra time as a share of the plain step's: 0.1 is a tenth slower.

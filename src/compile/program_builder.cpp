@@ -1,41 +1,129 @@
 #include "compile/program_builder.h"
 
+#include <c10/util/ScopeExit.h>
 #include <refleet/errors.h>
 
 #include <algorithm>
+#include <string>
+#include <utility>
 
 #include "backend/memory_meter.h"
+#include "base/interruption.h"
 #include "base/sizes.h"
+#include "compile/execute/executor.h"
 #include "compile/program_summary.h"
 #include "report/plan_summary.h"
 
 namespace refleet::detail {
+namespace {
 
-CaptureOptions capture_options(const CompileOptions& options) {
+InferenceRule inference_rule(const CompileOptions& options, c10::Device device) {
   constexpr std::int64_t kSmallestInferredBytes = 64 << 10;
-  // A budget such as "50%" has no size in bytes until the capture has ended.
+  // These stand in for a budget that has no size in bytes until the capture has ended.
   constexpr std::int64_t kLargeBytesOfRelativeBudgets = 4 << 20;
-  const BudgetRule& rule = rule_of(options.memory_budget);
-  if (rule.kind == BudgetRule::Kind::kNone) {
-    return {.resident_bytes = kUnlimitedBytes};
+  constexpr double kPercentForSmallest = 25;
+  const BudgetRule& budget = rule_of(options.memory_budget);
+  if (budget.kind == BudgetRule::Kind::kNone) {
+    return {};
+  }
+  InferenceRule rule{.small_bytes = kSmallestInferredBytes};
+  if (budget.kind == BudgetRule::Kind::kBytes || budget.kind == BudgetRule::Kind::kAuto) {
+    rule.budget_bytes =
+        resolve_budget(budget, 0, [&] { return available_memory(device); }).value_or(0);
+    rule.large_bytes = rule.budget_bytes / kLargeValuesPerBudget;
+  } else {
+    rule.budget_bytes = kLargeValuesPerBudget * kSmallestInferredBytes;
+    rule.budget_percent =
+        budget.kind == BudgetRule::Kind::kPercent ? budget.percent : kPercentForSmallest;
+    rule.large_bytes = kLargeBytesOfRelativeBudgets;
   }
   // Only a program that may be tiled can do without its large values.
   if (options.exact || options.strategy.without_graph_optimization) {
-    return {.resident_bytes = rule.bytes};
+    rule.large_bytes = kUnlimitedBytes;
   }
-  return {.resident_bytes = rule.bytes,
-          .large_bytes = rule.kind == BudgetRule::Kind::kBytes
-                             ? std::max(rule.bytes / kLargeValuesPerBudget, kSmallestInferredBytes)
-                             : kLargeBytesOfRelativeBudgets};
+  return rule;
+}
+
+std::optional<std::vector<at::Tensor>> evaluate_part(const Program& program,
+                                                     std::span<const at::Tensor> inputs,
+                                                     std::int64_t budget,
+                                                     const CompileOptions& options) {
+  const PassOptions passes{.optimizes = !options.strategy.without_graph_optimization,
+                           .exact = options.exact,
+                           .timing = Timing::kAsCaptured};
+  const auto meter = MemoryMeter::start(program.device, budget);
+  const PlannedProgram planned = plan_program(program, inputs, budget, passes, {});
+  // A program holds interruptions back as it ends, but here the step goes on.
+  const auto restore = c10::make_scope_exit(
+      [was_holding = holds_interruptions()] { hold_interruptions(was_holding); });
+  auto outcome = execute(planned.program, planned.schedule, inputs, {}, *meter);
+  auto* outputs = std::get_if<std::vector<at::Tensor>>(&outcome);
+  return outputs == nullptr ? std::nullopt : std::optional(std::move(*outputs));
+}
+
+std::string in_bytes(std::int64_t bytes) {
+  return format("{} ({} bytes)", format_bytes(bytes), bytes);
+}
+
+/// Sentences on what the passes that are turned off would give, found by planning with them.
+std::string advice_on_passes(const PlannedProgram& failed, std::span<const at::Tensor> inputs,
+                             std::int64_t budget) {
+  PassOptions passes = failed.source.passes;
+  if (!passes.optimizes) {
+    return " The passes that save memory are turned off by without_graph_optimization.";
+  }
+  if (!passes.exact) {
+    return failed.whole_values;
+  }
+  passes.exact = false;
+  passes.timing = Timing::kAsCaptured;
+  const PlannedProgram inexact = plan_program(failed.source.captured, inputs, budget, passes, {});
+  if (inexact.plan.peak <= budget) {
+    return " With exact=False, which lets rounding differ, a plan fits this budget.";
+  }
+  if (inexact.plan.peak < failed.plan.peak) {
+    return format(" With exact=False, which lets rounding differ, it needs {}.{}",
+                  in_bytes(inexact.plan.peak), inexact.whole_values);
+  }
+  return inexact.whole_values.empty() ? "" : " Tiling cannot help." + inexact.whole_values;
+}
+
+BudgetError no_plan_error(const std::shared_ptr<const PlannedProgram>& failed,
+                          std::span<const at::Tensor> inputs, std::int64_t budget,
+                          std::int64_t plain_bytes) {
+  const std::int64_t peak = failed->plan.peak;
+  return {format("no plan fits the memory budget of {}. The smallest found needs {}, and the plain "
+                 "step {}.{} {}\n{}",
+                 in_bytes(budget), in_bytes(peak), format_bytes(plain_bytes),
+                 advice_on_passes(*failed, inputs, budget),
+                 peak <= plain_bytes
+                     ? "You can raise the budget or shrink the batch."
+                     : "A program keeps copies of what the step writes, so this step takes least "
+                       "without compile. You can also shrink the batch.",
+                 describe_peak(ProgramSummary(failed))),
+          peak};
+}
+
+}  // namespace
+
+std::int64_t resident_bytes_for(const CompileOptions& options) {
+  const BudgetRule& rule = rule_of(options.memory_budget);
+  return rule.kind == BudgetRule::Kind::kNone ? kUnlimitedBytes : rule.bytes;
+}
+
+CaptureOptions capture_options(const CompileOptions& options, c10::Device device) {
+  return {.resident_bytes = resident_bytes_for(options),
+          .inference = inference_rule(options, device),
+          .evaluate = [&options](const Program& program, std::span<const at::Tensor> inputs,
+                                 std::int64_t budget) {
+            return evaluate_part(program, inputs, budget, options);
+          }};
 }
 
 std::shared_ptr<const PlannedProgram> build_program(
-    Capture& capture, std::span<const at::Tensor> inputs, const CompileOptions& options,
-    const ProgramTraining& training, std::span<const PlannedProgram* const> earlier) {
-  const c10::Device device = capture.program.device;
-  const std::optional<std::int64_t> budget =
-      resolve_budget(rule_of(options.memory_budget), capture.plain_peak_bytes,
-                     [&] { return available_memory(device); });
+    Capture& capture, std::span<const at::Tensor> inputs, std::optional<std::int64_t> budget,
+    const CompileOptions& options, const ProgramTraining& training,
+    std::span<const PlannedProgram* const> earlier) {
   const DistributedStrategy& strategy = options.strategy;
   const Timing affordable = earlier.empty() ? Timing::kCareful : Timing::kQuick;
   const PassOptions passes{
@@ -45,20 +133,14 @@ std::shared_ptr<const PlannedProgram> build_program(
       .timing = budget == kUnlimitedBytes ? Timing::kAsCaptured : affordable,
       .weight_of_input = training.weights_of(inputs)};
   // Passes run the ops that they make, to measure them.
-  const auto meter = MemoryMeter::start(device, capture_options(options).resident_bytes);
+  const auto meter = MemoryMeter::start(capture.program.device, resident_bytes_for(options));
   const auto planned = std::make_shared<PlannedProgram>(
       plan_program(capture.program, inputs, budget, passes, earlier));
   capture.peak_bytes = std::max(capture.peak_bytes, meter->peak());
-  if (const std::int64_t peak = planned->plan.peak; budget && peak > *budget) {
-    throw BudgetError(
-        format("no plan fits the memory budget of {} ({} bytes). The smallest found needs "
-               "{} ({} bytes), and the plain step {}. Raise the budget or shrink the batch.\n{}",
-               format_bytes(*budget), *budget, format_bytes(peak), peak,
-               format_bytes(capture.plain_peak_bytes), describe_peak(ProgramSummary(planned))),
-        peak);
+  if (budget && planned->plan.peak > *budget) {
+    throw no_plan_error(planned, inputs, *budget, capture.plain_peak_bytes);
   }
   training.add_all_reduces(planned->schedule);
-  planned->budget_bytes = budget == kUnlimitedBytes ? std::nullopt : budget;
   return planned;
 }
 

@@ -5,6 +5,7 @@
 #include <refleet/options.h>
 
 #include <memory>
+#include <optional>
 #include <span>
 
 #include "compile/capture/capture.h"
@@ -13,13 +14,17 @@
 
 namespace refleet::detail {
 
-/// The options with their two sizes set from the budget.
-CaptureOptions capture_options(const CompileOptions& options);
+/// For a MemoryMeter, while a budget such as "50%" has no size in bytes yet.
+std::int64_t resident_bytes_for(const CompileOptions& options);
 
-/// Rewrites and schedules the captured program. `earlier` is as for plan_program(). Raises the
-/// capture's peak to what the passes took. Throws BudgetError if no plan fits.
+/// How a capture on this device saves memory. It keeps a reference to `options`.
+CaptureOptions capture_options(const CompileOptions& options, c10::Device device);
+
+/// Rewrites and schedules the captured program. `budget` and `earlier` are as for plan_program().
+/// Raises the capture's peak to what the passes took. Throws BudgetError if no plan fits.
 std::shared_ptr<const PlannedProgram> build_program(Capture& capture,
                                                     std::span<const at::Tensor> inputs,
+                                                    std::optional<std::int64_t> budget,
                                                     const CompileOptions& options,
                                                     const ProgramTraining& training,
                                                     std::span<const PlannedProgram* const> earlier);

@@ -8,7 +8,6 @@
 #include <stdexcept>
 #include <utility>
 
-#include "backend/cpu/arena.h"
 #include "base/format.h"
 #include "base/refusal.h"
 #include "compile/program_builder.h"
@@ -132,15 +131,17 @@ bool ProgramLookup::is_due_for_check(const Invocation& call, const CachedProgram
 CachedProgram& ProgramLookup::capture_and_match(const Invocation& call,
                                                 const CachedProgram* expected) {
   const std::vector<CachedProgram*> candidates = programs_for(call);
-  CaptureOptions options = capture_options(options_);
-  options.earlier = expected != nullptr ? &expected->capture.program : nullptr;
+  CaptureOptions options = capture_options(options_, call.inputs.device);
+  if (expected != nullptr) {
+    options.earlier = &expected->capture.program;
+    options.inference.small_bytes = expected->capture.small_bytes;
+  }
   options.generators = call.described.generators;
   for (const CachedProgram* cached : candidates) {
     for (const GeneratorUse& use : cached->capture.program.generators) {
       options.generators.push_back(use.generator);
     }
   }
-  Arena::shrink_shared();
   Capture fresh = capture(call.function, call.inputs, options);
 
   std::string new_outcome;

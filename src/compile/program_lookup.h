@@ -5,6 +5,7 @@
 
 #include <refleet/options.h>
 
+#include <array>
 #include <cstdint>
 #include <deque>
 #include <list>
@@ -32,12 +33,20 @@ struct CachedProgram {
   Capture capture;
   /// Null until the program is first made ready to run.
   std::shared_ptr<const PlannedProgram> planned;
-  BlockLayout layout;
+  /// Under "auto", the plan before it. Steps that begin with gradients have less memory free than
+  /// those that do not, and each kind may need its own plan.
+  std::shared_ptr<const PlannedProgram> earlier_plan;
+  /// At the latest call. Nothing if the step has no limit in bytes.
+  std::optional<std::int64_t> budget_bytes;
+  /// For runs that begin without gradients, and with them.
+  std::array<BlockLayout, 2> layouts;
   std::int64_t runs = 0;
   /// The value of `runs` when a later capture last found the same program.
   std::optional<std::int64_t> confirmed_at;
   bool captured_with_gradients = false;
   std::int64_t measured_peak_bytes = 0;
+  /// The highest of all its captures, planning included.
+  std::int64_t capture_peak_bytes = 0;
   /// Invocation::use_counts() at the latest run.
   std::vector<std::size_t> use_counts;
 };

@@ -1,8 +1,11 @@
 #include "compile/program_runner.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <algorithm>
 
 #include "backend/backend.h"
+#include "backend/cpu/host_memory.h"
 #include "base/format.h"
 #include "compile/program_builder.h"
 #include "compile/program_summary.h"
@@ -13,6 +16,24 @@ namespace refleet::detail {
 namespace {
 
 constexpr int kCapturesInARowToWarnAt = 16;
+/// "auto" plans for 90% of the free memory, and keeps a plan while it takes at most this much.
+constexpr double kMostPercentOfFreeMemory = 95;
+
+/// Checks what the latest capture and planning took, if that has not been done yet.
+void note_capture_peak(const FrontEnd& front_end, CachedProgram& cached) {
+  const std::int64_t peak = std::exchange(cached.capture.peak_bytes, 0);
+  cached.capture_peak_bytes = std::max(cached.capture_peak_bytes, peak);
+  if (const std::int64_t budget = cached.budget_bytes.value_or(kUnlimitedBytes); peak > budget) {
+    const std::string& hindrance = cached.capture.hindrance;
+    front_end.warn(format(
+        "capturing the step took {} ({} bytes), over its budget of {} ({} bytes): {}. Steps that "
+        "do not capture keep the budget, but leave this much memory free for each new shape's "
+        "first two.",
+        format_bytes(peak), peak, format_bytes(budget), budget,
+        hindrance.empty() ? "a capture holds whatever the step's code does, and runs most ops whole"
+                          : hindrance));
+  }
+}
 
 std::string describe_fusion(const FusionNotes& notes) {
   std::string text;
@@ -42,6 +63,11 @@ Returned ProgramRunner::run(const StepCall& described, StepFunction& function) {
     auto outcome = attempt(call, *program, captured);
     if (auto* returned = std::get_if<Returned>(&outcome)) {
       ++call.entry->steps;
+      // A program's many small objects lie between the tensors that its capture has freed, so each
+      // new shape would leave more holes in the heap.
+      if (captured) {
+        trim_heap_if_grown();
+      }
       warn_after_step(function, *program, captured);
       return std::move(*returned);
     }
@@ -63,10 +89,10 @@ Report ProgramRunner::report() const {
   const CachedProgram& cached = lookup_.latest();
   const PlannedProgram& planned = *cached.planned;
   const auto summary = std::make_shared<ProgramSummary>(cached.planned);
-  return {.budget_bytes = planned.budget_bytes,
+  return {.budget_bytes = cached.budget_bytes,
           .peak_bytes = planned.plan.peak,
           .plain_peak_bytes = cached.capture.plain_peak_bytes,
-          .capture_peak_bytes = cached.capture.peak_bytes,
+          .capture_peak_bytes = cached.capture_peak_bytes,
           .measured_peak_bytes = cached.measured_peak_bytes,
           .recomputed_ops = std::ssize(planned.schedule) - std::ssize(planned.program.ops),
           .predicted_overhead = planned.overhead(),
@@ -82,11 +108,41 @@ std::string ProgramRunner::listing() const {
 
 std::vector<at::Tensor> ProgramRunner::make_ready(const Invocation& call, CachedProgram& cached) {
   std::vector<at::Tensor> inputs = lookup_.select(call, cached);
-  if (!cached.planned || !cached.planned->suits(inputs)) {
-    cached.planned = build_program(cached.capture, inputs, options_, training_, lookup_.plans());
-  }
+  update_plan(cached, inputs);
+  note_capture_peak(call.function, cached);
   cached.use_counts = call.use_counts(inputs);
   return inputs;
+}
+
+/// "auto" looks at the free memory before every step, since an optimizer makes its state only
+/// after the first.
+void ProgramRunner::update_plan(CachedProgram& cached, std::span<const at::Tensor> inputs) {
+  const BudgetRule& rule = rule_of(options_.memory_budget);
+  const bool is_auto = rule.kind == BudgetRule::Kind::kAuto;
+  const c10::Device device = cached.capture.program.device;
+  std::int64_t free_bytes = is_auto ? available_memory(device) : 0;
+  const auto is_usable = [&](const std::shared_ptr<const PlannedProgram>& planned) {
+    return planned && planned->suits(inputs) &&
+           (!is_auto || planned->plan.peak <= percent_of(free_bytes, kMostPercentOfFreeMemory));
+  };
+  if (is_auto && !is_usable(cached.planned) && is_usable(cached.earlier_plan)) {
+    std::swap(cached.planned, cached.earlier_plan);
+  } else if (is_auto && device.is_cpu() && !is_usable(cached.planned)) {
+    trim_heap();
+    free_bytes = available_memory(device);
+  }
+  const std::optional<std::int64_t> budget =
+      resolve_budget(rule, cached.capture.plain_peak_bytes, [&] { return free_bytes; });
+  if (!is_usable(cached.planned)) {
+    auto fresh =
+        build_program(cached.capture, inputs, budget, options_, training_, lookup_.plans());
+    cached.earlier_plan = is_auto ? cached.planned : nullptr;
+    cached.planned = std::move(fresh);
+    cached.layouts = {};
+  }
+  if (budget && *budget != kUnlimitedBytes) {
+    cached.budget_bytes = std::max(*budget, cached.planned->plan.peak);
+  }
 }
 
 std::variant<Returned, GuardMiss> ProgramRunner::attempt(const Invocation& call,
@@ -100,11 +156,14 @@ std::variant<Returned, GuardMiss> ProgramRunner::attempt(const Invocation& call,
     backend_for(program.device).reserve(program.device, planned.segments, is_fresh);
   }
   // A device's meter gets no limit, since it would wait for the device to give segments back.
-  const std::int64_t limit = planned.budget_bytes.value_or(
-      std::max(capture_options(options_).resident_bytes, planned.plan.peak));
+  const std::int64_t limit =
+      cached.budget_bytes.value_or(std::max(resident_bytes_for(options_), planned.plan.peak));
+  BlockLayout& layout = cached.layouts.at(call.has_gradients() ? 1 : 0);
+  bool has_succeeded = false;
+  const auto end_run = c10::make_scope_exit([&] { layout.end_run(has_succeeded); });
   const auto meter =
       program.device.is_cpu()
-          ? MemoryMeter::start(program.device, limit, cached.layout.begin_run(planned.plan.peak))
+          ? MemoryMeter::start(program.device, limit, layout.begin_run(planned.plan.peak))
           : MemoryMeter::start(program.device, kUnlimitedBytes);
   has_added_gradients_ = options_.optimizer.core || call.has_gradients();
   auto outcome = execute(program, planned.schedule, inputs, training_.sink(), *meter);
@@ -112,7 +171,7 @@ std::variant<Returned, GuardMiss> ProgramRunner::attempt(const Invocation& call,
   if (auto* miss = std::get_if<GuardMiss>(&outcome)) {
     return std::move(*miss);
   }
-  cached.layout.end_run();
+  has_succeeded = true;
   call.inputs.update_originals(program, inputs);
   ++cached.runs;
   cached.measured_peak_bytes = meter->peak();
@@ -137,8 +196,8 @@ void ProgramRunner::warn_after_step(const FrontEnd& front_end, const CachedProgr
                *failures.begin()));
   }
   const bool is_smallest = rule_of(options_.memory_budget).kind == BudgetRule::Kind::kSmallest;
-  const std::int64_t limit = is_smallest ? cached.planned->plan.peak
-                                         : cached.planned->budget_bytes.value_or(kUnlimitedBytes);
+  const std::int64_t limit =
+      is_smallest ? cached.planned->plan.peak : cached.budget_bytes.value_or(kUnlimitedBytes);
   if (cached.measured_peak_bytes > limit && !std::exchange(warned_of_overrun_, true)) {
     front_end.warn(format(
         "a step took {} bytes, over its budget of {}: a kernel needed more temporary memory than "

@@ -36,6 +36,8 @@ class ProgramRunner {
  private:
   /// Gives the program a plan that suits the call, and returns its inputs.
   std::vector<at::Tensor> make_ready(const Invocation& call, CachedProgram& cached);
+  /// Chooses or builds the plan, and sets the budget.
+  void update_plan(CachedProgram& cached, std::span<const at::Tensor> inputs);
   std::variant<Returned, GuardMiss> attempt(const Invocation& call, CachedProgram& cached,
                                             bool follows_capture);
   void warn_after_step(const FrontEnd& front_end, const CachedProgram& cached, bool captured);

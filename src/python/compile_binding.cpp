@@ -87,7 +87,7 @@ void bind_compile(py::module_& module) {
                     "The plan's predicted peak. Under `memory_budget`, the measured peak.")
       .def_readonly("plain_peak_bytes", &Report::plain_peak_bytes, "The peak without refleet.")
       .def_readonly("capture_peak_bytes", &Report::capture_peak_bytes,
-                    "The measured peak of the latest capture.")
+                    "The highest measured peak of the program's captures.")
       .def_readonly("measured_peak_bytes", &Report::measured_peak_bytes,
                     "The measured peak of the latest run, or 0 before the first.")
       .def_readonly("recomputed_ops", &Report::recomputed_ops, "How many times an op ran again.")

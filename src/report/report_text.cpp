@@ -51,7 +51,10 @@ std::ostream& operator<<(std::ostream& stream, const Report& report) {
   }
   row("Plain peak", format_bytes(report.plain_peak_bytes));
   if (report.capture_peak_bytes > 0) {
-    row("Capture peak", format_bytes(report.capture_peak_bytes));
+    const bool is_over =
+        report.capture_peak_bytes > report.budget_bytes.value_or(detail::kUnlimitedBytes);
+    row("Capture peak",
+        format_bytes(report.capture_peak_bytes) + (is_over ? ", over the budget" : ""));
   }
   row("Recomputed ops", std::to_string(report.recomputed_ops));
   row("Predicted time", format("{:.2f} of the plain step's", 1 + report.predicted_overhead));

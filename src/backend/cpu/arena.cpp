@@ -4,29 +4,21 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <utility>
 
 namespace refleet::detail {
 namespace {
 
-/// Untouched addresses cost nothing, and spare a slightly larger step a new arena.
-constexpr std::int64_t kSpareFactor = 2;
+/// Linux aligns a mapping to huge pages if its size is a multiple of theirs.
+constexpr std::int64_t kHugePageBytes = 2 << 20;
 
-std::mutex shared_arena_mutex;
-std::weak_ptr<Arena> shared_arena;
+std::atomic<int> arena_count = 0;
 
 }  // namespace
 
-std::shared_ptr<Arena> Arena::shared(std::int64_t bytes) {
-  const std::scoped_lock lock(shared_arena_mutex);
-  std::shared_ptr<Arena> arena = shared_arena.lock();
-  if (arena && arena->bytes_ >= bytes) {
-    return arena;
-  }
-  if (arena) {
-    arena->shrink();
-  }
-  bytes *= kSpareFactor;
+std::unique_ptr<Arena> Arena::map(std::int64_t bytes) {
+  bytes = (bytes + kHugePageBytes - 1) / kHugePageBytes * kHugePageBytes;
   void* base = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (base == MAP_FAILED) {
@@ -35,65 +27,64 @@ std::shared_ptr<Arena> Arena::shared(std::int64_t bytes) {
 #ifdef MADV_HUGEPAGE
   madvise(base, bytes, MADV_HUGEPAGE);
 #endif
-  arena = std::make_shared<Arena>(static_cast<std::byte*>(base), bytes);
-  shared_arena = arena;
-  return arena;
+  return std::make_unique<Arena>(static_cast<std::byte*>(base), bytes);
 }
 
-void Arena::shrink_shared() {
-  const std::scoped_lock lock(shared_arena_mutex);
-  if (const std::shared_ptr<Arena> arena = shared_arena.lock()) {
-    arena->shrink();
-  }
+int Arena::count() {
+  return arena_count;
+}
+
+Arena::Arena(std::byte* base, std::int64_t bytes) : base_(base), bytes_(bytes) {
+  ++arena_count;
 }
 
 Arena::~Arena() {
-  munmap(base_, bytes_);
+  close();
+  --arena_count;
 }
 
 void* Arena::take(std::int64_t offset, std::int64_t bytes) {
   const std::scoped_lock lock(mutex_);
   const auto above = taken_.lower_bound(offset);
   const bool fits = offset + bytes <= (above == taken_.end() ? bytes_ : above->first);
-  if (!fits ||
-      (above != taken_.begin() && std::prev(above)->first + std::prev(above)->second > offset)) {
+  if (is_closed_ || !fits || (above != taken_.begin() && std::prev(above)->second > offset)) {
     return nullptr;
   }
-  taken_.emplace_hint(above, offset, bytes);
-  touched_ = std::max(touched_, offset + bytes);
+  taken_.emplace_hint(above, offset, offset + bytes);
   return base_ + offset;
 }
 
 void Arena::give_back(void* block) {
   const std::scoped_lock lock(mutex_);
-  taken_.erase(static_cast<std::byte*>(block) - base_);
-}
-
-std::map<std::int64_t, std::int64_t> Arena::taken() const {
-  const std::scoped_lock lock(mutex_);
-  return taken_;
-}
-
-bool Arena::would_grow(std::int64_t height) const {
-  const std::scoped_lock lock(mutex_);
-  return height > touched_;
-}
-
-void Arena::shrink() {
-  const std::scoped_lock lock(mutex_);
-  const std::int64_t page = getpagesize();
-  const auto release_pages = [&](std::int64_t first, std::int64_t end) {
-    first = (first + page - 1) / page * page;
-    if (end = end / page * page; first < end) {
-      madvise(base_ + first, end - first, MADV_DONTNEED);
-    }
-  };
-  std::int64_t free_from = 0;
-  for (const auto& [offset, bytes] : taken_) {
-    release_pages(std::exchange(free_from, offset + bytes), offset);
+  const auto entry = taken_.find(static_cast<std::byte*>(block) - base_);
+  const auto [offset, end] = *entry;
+  const auto above = taken_.erase(entry);
+  if (is_closed_) {
+    // Only the block's own pages: the addresses around them may be someone else's by now.
+    const std::int64_t reach = getpagesize() - 1;
+    unmap(std::max(offset - reach, above == taken_.begin() ? 0 : std::prev(above)->second),
+          std::min(end + reach, above == taken_.end() ? bytes_ : above->first));
   }
-  release_pages(free_from, bytes_);
-  touched_ = 0;
+}
+
+void Arena::close() {
+  const std::scoped_lock lock(mutex_);
+  if (std::exchange(is_closed_, true)) {
+    return;
+  }
+  std::int64_t free_from = 0;
+  for (const auto& [offset, end] : taken_) {
+    unmap(std::exchange(free_from, end), offset);
+  }
+  unmap(free_from, bytes_);
+}
+
+void Arena::unmap(std::int64_t first, std::int64_t end) const {
+  const std::int64_t page = getpagesize();
+  first = (first + page - 1) / page * page;
+  if (end = end / page * page; first < end) {
+    munmap(base_ + first, end - first);
+  }
 }
 
 }  // namespace refleet::detail

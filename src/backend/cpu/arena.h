@@ -1,5 +1,5 @@
-// The CPU arena: one memory mapping that holds the blocks of every step in the process. It keeps
-// its pages between steps, so that a step does not have to fault them in again.
+// The CPU arena: one memory mapping that holds the blocks of one step. It asks for huge pages, so
+// that the step takes few page faults, and goes back to the system when the step ends.
 #pragma once
 
 #include <cstddef>
@@ -10,16 +10,15 @@
 
 namespace refleet::detail {
 
-/// Callers choose the offsets. The arena is unmapped when its last user and last block are gone.
+/// Callers choose the offsets. It must outlive its blocks.
 class Arena {
  public:
-  /// The process's arena. If that is smaller than `bytes`, a new one takes its place. Null if no
-  /// memory can be mapped.
-  static std::shared_ptr<Arena> shared(std::int64_t bytes);
-  /// Returns the free pages of the process's arena, if there is one, to the system.
-  static void shrink_shared();
+  /// Null if no memory can be mapped.
+  static std::unique_ptr<Arena> map(std::int64_t bytes);
+  /// How many arenas the process has, closed ones included.
+  static int count();
 
-  Arena(std::byte* base, std::int64_t bytes) : base_(base), bytes_(bytes) {}
+  Arena(std::byte* base, std::int64_t bytes);
   Arena(const Arena&) = delete;
   Arena& operator=(const Arena&) = delete;
   ~Arena();
@@ -27,18 +26,19 @@ class Arena {
   /// Claims a range and returns its address, or null if the range is not free.
   void* take(std::int64_t offset, std::int64_t bytes);
   void give_back(void* block);
-  /// The size of each claimed block, by its offset.
-  [[nodiscard]] std::map<std::int64_t, std::int64_t> taken() const;
-  /// Whether pages below `height` have yet to be faulted in.
-  [[nodiscard]] bool would_grow(std::int64_t height) const;
-  void shrink();
+  /// Unmaps every page that no block lies on. The others are unmapped as their blocks come back.
+  void close();
 
  private:
+  /// Unmaps the whole pages between two offsets.
+  void unmap(std::int64_t first, std::int64_t end) const;
+
   std::byte* base_;
   std::int64_t bytes_;
-  mutable std::mutex mutex_;
+  std::mutex mutex_;
+  /// The end of each block, by its offset.
   std::map<std::int64_t, std::int64_t> taken_;
-  std::int64_t touched_ = 0;
+  bool is_closed_ = false;
 };
 
 }  // namespace refleet::detail

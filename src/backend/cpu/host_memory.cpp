@@ -1,6 +1,7 @@
 #include "backend/cpu/host_memory.h"
 
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -13,6 +14,7 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #ifdef __GLIBC__
@@ -67,6 +69,16 @@ std::int64_t free_in_control_groups(const ControlGroupFiles& files) {
   return least;
 }
 
+/// `usage` is the line of /proc/self/status that the limit applies to.
+std::int64_t free_under_limit(decltype(RLIMIT_DATA) resource, std::string_view usage) {
+  rlimit limit{};
+  if (getrlimit(resource, &limit) != 0 || std::cmp_greater(limit.rlim_cur, kUnlimitedBytes)) {
+    return kUnlimitedBytes;
+  }
+  const std::int64_t used = read_number("/proc/self/status", usage).value_or(0) * 1024;
+  return std::max<std::int64_t>(static_cast<std::int64_t>(limit.rlim_cur) - used, 0);
+}
+
 }  // namespace
 
 std::int64_t available_host_memory() {
@@ -76,7 +88,8 @@ std::int64_t available_host_memory() {
         "the memory budget \"auto\" needs /proc/meminfo, which cannot be read; name a size "
         "instead");
   }
-  return std::min({*kibibytes * 1024,
+  return std::min({*kibibytes * 1024, free_under_limit(RLIMIT_DATA, "VmData:"),
+                   free_under_limit(RLIMIT_AS, "VmSize:"),
                    free_in_control_groups({.controller = "0::",
                                            .mount = "/sys/fs/cgroup",
                                            .limit = "memory.max",
@@ -130,6 +143,17 @@ void trim_heap() {
   }
 }
 
+void trim_heap_if_grown() {
+  constexpr std::int64_t kSlackBytes = 8 << 20;
+  static std::atomic<std::int64_t> least_resident = 0;
+  if (const std::int64_t resident = resident_bytes(); resident > least_resident + kSlackBytes) {
+    trim_heap();
+    least_resident = resident_bytes();
+  } else if (resident < least_resident) {
+    least_resident = resident;
+  }
+}
+
 void ResidentLimit::admit(void* block, std::int64_t bytes, std::int64_t live, std::int64_t peak) {
   static const bool is_disabled = user_set_trim_threshold();
   // What the process held beside a step's tensors when its heap was last trimmed.
@@ -155,6 +179,8 @@ void ResidentLimit::admit(void* block, std::int64_t bytes, std::int64_t live, st
 }
 #else
 void trim_heap() {}
+
+void trim_heap_if_grown() {}
 
 void ResidentLimit::admit(void* /*block*/, std::int64_t /*bytes*/, std::int64_t /*live*/,
                           std::int64_t /*peak*/) {}

@@ -5,11 +5,13 @@
 
 namespace refleet::detail {
 
-/// The smaller of what the machine and what the process's control groups have free.
+/// The least of what the machine, the process's control groups and its resource limits have free.
 std::int64_t available_host_memory();
 
 /// Has the C library give its free pages back, unless the user has set its trim threshold.
 void trim_heap();
+/// The same, if the process has grown by some megabytes since this last did so.
+void trim_heap_if_grown();
 
 /// Keeps resident memory near live memory. glibc holds on to freed blocks of up to 32 MiB, and
 /// under a step's mix of sizes those holes alone can pass a budget. Giving them back costs page

@@ -70,6 +70,11 @@ struct Buffer {
 /// A tensor argument of the op that is being captured.
 struct TracedOperand {
   [[nodiscard]] bool is_placeholder() const { return buffer->is_placeholder(tensor); }
+  /// Whether it lies in a fake storage, which has no memory.
+  [[nodiscard]] bool is_fake() const {
+    c10::StorageImpl& storage = *tensor.storage().unsafeGetStorageImpl();
+    return storage.nbytes() > 0 && storage._mutable_data_ptr_no_checks().get() == nullptr;
+  }
 
   at::Tensor tensor;
   Buffer* buffer = nullptr;

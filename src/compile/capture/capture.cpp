@@ -34,25 +34,36 @@ bool mentions(const std::exception& error, std::string_view text) {
 /// can have affected its result.
 class Capturer {
  public:
-  Capturer(StepFunction& function, const CallInputs& inputs, const CaptureOptions& options)
-      : function_(function), inputs_(inputs), options_(options), large_bytes_(options.large_bytes) {
-    if (options.earlier != nullptr &&
-        std::ranges::none_of(options.earlier->ops, &Op::is_inferred)) {
-      large_bytes_ = kUnlimitedBytes;
+  Capturer(StepFunction& function, const CallInputs& inputs, CaptureOptions options)
+      : function_(function), inputs_(inputs), options_(std::move(options)) {}
+
+  Capture run() {
+    try {
+      return attempt_until_done();
+    } catch (const CaptureError& error) {
+      // The step may fall back, and this message is then all that the user hears of the capture.
+      const InferenceRule& rule = options_.inference;
+      if (rule.budget_percent > 0 || peak_bytes_ <= rule.budget_bytes) {
+        throw;
+      }
+      throw CaptureError(format("{} Trying took {}, over the budget of {}.", error.what(),
+                                format_bytes(peak_bytes_), format_bytes(rule.budget_bytes)));
     }
   }
 
-  Capture run() {
+ private:
+  Capture attempt_until_done() {
     for (attempts_ = 1;; ++attempts_) {
       if (std::optional<Capture> result = attempt()) {
         verify(result->program);
         result->peak_bytes = peak_bytes_;
+        result->small_bytes = options_.inference.small_bytes;
+        result->hindrance = hindrance_;
         return std::move(*result);
       }
     }
   }
 
- private:
   /// Returns nothing if another attempt is needed.
   std::optional<Capture> attempt() {
     Capture result;
@@ -61,7 +72,7 @@ class Capturer {
     const auto meter = MemoryMeter::start(inputs_.device, options_.resident_bytes);
     const auto note_peak =
         c10::make_scope_exit([&] { peak_bytes_ = std::max(peak_bytes_, meter->peak()); });
-    Tracer tracer(result.program, function_, *meter, keep_real_, options_.earlier, large_bytes_);
+    Tracer tracer(result.program, function_, *meter, keep_real_, options_);
     try {
       Returned returned = run_step(tracer);
       if (tracer.refusal()) {
@@ -70,6 +81,7 @@ class Capturer {
       if (const std::set<int> needed = tracer.placeholders().behind_guards(); !needed.empty()) {
         keep_real_.insert(needed.begin(), needed.end());
         evicts_saved_ = attempts_ < kMostAttemptsWithPlaceholders;
+        hindrance_ = "backward looks at values that depend on saved tensors, so it kept those";
         return std::nullopt;
       }
       tracer.finish(std::move(returned.tensors));
@@ -81,8 +93,8 @@ class Capturer {
       if (function_.is_interruption(error)) {
         throw;
       }
-      if (tracer.has_inferred()) {
-        large_bytes_ = kUnlimitedBytes;
+      if (may_blame_inference(error, tracer)) {
+        infer_less(error, tracer);
         --attempts_;
         return std::nullopt;
       }
@@ -94,8 +106,34 @@ class Capturer {
         throw;
       }
       evicts_saved_ = false;
+      hindrance_ = "the step failed without the tensors that autograd saves, so it kept them all";
       return std::nullopt;
     }
+  }
+
+  /// Not for a refusal, nor for an error that the step's code raises when it has seen true values:
+  /// a capture in full would end the same way, if it had the memory.
+  [[nodiscard]] bool may_blame_inference(const std::exception& error, const Tracer& tracer) const {
+    if (!tracer.runner().has_inferred() || tracer.runner().needed_bytes() > 0) {
+      return tracer.runner().has_inferred();
+    }
+    const bool is_raised_on_true_values = tracer.has_computed_values() && !in_backward_ &&
+                                          !tracer.has_failed_op() &&
+                                          dynamic_cast<const Refusal*>(&error) == nullptr;
+    return !tracer.refusal() && !mentions(error, kForbiddenAccessText) && !is_raised_on_true_values;
+  }
+
+  void infer_less(const std::exception& error, const Tracer& tracer) {
+    std::int64_t& small_bytes = options_.inference.small_bytes;
+    const std::int64_t needed = tracer.runner().needed_bytes();
+    // At least twice as much each time, so that there are few attempts.
+    small_bytes = needed > 0 ? std::max(needed, 2 * small_bytes) : kUnlimitedBytes;
+    const auto* refusal = dynamic_cast<const Refusal*>(&error);
+    hindrance_ = needed > 0 ? format("{} needs the values of large tensors, so it computed them",
+                                     tracer.runner().needed_by())
+                            : format("{}, so it computed every tensor whole",
+                                     refusal != nullptr ? "the step keeps a large tensor"
+                                                        : "an op failed without true values");
   }
 
   Returned run_step(Tracer& tracer) {
@@ -161,8 +199,8 @@ class Capturer {
 
   StepFunction& function_;
   const CallInputs& inputs_;
-  const CaptureOptions& options_;
-  std::int64_t large_bytes_;
+  CaptureOptions options_;
+  std::string hindrance_;
   int attempts_ = 0;
   bool evicts_saved_ = true;
   bool in_backward_ = false;

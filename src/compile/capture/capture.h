@@ -8,8 +8,9 @@
 #include <string>
 #include <vector>
 
-#include "base/sizes.h"
 #include "compile/capture/call_inputs.h"
+#include "compile/capture/inference_rule.h"
+#include "compile/capture/real_values.h"
 #include "ir/program.h"
 
 namespace refleet::detail {
@@ -22,6 +23,10 @@ struct Capture {
   /// The peak memory of the uncompiled step, and of the capture itself.
   std::int64_t plain_peak_bytes = 0;
   std::int64_t peak_bytes = 0;
+  /// What InferenceRule::small_bytes had to be. Another capture of the step can start with it.
+  std::int64_t small_bytes = 0;
+  /// Why the capture had to do without one of its ways to save memory, or "".
+  std::string hindrance;
 };
 
 struct CaptureOptions {
@@ -29,8 +34,8 @@ struct CaptureOptions {
   std::vector<at::Generator> generators;
   /// As for a MemoryMeter.
   std::int64_t resident_bytes = 0;
-  /// Ops on larger tensors do not run: their results' shapes are inferred (see op_runner.h).
-  std::int64_t large_bytes = kUnlimitedBytes;
+  InferenceRule inference;
+  Evaluator evaluate;
   /// A program that this capture is likely to find again, which lets it skip kernels; or null.
   const Program* earlier = nullptr;
 };

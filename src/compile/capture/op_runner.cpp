@@ -1,6 +1,7 @@
 #include "compile/capture/op_runner.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "backend/backend.h"
 #include "base/refusal.h"
@@ -13,6 +14,33 @@
 
 namespace refleet::detail {
 namespace {
+
+/// A sample's tensors each take up to this part of the budget, and ops that run leave room for
+/// four.
+constexpr std::int64_t kBudgetPerSampledTensor = 16;
+constexpr std::int64_t kSampledTensors = 4;
+/// Larger samples leave holes in the heap, which count under a limit such as `ulimit -d`.
+constexpr std::int64_t kSmallSampleBytes = 1 << 20;
+
+/// The op's largest tensor, where a result counts as float32. Tensors from before the step count
+/// only if `counts_inputs`.
+std::int64_t largest_tensor_bytes(const Program& program, const Op& op, bool counts_inputs) {
+  std::int64_t largest = sizeof(float);
+  if (const std::optional<Axes> axes = axes_of(op)) {
+    for (const int axis : axes->results[0]) {
+      largest *= axis == kNone ? 1 : axes->sizes[axis];
+    }
+  }
+  for (const Operand& operand : op.operands) {
+    if (const ValueId value = operand.ref.value;
+        counts_inputs || value == kNone || program.values[value].origin == Value::Origin::kOp) {
+      TensorMeta meta = operand.ref.meta;
+      meta.offset = 0;
+      largest = std::max(largest, meta.extent_bytes());
+    }
+  }
+  return largest;
+}
 
 bool returns_single_tensors(const Op& op) {
   return std::ranges::all_of(op.call().handle.schema().returns(), [](const c10::Argument& result) {
@@ -65,11 +93,13 @@ void warm_up_kernel(const Op& op, TracedOperands operands, const at::Generator& 
 }  // namespace
 
 OpRunner::OpRunner(const Program& program, MemoryMeter& meter, RngStates& rng_states,
-                   const Program* earlier, std::int64_t large_bytes)
+                   const PlainMemory& plain_memory, const Program* earlier,
+                   const InferenceRule& rule)
     : program_(program),
       meter_(meter),
       rng_states_(rng_states),
-      large_bytes_(large_bytes),
+      plain_memory_(plain_memory),
+      rule_(rule),
       // Only a first capture's times go into a plan.
       profiler_(program, {}, kUnlimitedBytes, kUnlimitedBytes, /*is_careful=*/earlier == nullptr),
       earlier_(earlier) {}
@@ -78,10 +108,14 @@ void OpRunner::run(Op& op, const OpInfo& info, TracedOperands operands, bool rea
                    c10::DispatchKeySet keys, torch::jit::Stack& stack) {
   const c10::Device device = device_of_call(std::span(stack).last(op.call().arguments.size()));
   op.call().mode = OpMode::current(device.type(), keys);
-  if (!infer_shapes(op, stack) && (!reads_placeholders || !dry_run(op, stack))) {
-    require_safe_operands(op);
+  const bool is_trusted = std::exchange(trusts_operands_, false);
+  if (is_trusted ||
+      (!infer_shapes(op, operands, stack) && (!reads_placeholders || !dry_run(op, stack)))) {
+    if (!is_trusted) {
+      require_safe_operands(op, operands);
+    }
     // Fake operands get zeros for as long as the kernel runs, unless it only makes a view.
-    const bool needs_memory = has_inferred_ && !op.has(OpFact::kUndeclaredView);
+    const bool needs_memory = has_inferred() && !op.has(OpFact::kUndeclaredView);
     std::vector<c10::StorageImpl*> filled;
     for (const TracedOperand& operand : operands) {
       c10::StorageImpl* storage = operand.tensor.storage().unsafeGetStorageImpl();
@@ -123,15 +157,40 @@ void OpRunner::run_kernel(Op& op, const OpInfo& info, TracedOperands operands, c
   }
 }
 
-bool OpRunner::infer_shapes(Op& op, torch::jit::Stack& stack) {
-  const bool may_infer = large_bytes_ != kUnlimitedBytes && returns_single_tensors(op) &&
-                         stays_on_device(op, program_.device);
-  const std::optional<OpSample> sample = may_infer ? OpSample::of(op, large_bytes_) : std::nullopt;
+std::int64_t OpRunner::inference_threshold(const Op& op, TracedOperands operands) const {
+  std::int64_t bytes = meter_.live() + largest_tensor_bytes(program_, op, /*counts_inputs=*/false);
+  for (const TracedOperand& operand : operands) {
+    bytes += operand.is_fake() ? static_cast<std::int64_t>(operand.tensor.storage().nbytes()) : 0;
+  }
+  const std::int64_t limit = rule_.limit(std::max(plain_memory_.peak(), bytes));
+  const std::int64_t sample_bytes = limit / kBudgetPerSampledTensor;
+  const bool is_near_limit = bytes > limit - (kSampledTensors * sample_bytes);
+  return std::max(rule_.small_bytes,
+                  is_near_limit ? std::min(rule_.large_bytes, sample_bytes) : rule_.large_bytes);
+}
+
+std::int64_t OpRunner::spare_bytes() const {
+  return std::max<std::int64_t>(rule_.limit(plain_memory_.peak()) - meter_.live(), 1);
+}
+
+bool OpRunner::infer_shapes(Op& op, TracedOperands operands, torch::jit::Stack& stack) {
+  if (rule_.small_bytes == kUnlimitedBytes || !returns_single_tensors(op) ||
+      !stays_on_device(op, program_.device)) {
+    return false;
+  }
+  const std::int64_t threshold = inference_threshold(op, operands);
+  std::optional<OpSample> sample =
+      threshold == kUnlimitedBytes ? std::nullopt : OpSample::of(op, threshold);
   if (!sample) {
     return false;
   }
+  // With no tiling the op is measured later, so this estimate of its time matters little.
+  if (rule_.large_bytes == kUnlimitedBytes && program_.device.is_cpu() &&
+      threshold > kSmallSampleBytes) {
+    sample = OpSample::of(op, kSmallSampleBytes).value_or(*sample);
+  }
   // Set first, so that an error from the sample leads to a capture without shape inference.
-  has_inferred_ = true;
+  fake_bytes_ = std::min(fake_bytes_, threshold);
   const OpProfile profile = profiler_.profile(*sample);
   op.cost.seconds = profile.seconds;
   op.cost.is_estimated = op.is_inferred = true;
@@ -145,7 +204,7 @@ bool OpRunner::infer_shapes(Op& op, torch::jit::Stack& stack) {
       continue;
     }
     const c10::Storage storage = make_fake_storage(program_.device, bytes);
-    if (bytes <= large_bytes_) {
+    if (bytes <= threshold) {
       materialize_fake_storage(*storage.unsafeGetStorageImpl());
     }
     stack.emplace_back(make_tensor(storage, meta));
@@ -181,13 +240,13 @@ const Op* OpRunner::earlier_counterpart(const Op& op) const {
 }
 
 void OpRunner::note_recorded(const Op& op) {
-  if (op.guard) {
-    require_real_operands(op);
+  std::int64_t bytes = inferred_bytes_behind(op);
+  if (op.is_inferred) {
+    bytes = std::max(bytes, largest_tensor_bytes(program_, op, /*counts_inputs=*/true));
   }
-  const bool makes_dummies = op.is_inferred || reads_dummy(op);
-  is_dummy_.resize(program_.values.size());
+  inferred_bytes_.resize(program_.values.size());
   for (const ValueId value : op.made) {
-    is_dummy_[value] = makes_dummies;
+    inferred_bytes_[value] = bytes;
   }
   if (const Op* known = earlier_counterpart(op); known == nullptr || known->guard != op.guard) {
     earlier_ = nullptr;
@@ -197,37 +256,36 @@ void OpRunner::note_recorded(const Op& op) {
 Buffers::Filling OpRunner::filling_for(ValueId value) const {
   using enum Buffers::Filling;
   const Buffers::Filling usual = earlier_ != nullptr ? kUninitialized : kZeros;
-  return may_be_fake(value) ? kFake : usual;
+  return program_.counted_bytes(value) > fake_bytes_ ? kFake : usual;
 }
 
-bool OpRunner::may_be_fake(ValueId value) const {
-  return has_inferred_ && program_.values[value].device == program_.device &&
-         program_.values[value].bytes > large_bytes_;
+std::int64_t OpRunner::inferred_bytes_behind(ValueId value) const {
+  return value != kNone && value < std::ssize(inferred_bytes_) ? inferred_bytes_[value] : 0;
 }
 
-bool OpRunner::is_dummy(ValueId value) const {
-  return value != kNone && value < std::ssize(is_dummy_) && is_dummy_[value];
-}
-
-bool OpRunner::reads_dummy(const Op& op) const {
-  return std::ranges::any_of(op.operands,
-                             [&](const Operand& operand) { return is_dummy(operand.ref.value); });
-}
-
-void OpRunner::require_real_operands(const Op& op) const {
-  const auto is_fake = [&](const Operand& operand) {
-    const ValueId value = operand.ref.value;
-    return value != kNone && may_be_fake(value) && producer_of(program_, value) != nullptr;
-  };
-  if (reads_dummy(op) || std::ranges::any_of(op.operands, is_fake)) {
-    throw Refusal("it looks at values that were not computed", "Capture it in full");
+std::int64_t OpRunner::inferred_bytes_behind(const Op& op) const {
+  std::int64_t bytes = 0;
+  for (const Operand& operand : op.operands) {
+    bytes = std::max(bytes, inferred_bytes_behind(operand.ref.value));
   }
+  return bytes;
+}
+
+void OpRunner::refuse_dummies(const Op& op, TracedOperands operands) {
+  needed_by_ = op.name();
+  needed_bytes_ = std::max(needed_bytes_, inferred_bytes_behind(op));
+  for (const TracedOperand& operand : operands) {
+    if (operand.is_fake()) {
+      needed_bytes_ = std::max(needed_bytes_, program_.values[operand.buffer->current].bytes);
+    }
+  }
+  throw Refusal("it needs values that were not computed", "Capture it in full");
 }
 
 /// Dummy values must not fail an assertion in a device's kernel, since the process could not use
 /// the device again.
-void OpRunner::require_safe_operands(const Op& op) const {
-  if (program_.device.is_cpu() || !reads_dummy(op)) {
+void OpRunner::require_safe_operands(const Op& op, TracedOperands operands) {
+  if (program_.device.is_cpu() || inferred_bytes_behind(op) == 0) {
     return;
   }
   const auto may_be_index = [&](const Operand& operand) {
@@ -238,7 +296,7 @@ void OpRunner::require_safe_operands(const Op& op) const {
                                   op.has(OpFact::kTakesAnyIntegers);
   if (op.has(OpFact::kAssertsOnValues) ||
       (!takes_any_integers && std::ranges::any_of(op.operands, may_be_index))) {
-    throw Refusal("it checks or indexes with values that were not computed", "Capture it in full");
+    refuse_dummies(op, operands);
   }
 }
 

@@ -1,5 +1,7 @@
 #include "compile/capture/rng_states.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <algorithm>
 
 #include "base/refusal.h"
@@ -53,6 +55,20 @@ void RngStates::after_op(const at::Generator& generator, RngUse& use) {
   if (is_new || state->second == use.state_before) {
     state->second = use.state_after;
   }
+}
+
+void RngStates::from_start(c10::function_ref<void()> action) {
+  std::vector<at::Generator> latest;
+  const auto restore = c10::make_scope_exit([&] {
+    for (std::size_t index = 0; index < latest.size(); ++index) {
+      assign_state(tracked_[index].generator, latest[index]);
+    }
+  });
+  for (const Tracked& entry : tracked_) {
+    latest.push_back(copy_of(entry.generator));
+    assign_state(entry.generator, entry.original);
+  }
+  action();
 }
 
 void RngStates::finish() {

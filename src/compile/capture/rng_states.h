@@ -3,6 +3,7 @@
 #pragma once
 
 #include <ATen/core/Generator.h>
+#include <c10/util/FunctionRef.h>
 
 #include <string>
 #include <unordered_map>
@@ -26,6 +27,8 @@ class RngStates {
   RngUse before_op(const at::Generator& generator);
   /// Sets `use.state_after`.
   void after_op(const at::Generator& generator, RngUse& use);
+  /// Runs `action` with the generators as the step found them, and then puts them back.
+  void from_start(c10::function_ref<void()> action);
   /// Notes where the step leaves each generator.
   void finish();
 

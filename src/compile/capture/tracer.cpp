@@ -21,6 +21,16 @@ bool holds_only_tensors(const c10::IValue& result) {
   return result.isTensor() || result.isTensorList() || result.isNone();
 }
 
+/// Whether the schema allows results other than tensors, which the step's code can then look at.
+bool may_leak_values(const Op& op) {
+  const auto is_tensors = [](const c10::Argument& result) {
+    return result.type()->isSubtypeOf(*c10::OptionalType::ofTensor()) ||
+           result.type()->isSubtypeOf(*c10::ListType::ofTensors());
+  };
+  return !std::ranges::all_of(op.call().handle.schema().returns(), is_tensors) &&
+         !op.has(OpFact::kFusedAttention);
+}
+
 /// Only the executor waits for such a copy, so no pass may run it by itself.
 bool copies_to_host_in_background(const Op& op) {
   if (op.name() != "aten::_to_copy" || op.operands.empty() || op.operands[0].device.is_cpu()) {
@@ -34,10 +44,11 @@ bool copies_to_host_in_background(const Op& op) {
 }  // namespace
 
 Tracer::Tracer(Program& program, const StepFunction& function, MemoryMeter& meter,
-               const std::set<int>& keep_real, const Program* earlier, std::int64_t large_bytes)
+               const std::set<int>& keep_real, const CaptureOptions& options)
     : program_(program),
       function_(function),
-      runner_(program, meter, rng_states_, earlier, large_bytes),
+      runner_(program, meter, rng_states_, plain_memory_, options.earlier, options.inference),
+      real_values_(program, buffers_, rng_states_, options.evaluate),
       placeholders_(program, buffers_, runner_, keep_real),
       leaves_(function, [this](const at::Tensor& leaf, const at::Tensor& gradient) {
         noting_refusal([&] { record_gradient(leaf, gradient); });
@@ -53,6 +64,9 @@ void Tracer::noting_refusal(c10::function_ref<void()> action) {
     if (!refusal_) {
       refusal_ = refusal.at(function_.location());
     }
+    throw;
+  } catch (...) {
+    has_failed_op_ = true;
     throw;
   }
 }
@@ -163,10 +177,10 @@ void Tracer::record(const c10::OperatorHandle& handle, const OpInfo& info, c10::
   checks_.require_replayable(op, info, arguments);
   const std::vector<TracedOperand> operands = record_operands(op, info, arguments);
   op.has_side_effect = info.is_custom || copies_to_host_in_background(op);
-  if (info.is_custom) {
-    runner_.require_real_operands(op);
-  }
   const bool shapes_vary = info.is_custom || shapes_depend_on_values(handle, arguments);
+  if (runner_.has_inferred() && !info.ignores_data && (shapes_vary || may_leak_values(op))) {
+    make_operands_real(op, operands);
+  }
   const bool reads_placeholders = std::ranges::any_of(operands, [&](const TracedOperand& operand) {
     return operand.is_placeholder() || placeholders_.is_tainted(operand.buffer->current);
   });
@@ -194,6 +208,21 @@ void Tracer::record(const c10::OperatorHandle& handle, const OpInfo& info, c10::
   if (!op.made.empty() || op.guard || op.rng() || results.empty()) {
     append(std::move(op), operands);
   }
+}
+
+/// For an op that shows its operands to code of the user's, which must never see dummy values.
+void Tracer::make_operands_real(const Op& op, TracedOperands operands) {
+  std::vector<DummyTensor> dummies;
+  for (std::size_t index = 0; index < operands.size(); ++index) {
+    if (const TensorRef& ref = op.operands[index].ref; runner_.is_dummy(ref.value)) {
+      dummies.push_back({.ref = ref, .storage = operands[index].tensor.storage()});
+    }
+  }
+  if (std::ranges::any_of(operands, &TracedOperand::is_fake) ||
+      (!dummies.empty() && !real_values_.fill(dummies, runner_.spare_bytes()))) {
+    runner_.refuse_dummies(op, operands);
+  }
+  runner_.trust_next_operands();
 }
 
 void Tracer::record_writes(Op& op, TracedOperands operands) {

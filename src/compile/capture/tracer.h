@@ -11,12 +11,14 @@
 #include <unordered_set>
 #include <vector>
 
+#include "compile/capture/capture.h"
 #include "compile/capture/capture_checks.h"
 #include "compile/capture/input_states.h"
 #include "compile/capture/leaves.h"
 #include "compile/capture/op_runner.h"
 #include "compile/capture/placeholders.h"
 #include "compile/capture/plain_memory.h"
+#include "compile/capture/real_values.h"
 #include "compile/capture/source_tracker.h"
 #include "interop/dispatch/dispatch_mode.h"
 
@@ -24,9 +26,9 @@ namespace refleet::detail {
 
 class Tracer final : public OpObserver {
  public:
-  /// `keep_real` is as for Placeholders; `earlier` and `large_bytes` are as in CaptureOptions.
+  /// `keep_real` is as for Placeholders. It and `options` must outlive the tracer.
   Tracer(Program& program, const StepFunction& function, MemoryMeter& meter,
-         const std::set<int>& keep_real, const Program* earlier, std::int64_t large_bytes);
+         const std::set<int>& keep_real, const CaptureOptions& options);
 
   void add_input(const at::Tensor& tensor, bool is_rebased);
   void add_generator(const at::Generator& generator) { rng_states_.track(generator); }
@@ -38,7 +40,10 @@ class Tracer final : public OpObserver {
   void finish(std::vector<at::Tensor> outputs);
 
   [[nodiscard]] const Placeholders& placeholders() const { return placeholders_; }
-  [[nodiscard]] bool has_inferred() const { return runner_.has_inferred(); }
+  [[nodiscard]] const OpRunner& runner() const { return runner_; }
+  /// Whether true values were computed in place of dummy ones.
+  [[nodiscard]] bool has_computed_values() const { return real_values_.has_run(); }
+  [[nodiscard]] bool has_failed_op() const { return has_failed_op_; }
   [[nodiscard]] std::int64_t plain_peak_bytes() const { return plain_memory_.peak(); }
   /// The first refusal, which the step's code may have caught or turned into another error.
   [[nodiscard]] const std::optional<CaptureError>& refusal() const { return refusal_; }
@@ -52,6 +57,7 @@ class Tracer final : public OpObserver {
               torch::jit::Stack& stack);
   std::vector<TracedOperand> record_operands(Op& op, const OpInfo& info,
                                              std::span<const c10::IValue> arguments);
+  void make_operands_real(const Op& op, TracedOperands operands);
   void record_writes(Op& op, TracedOperands operands);
   void record_results(Op& op, const OpInfo& info, std::span<const c10::IValue> results);
   void record_gradient(const at::Tensor& leaf, const at::Tensor& gradient);
@@ -64,16 +70,18 @@ class Tracer final : public OpObserver {
   InputStates input_states_;
   Buffers buffers_{program_};
   RngStates rng_states_{program_};
+  PlainMemory plain_memory_;
   OpRunner runner_;
+  RealValues real_values_;
   Placeholders placeholders_;
   Leaves leaves_;
   SourceTracker sources_{program_};
-  PlainMemory plain_memory_;
   std::unordered_map<c10::OperatorHandle, OpInfo> op_infos_;
   std::vector<const Buffer*> input_buffers_;
   std::unordered_map<const c10::TensorImpl*, int> input_indices_;
   std::unordered_set<int> inputs_with_gradient_;
   bool in_backward_ = false;
+  bool has_failed_op_ = false;
   std::optional<CaptureError> refusal_;
 };
 

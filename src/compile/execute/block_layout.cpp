@@ -4,6 +4,7 @@
 #include <mutex>
 #include <utility>
 
+#include "backend/cpu/arena.h"
 #include "backend/cpu/host_memory.h"
 
 namespace refleet::detail {
@@ -13,8 +14,10 @@ constexpr std::int64_t kSmallestPlacedBytes = 32 << 10;
 /// Below this a step's page faults cost less than a huge page.
 constexpr std::int64_t kSmallestArenaBytes = 8 << 20;
 constexpr std::size_t kMostBlocks = 20'000;
-constexpr std::size_t kMostCases = 4;
 constexpr double kMostHeightOverLimit = 1.1;
+/// A result that the user keeps holds on to one of the process's mappings, of which Linux allows
+/// 65,530. Once this many steps have left some behind, results go to the ordinary allocator.
+constexpr int kMostArenas = 64;
 
 /// Whole cache lines, and a few more, so that blocks of a power of two do not share cache sets.
 std::int64_t padded(std::int64_t bytes) {
@@ -22,23 +25,17 @@ std::int64_t padded(std::int64_t bytes) {
   return ((bytes + kLine - 1) / kLine * kLine) + (5 * kLine);
 }
 
-std::vector<plan::Range> ranges_taken(const std::shared_ptr<Arena>& arena) {
-  std::vector<plan::Range> ranges;
-  if (arena) {
-    for (const auto& [offset, bytes] : arena->taken()) {
-      ranges.push_back({.offset = offset, .bytes = bytes});
-    }
-  }
-  return ranges;
-}
-
 }  // namespace
 
 class BlockLayout::Run final : public BlockPool {
  public:
-  /// With no arena it only records the blocks.
-  Run(std::shared_ptr<Arena> arena, Case expected)
-      : arena_(std::move(arena)), expected_(std::move(expected)) {}
+  /// With no arena it only records the blocks. It reads `layout` until finish().
+  Run(std::unique_ptr<Arena> arena, const BlockLayout& layout)
+      : arena_(std::move(arena)), layout_(layout), places_results_(Arena::count() <= kMostArenas) {
+    for (const plan::Block& block : layout.blocks_) {
+      last_time_ = std::max(last_time_, block.end);
+    }
+  }
 
   Lease lease(std::int64_t bytes) override {
     if (bytes < kSmallestPlacedBytes) {
@@ -47,10 +44,12 @@ class BlockLayout::Run final : public BlockPool {
     const std::scoped_lock lock(mutex_);
     const std::size_t index = blocks_.size();
     blocks_.push_back({.bytes = padded(bytes), .start = clock_++, .end = kUnlimitedBytes});
-    const bool is_expected = arena_ && index < expected_.blocks.size() &&
-                             expected_.blocks[index].bytes == blocks_.back().bytes;
-    return {.data = is_expected ? arena_->take(expected_.placement.offsets[index], padded(bytes))
-                                : nullptr,
+    const std::vector<plan::Block>& expected = layout_.blocks_;
+    const bool is_placed = arena_ && index < expected.size() &&
+                           expected[index].bytes == padded(bytes) &&
+                           (places_results_ || expected[index].end < last_time_);
+    return {.data = is_placed ? arena_->take(layout_.placement_.offsets[index], padded(bytes))
+                              : nullptr,
             .number = static_cast<std::int64_t>(index)};
   }
 
@@ -65,73 +64,52 @@ class BlockLayout::Run final : public BlockPool {
   }
 
   std::vector<plan::Block> finish() {
+    if (arena_) {
+      arena_->close();
+    }
     const std::scoped_lock lock(mutex_);
     for (plan::Block& block : blocks_) {
       block.end = std::min(block.end, clock_);
     }
-    expected_ = {};
     return std::exchange(blocks_, {});
   }
 
  private:
-  std::shared_ptr<Arena> arena_;
-  Case expected_;
+  std::unique_ptr<Arena> arena_;
+  const BlockLayout& layout_;
+  bool places_results_;
+  /// The `end` of the expected blocks that outlive the run.
+  std::int64_t last_time_ = 0;
   std::mutex mutex_;
   std::vector<plan::Block> blocks_;
   std::int64_t clock_ = 0;
 };
 
-BlockLayout::~BlockLayout() {
-  if (arena_) {
-    arena_->shrink();
-  }
-}
-
-BlockLayout::Case& BlockLayout::case_for(std::vector<plan::Range> taken) {
-  if (const auto known = std::ranges::find(cases_, taken, &Case::taken); known != cases_.end()) {
-    std::rotate(cases_.begin(), known, known + 1);
-  } else {
-    cases_.insert(cases_.begin(),
-                  {.taken = std::move(taken),
-                   .blocks = cases_.empty() ? std::vector<plan::Block>() : cases_[0].blocks});
-    cases_.resize(std::min(cases_.size(), kMostCases));
-  }
-  Case& found = cases_.front();
-  if (found.placement.offsets.empty() && found.blocks.size() <= kMostBlocks) {
-    found.placement = plan::place(found.blocks, found.taken);
-  }
-  return found;
-}
-
 std::shared_ptr<BlockPool> BlockLayout::begin_run(std::int64_t limit_bytes) {
   if (limit_bytes < kSmallestArenaBytes) {
     return run_ = nullptr;
   }
-  arena_ = Arena::shared(limit_bytes);
-  const Case& expected = case_for(ranges_taken(arena_));
-  for (const plan::Range& range : expected.taken) {
-    limit_bytes += range.bytes;
+  if (placement_.offsets.empty() && blocks_.size() <= kMostBlocks) {
+    placement_ = plan::place(blocks_, {});
   }
-  const bool is_used = arena_ && !expected.placement.offsets.empty() &&
-                       static_cast<double>(expected.placement.height) <=
-                           kMostHeightOverLimit * static_cast<double>(limit_bytes);
-  // The heap and the arena must not both hold a step's worth of free pages.
-  if (!is_used) {
-    Arena::shrink_shared();
-  } else if (arena_->would_grow(expected.placement.height)) {
-    trim_heap();
+  const bool is_used =
+      !placement_.offsets.empty() && static_cast<double>(placement_.height) <=
+                                         kMostHeightOverLimit * static_cast<double>(limit_bytes);
+  // The plain step would reuse the heap's free pages, so they must not stay beside the arena.
+  if (is_used) {
+    trim_heap_if_grown();
   }
-  return run_ = std::make_shared<Run>(is_used ? arena_ : nullptr, expected);
+  return run_ = std::make_shared<Run>(is_used ? Arena::map(placement_.height) : nullptr, *this);
 }
 
-void BlockLayout::end_run() {
+void BlockLayout::end_run(bool has_succeeded) {
   if (!run_) {
     return;
   }
   if (std::vector<plan::Block> blocks = std::exchange(run_, nullptr)->finish();
-      blocks != cases_.front().blocks) {
-    cases_.front().blocks = std::move(blocks);
-    cases_.front().placement = {};
+      has_succeeded && blocks != blocks_) {
+    blocks_ = std::move(blocks);
+    placement_ = {};
   }
 }
 

@@ -7,6 +7,7 @@
 #include "backend/memory_meter.h"
 #include "compile/passes/tiling/tile_order.h"
 #include "compile/schedule/clone_segments.h"
+#include "compile/schedule/estimated_costs.h"
 #include "compile/schedule/plan_problem.h"
 #include "plan/fragmentation.h"
 #include "plan/planner.h"
@@ -19,6 +20,10 @@ namespace {
 constexpr double kRefiningMovesPerSecond = 80'000;
 /// In plain steps. A variant that costs more leaves "min" too little time for recomputation.
 constexpr double kSlowestVariant = 1.5;
+/// "min" may double the time. It goes by estimates, so it doubles only this share of them.
+constexpr double kTrustedShareOfEstimates = 0.85;
+/// A value that stays whole is worth naming if it is this part of the peak.
+constexpr plan::Bytes kPeakPerNamedByte = 8;
 /// A device's allocator may reserve a tenth more than the budget, and this many bytes.
 constexpr plan::Bytes kBudgetPerSpareByte = 10;
 constexpr plan::Bytes kSpareBytes = 128 << 20;
@@ -35,7 +40,8 @@ bool same_sizes(const plan::Graph& left, const plan::Graph& right) {
 
 /// Starts the search from an earlier plan for a graph of the same structure, if there is one.
 plan::SearchOptions search_options(const PlannedProgram& planned,
-                                   std::span<const PlannedProgram* const> earlier) {
+                                   std::span<const PlannedProgram* const> earlier,
+                                   double plain_seconds) {
   plan::SearchOptions options;
   for (const PlannedProgram* other : earlier) {
     if (!plan::same_structure(other->graph, planned.graph)) {
@@ -49,9 +55,12 @@ plan::SearchOptions search_options(const PlannedProgram& planned,
       options.start = other->plan.schedule;
     }
   }
-  options.refining_moves =
-      static_cast<std::int64_t>(kRefiningMovesPerSecond * planned.plain_seconds);
+  options.refining_moves = static_cast<std::int64_t>(kRefiningMovesPerSecond * plain_seconds);
   return options;
+}
+
+double estimated_cost(const plan::Graph& graph, const Program& program) {
+  return plan::validated(with_estimated_costs(graph, program), plan::given_order(graph)).cost;
 }
 
 void describe_peak(PlannedProgram& planned, const PlanProblem& problem,
@@ -82,9 +91,10 @@ class VariantSearch {
         is_on_device_(!captured.device.is_cpu()),
         profiler_(captured, inputs, budget.value_or(0), most_profiled_bytes,
                   passes.timing == Timing::kCareful),
-        variants_(captured, passes, profiler_) {
+        variants_(captured, passes, profiler_, budget) {
     const plan::Graph plain = PlanProblem(variants_.plain(), inputs, options_).graph();
     plain_seconds_ = plan::validated(plain, plan::given_order(plain)).cost;
+    plain_estimate_ = estimated_cost(plain, variants_.plain());
     plan::Bytes lasting_bytes = 0;
     for (const plan::Value& value : plain.values) {
       lasting_bytes += value.pinned ? value.bytes : 0;
@@ -97,7 +107,7 @@ class VariantSearch {
 
   PlannedProgram run() {
     PlannedProgram planned =
-        budget_ ? fit(*budget_) : searched(finest(kSlowestVariant * plain_seconds_));
+        budget_ ? fit(*budget_) : searched(finest(kSlowestVariant * plain_estimate_));
     if (is_on_device_ && budget_ != kUnlimitedBytes) {
       allow_for_fragmentation(planned);
     }
@@ -134,8 +144,27 @@ class VariantSearch {
         consider(variant);
       }
     }
-    // This variant does not depend on the budget, so the peak that a BudgetError names will fit.
-    return best ? std::move(*best) : searched(finest(std::numeric_limits<double>::infinity()));
+    return best ? std::move(*best) : smallest(budget);
+  }
+
+  /// These variants do not depend on the budget, so the peak that a BudgetError names will fit.
+  PlannedProgram smallest(std::int64_t budget) {
+    PlannedProgram planned = searched(finest(std::numeric_limits<double>::infinity()));
+    if (planned.plan.peak <= budget || !variants_.may_tile()) {
+      return planned;
+    }
+    // Tiles can take more than they save, as with float32 sums of half-precision gradients.
+    if (std::optional<PlannedProgram> whole = unplanned(Variants::kCompact, planned.plan.peak);
+        whole && plan::lowest_peak(whole->graph) < planned.plan.peak &&
+        !plan::same_structure(whole->graph, planned.graph)) {
+      if (whole = searched(std::move(*whole)); whole->plan.peak < planned.plan.peak) {
+        planned = std::move(*whole);
+      }
+    }
+    if (planned.plan.peak > budget) {
+      planned.whole_values = variants_.describe_whole_values(planned.plan.peak / kPeakPerNamedByte);
+    }
+    return planned;
   }
 
   /// The variant with its ops in their own order.
@@ -150,10 +179,11 @@ class VariantSearch {
     return planned;
   }
 
-  PlannedProgram finest(double most_seconds) {
+  PlannedProgram finest(double highest_estimate) {
     for (int variant = variants_.finest();; --variant) {
       std::optional<PlannedProgram> planned = unplanned(variant, kUnlimitedBytes);
-      if (planned && (variant <= Variants::kCompact || planned->plan.cost <= most_seconds)) {
+      if (planned && (variant <= Variants::kCompact ||
+                      estimated_cost(planned->graph, planned->program) <= highest_estimate)) {
         return std::move(*planned);
       }
     }
@@ -163,7 +193,8 @@ class VariantSearch {
                                         bool tries_last_resort = true) const {
     plan::Schedule marked = clone_segments(planned.program);
     marked.push_back(static_cast<plan::NodeId>(planned.program.ops.size()));
-    plan::SearchOptions options = search_options(planned, earlier_);
+    plan::SearchOptions options =
+        search_options(planned, earlier_, budget_ ? plain_seconds_ : plain_estimate_);
     if (options.start.empty() && marked.size() > planned.graph.nodes.size()) {
       options = {.start = marked, .refining_moves = std::numeric_limits<std::int64_t>::max()};
     }
@@ -172,9 +203,15 @@ class VariantSearch {
     options.low_memory_start.push_back(marked.back());
     if (budget_ == kUnlimitedBytes) {
       planned.plan = plan::validated(planned.graph, std::move(marked));
+    } else if (budget_) {
+      planned.plan = plan::fit_budget(planned.graph, *budget_, options);
     } else {
-      planned.plan = budget_ ? plan::fit_budget(planned.graph, *budget_, options)
-                             : plan::minimize_peak(planned.graph, plain_seconds_, options);
+      // With measured times, the peak would differ from run to run.
+      const plan::Graph estimated = with_estimated_costs(planned.graph, planned.program);
+      planned.plan = plan::validated(
+          planned.graph,
+          plan::minimize_peak(estimated, kTrustedShareOfEstimates * plain_estimate_, options)
+              .schedule);
     }
     return planned;
   }
@@ -230,6 +267,7 @@ class VariantSearch {
   OpProfiler profiler_;
   Variants variants_;
   double plain_seconds_ = 0;
+  double plain_estimate_ = 0;
   MemoryOverTime plain_memory_;
 };
 

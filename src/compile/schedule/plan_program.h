@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -39,9 +40,9 @@ struct PlannedProgram {
 
   /// What a device's allocator should have free when the step starts. None without a budget.
   std::vector<plan::Bytes> segments;
-  /// Nothing if the step has no limit in bytes.
-  std::optional<std::int64_t> budget_bytes;
   FusionNotes fusion_notes;
+  /// For a plan over its budget: sentences on what tiling could not cut, each after a space.
+  std::string whole_values;
 
   MemoryOverTime memory;
   MemoryOverTime plain_memory;
@@ -57,9 +58,10 @@ struct PlannedProgram {
   [[nodiscard]] bool suits(std::span<const at::Tensor> inputs) const;
 };
 
-/// With no `budget`, finds the smallest peak that at most doubles the time. A plan over the budget
-/// means that none fits. `earlier` are other plans of the same step, the latest first. Marked
-/// segments are recomputed as marked if the budget is unlimited, and else are the search's start.
+/// With no `budget`, finds the smallest peak that about doubles the work, from shapes alone. A plan
+/// over the budget means that none fits. `earlier` are other plans of the same step, the latest
+/// first. Marked segments are recomputed as marked if the budget is unlimited, and else are the
+/// search's start.
 PlannedProgram plan_program(const Program& captured, std::span<const at::Tensor> inputs,
                             std::optional<std::int64_t> budget, const PassOptions& passes,
                             std::span<const PlannedProgram* const> earlier);

@@ -1,10 +1,16 @@
 #include "compile/schedule/variants.h"
 
 #include <algorithm>
+#include <functional>
+#include <set>
 #include <utility>
 
 #include "backend/backend.h"
+#include "base/sizes.h"
 #include "compile/cost/retime.h"
+#include "compile/passes/tiling/tile_groups.h"
+#include "ir/editing.h"
+#include "ir/reuse.h"
 
 namespace refleet::detail {
 namespace {
@@ -12,6 +18,9 @@ namespace {
 constexpr int kLastVariant = 6;
 constexpr std::int64_t kLargeValuesPerFloor = 12;
 constexpr std::int64_t kSmallestLargeBytes = 16 << 10;
+constexpr std::int64_t kSmallestSampledBytes = 64 << 10;
+/// Larger samples leave holes in the heap, which count under a limit such as `ulimit -d`.
+constexpr std::int64_t kLargestHostSampledBytes = 1 << 20;
 
 /// The memory that profiling the op would take.
 std::int64_t bytes_to_measure(const Program& program, const Op& op) {
@@ -28,9 +37,15 @@ std::int64_t bytes_to_measure(const Program& program, const Op& op) {
   return bytes;
 }
 
+/// What a plan can save on the op, by writing its result over an operand.
+std::int64_t reusable_bytes(const Program& program, const Op& op) {
+  return op.is_call() && find_reuse(program, op, {}) ? program.values[op.made[0]].bytes : 0;
+}
+
 }  // namespace
 
-Variants::Variants(Program captured, const PassOptions& passes, OpProfiler& profiler)
+Variants::Variants(Program captured, const PassOptions& passes, OpProfiler& profiler,
+                   std::optional<std::int64_t> budget)
     : passes_(passes),
       context_{.profiler = profiler, .recompute = passes.recompute, .exact = passes.exact},
       plain_(std::move(captured)) {
@@ -43,6 +58,13 @@ Variants::Variants(Program captured, const PassOptions& passes, OpProfiler& prof
   }
   for (const Value& value : plain_.values) {
     largest_bytes_ = std::max(largest_bytes_, value.origin == Value::Origin::kOp ? value.bytes : 0);
+  }
+  measuring_bytes_ = budget.value_or(2 * largest_bytes_);
+  for (Op& op : plain_.ops) {
+    // Without tiling, these ops will run at full size anyway.
+    if (op.cost.is_estimated && !may_tile() && bytes_to_measure(plain_, op) <= measuring_bytes_) {
+      profiler.measure(op);
+    }
   }
   cleaned_ = plain_;
   if (passes.optimizes) {
@@ -102,16 +124,66 @@ std::optional<Program> Variants::make(int variant, std::int64_t most_bytes) {
     run_passes({"fuse_safe_softmax", "fuse"}, program, context_);
   }
   if (std::ranges::any_of(program.ops, [&](const Op& op) {
-        return op.cost.is_estimated && bytes_to_measure(program, op) > most_bytes;
+        return op.cost.is_estimated &&
+               bytes_to_measure(program, op) - reusable_bytes(program, op) > most_bytes;
       })) {
     return std::nullopt;
   }
   for (Op& op : program.ops) {
     if (op.cost.is_estimated) {
-      context_.profiler.measure(op);
+      measure(program, op);
     }
   }
   return program;
+}
+
+/// The profiler gives a result memory of its own. An op that fits the budget only without that is
+/// timed on a sample, unless it has temporaries, whose size a plan must know.
+void Variants::measure(const Program& program, Op& op) const {
+  if (const std::int64_t bytes = bytes_to_measure(program, op);
+      bytes > measuring_bytes_ && reusable_bytes(program, op) > 0) {
+    if (fused_kernel_of(op) != nullptr) {
+      return;
+    }
+    const std::int64_t sample_bytes =
+        std::clamp(bytes / kLargeValuesPerBudget, kSmallestSampledBytes,
+                   program.device.is_cpu() ? kLargestHostSampledBytes : kUnlimitedBytes);
+    if (const std::optional<OpSample> sample = OpSample::of(op, sample_bytes)) {
+      if (const OpProfile scaled = context_.profiler.profile(*sample);
+          scaled.temporary_bytes == 0) {
+        op.cost.seconds = scaled.seconds;
+        return;
+      }
+    }
+  }
+  context_.profiler.measure(op);
+}
+
+std::string Variants::describe_whole_values(std::int64_t bytes) {
+  constexpr std::size_t kMostReasons = 2;
+  if (!may_tile() || !compact_) {
+    return "";
+  }
+  Program program = *compact_;
+  context_.large_bytes = large_bytes(finest());
+  run_passes({"split_means", "split_nll_losses"}, program, context_);
+  std::vector<WholeValue> values = find_whole_values(program, context_.large_bytes);
+  // Forward's ops come first, since they are lines of the user's code.
+  std::ranges::stable_sort(values, std::greater(), [&](const WholeValue& whole) {
+    const Op* producer = producer_of(program, whole.value);
+    const std::int64_t size = program.values[whole.value].bytes;
+    return producer != nullptr && producer->source.in_backward ? size / 2 : size;
+  });
+  std::string text;
+  std::set<std::string> reasons;
+  for (const auto& [id, reason] : values) {
+    if (const Value& value = program.values[id];
+        value.bytes >= bytes && reasons.size() < kMostReasons && reasons.insert(reason).second) {
+      text += format(" A tensor of {} ({}) stays whole, because {}.", format_bytes(value.bytes),
+                     value.type_name, reason);
+    }
+  }
+  return text;
 }
 
 }  // namespace refleet::detail

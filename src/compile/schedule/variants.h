@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "compile/cost/op_profiler.h"
@@ -37,8 +38,9 @@ class Variants {
   /// Values are packed, and ops split. Later variants are tiled, ever more finely.
   static constexpr int kCompact = 1;
 
-  /// Keeps references to `passes` and `profiler`.
-  Variants(Program captured, const PassOptions& passes, OpProfiler& profiler);
+  /// Keeps references to `passes` and `profiler`. `budget` is as for plan_program().
+  Variants(Program captured, const PassOptions& passes, OpProfiler& profiler,
+           std::optional<std::int64_t> budget);
 
   /// The program as captured, with its checkpointed segments marked.
   [[nodiscard]] const Program& plain() const { return plain_; }
@@ -49,19 +51,25 @@ class Variants {
   [[nodiscard]] int finest() const;
   /// The coarsest tiled variant whose whole values are small beside this budget.
   [[nodiscard]] int suited_to(std::int64_t budget) const;
-  /// Nothing if the options rule the variant out, if it has nothing to tile, or if merely measuring
-  /// one of its ops would take more than `most_bytes`.
+  /// Nothing if the options rule the variant out, if it has nothing to tile, or if one of its ops
+  /// needs more than `most_bytes`.
   std::optional<Program> make(int variant, std::int64_t most_bytes);
+  /// Sentences on the largest values, of at least `bytes`, that the finest variant leaves whole.
+  /// Call it once that has been made.
+  std::string describe_whole_values(std::int64_t bytes);
   /// Of all variants made so far.
   [[nodiscard]] const FusionNotes& fusion_notes() const { return context_.fusion_notes; }
 
  private:
   [[nodiscard]] std::int64_t large_bytes(int variant) const;
+  void measure(const Program& program, Op& op) const;
 
   const PassOptions& passes_;
   PassContext context_;
   std::int64_t floor_bytes_ = 0;
   std::int64_t largest_bytes_ = 0;
+  /// The memory that measuring an op should stay within.
+  std::int64_t measuring_bytes_ = 0;
   Program plain_;
   Program cleaned_;
   std::optional<Program> compact_;

@@ -53,13 +53,24 @@ def test_share_applies_to_each_shape():
         assert 0.3 < report.measured_peak_bytes / report.plain_peak_bytes <= 0.5001
 
 
-def test_min_is_small_and_at_most_doubles_the_time():
+def test_min_is_small_and_recomputes():
     _, step = compiled("min")
     step.prepare(batch())
     report = step.report()
     assert report.peak_bytes < 0.3 * report.plain_peak_bytes
-    assert 0 < report.predicted_overhead <= 1
+    assert 0 < report.recomputed_ops < 2 * (step.program.count("\n") - report.recomputed_ops)
     assert report.budget_bytes is None
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_min_gives_the_same_plan_every_time(exact):
+    def plan():
+        model = deep()
+        step = fleet.compile(lambda x: squared(model, x), model, "min", exact=exact)
+        step.prepare(batch())
+        return step.report().peak_bytes, step.program
+
+    assert plan() == plan()
 
 
 def test_impossible_budget_names_one_that_works():

@@ -164,6 +164,25 @@ class TileGroupFinder {
     return found;
   }
 
+  [[nodiscard]] std::vector<WholeValue> whole_values() const {
+    std::vector<WholeValue> found;
+    for (const TensorRef& output : program_.outputs) {
+      if (program_.counted_bytes(output.value) > large_bytes_) {
+        found.push_back({.value = output.value, .reason = "the step returns it"});
+      }
+    }
+    for (const auto& [value, id] : obstacles_) {
+      if (std::ranges::all_of(uses_.readers[value],
+                              [&](OpId reader) { return program_.ops[reader].is_call(); })) {
+        const char* fault = axes_[id] && axes_[id]->adds_up
+                                ? " cannot be cut at the same rows as the ops beside it"
+                                : " cannot be tiled";
+        found.push_back({.value = value, .reason = program_.ops[id].label() + fault});
+      }
+    }
+    return found;
+  }
+
  private:
   OpId leader(OpId id) {
     while (leaders_[id] != id) {
@@ -211,6 +230,7 @@ class TileGroupFinder {
     for (const OpId id : ops) {
       if (!axes_[id] || !axes_[id]->adds_up ||
           agreed.emplace_back(agreed_axes(id, value)).empty()) {
+        obstacles_.emplace_back(value, id);
         return;
       }
       merged.views.insert(row_counts(agreed.back(), *axes_[id]));
@@ -222,6 +242,7 @@ class TileGroupFinder {
       }
     }
     if (merged.levels().back() < needed_rows) {
+      obstacles_.emplace_back(value, ops[0]);
       return;
     }
     for (std::size_t index = 0; index < ops.size(); ++index) {
@@ -241,12 +262,18 @@ class TileGroupFinder {
   std::vector<OpId> leaders_;
   /// Each group under its leader, which is its root in the union-find.
   std::map<OpId, TileGroup> groups_;
+  /// The values that could not be joined, each with the op that prevented it.
+  std::vector<std::pair<ValueId, OpId>> obstacles_;
 };
 
 }  // namespace
 
 std::vector<std::optional<TiledOp>> find_tiles(const Program& program, std::int64_t large_bytes) {
   return TileGroupFinder(program, large_bytes).tiles();
+}
+
+std::vector<WholeValue> find_whole_values(const Program& program, std::int64_t large_bytes) {
+  return TileGroupFinder(program, large_bytes).whole_values();
 }
 
 }  // namespace refleet::detail

@@ -7,6 +7,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "ir/axes.h"
@@ -23,5 +24,14 @@ struct TiledOp {
 
 /// For each op its tiles, or nothing if it stays whole. A value is large above `large_bytes`.
 std::vector<std::optional<TiledOp>> find_tiles(const Program& program, std::int64_t large_bytes);
+
+/// A large value that cannot be tiled. The weights' gradients are not counted as such.
+struct WholeValue {
+  ValueId value = kNone;
+  /// As in "aten::sort (model.py:12) cannot be tiled".
+  std::string reason;
+};
+
+std::vector<WholeValue> find_whole_values(const Program& program, std::int64_t large_bytes);
 
 }  // namespace refleet::detail
