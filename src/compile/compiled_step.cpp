@@ -118,25 +118,29 @@ Returned CompiledStep::run_eagerly(const std::vector<at::Tensor>& arguments, Ste
   if (budget == nullptr) {
     throw std::runtime_error("another thread has reset the step meanwhile; call it again");
   }
-  auto abandon = c10::make_scope_exit([&] { function.abandon(); });
   const auto forward = [&] {
     at::Tensor loss = function.forward(arguments);
     require_trainable(loss);
     return loss;
   };
-  if (const std::shared_ptr<OptimizerCore>& optimizer = core_->options.optimizer.core) {
-    std::shared_ptr<void> scope = optimizer->enter_forward(budget);
-    const at::Tensor loss = forward();
-    scope.reset();
-    optimizer->backward(
-        loss, weight, [&](const at::Tensor& scaled) { function.backward(scaled); }, budget);
-    const auto clear = c10::make_scope_exit([&] { optimizer->zero_grad(); });
-    optimizer->step({});
-  } else {
-    require_unweighted(weight);
-    budget->run(function, [&] { function.backward(forward()); });
+  try {
+    if (const std::shared_ptr<OptimizerCore>& optimizer = core_->options.optimizer.core) {
+      std::shared_ptr<void> scope = optimizer->enter_forward(budget);
+      const at::Tensor loss = forward();
+      scope.reset();
+      optimizer->backward(
+          loss, weight, [&](const at::Tensor& scaled) { function.backward(scaled); }, budget);
+      const auto clear = c10::make_scope_exit([&] { optimizer->zero_grad(); });
+      optimizer->step({});
+    } else {
+      require_unweighted(weight);
+      budget->run(function, [&] { function.backward(forward()); });
+    }
+  } catch (...) {
+    // Not from a destructor, since Ctrl-C can make any call of Python throw.
+    function.abandon();
+    throw;
   }
-  abandon.release();
   Returned returned = function.finish();
   for (at::Tensor& tensor : returned.tensors) {
     tensor = tensor.detach();

@@ -131,10 +131,12 @@ Report report_of_step(const std::shared_ptr<const StepLog>& log) {
 }
 
 BudgetError overrun_error(const std::shared_ptr<const StepLog>& log) {
-  // Another limit leads to other evictions, so the suggested budget gets a margin.
+  // Another limit leads to other evictions, so the suggested budget gets a margin. The plain
+  // step's peak needs none, since nothing is evicted there.
   constexpr double kSafePercent = 103;
   const std::int64_t budget = log->budget_bytes.value_or(0);
-  const std::int64_t smallest = percent_of(log->peak_bytes, kSafePercent);
+  const std::int64_t smallest = std::min(percent_of(log->peak_bytes, kSafePercent),
+                                         std::max(log->plain_peak_bytes, log->peak_bytes));
   const bool hit_floor = log->at_floor.bytes > budget;
   return {format("the step could not keep the memory budget of {} ({} bytes): {}. It ran to its "
                  "end all the same, and fits {} ({} bytes); the plain step needs {}. Raise the "

@@ -1,5 +1,6 @@
 #include "recompute/named_streams.h"
 
+#include <ATen/Context.h>
 #include <ATen/DeviceAccelerator.h>
 #include <refleet/rng_tracker.h>
 

@@ -1,4 +1,4 @@
-// The ops that passes put into programs and that run on any device.
+// The ops that captures and passes put into programs and that run on any device.
 #include <ATen/core/Tensor.h>
 #include <ATen/core/stack.h>
 #include <ATen/ops/_assert_async.h>
@@ -75,6 +75,16 @@ at::Tensor total_weight(const at::Tensor& target, const std::optional<at::Tensor
   return weight->index_select(0, classes.mul(counts)).where(counts, 0).sum(dtype);
 }
 
+/// `weight.gather(0, target.masked_select(mask)).sum()`, bit for bit, with temporaries whose sizes
+/// do not depend on the mask.
+at::Tensor selected_weight(const at::Tensor& weight, const at::Tensor& target,
+                           const at::Tensor& mask) {
+  const at::Tensor selected_first =
+      mask.flatten().to(at::kByte).argsort(/*stable=*/true, /*dim=*/0, /*descending=*/true);
+  const at::Tensor classes = target.mul(mask).flatten().index_select(0, selected_first);
+  return weight.gather(0, classes).narrow(0, 0, mask.sum().item<std::int64_t>()).sum();
+}
+
 /// Fails as nll_loss would, without waiting for the device.
 void check_classes(const at::Tensor& target, std::int64_t count, std::int64_t ignore_index) {
   const at::Tensor classes = target.to(at::kLong);
@@ -105,6 +115,8 @@ TORCH_LIBRARY_FRAGMENT(refleet, library) {
   library.def(
       "total_weight(Tensor target, Tensor? weight, int ignore_index, ScalarType dtype) -> Tensor",
       torch::dispatch(kAnyDevice, &total_weight));
+  library.def("selected_weight(Tensor weight, Tensor target, Tensor mask) -> Tensor",
+              torch::dispatch(kAnyDevice, &selected_weight));
   library.def("check_classes(Tensor target, int count, int ignore_index) -> ()",
               torch::dispatch(kAnyDevice, &check_classes));
   library.def("add_product_(Tensor(a!) sum, Tensor left, Tensor right) -> Tensor(a!)",

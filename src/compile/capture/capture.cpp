@@ -15,6 +15,7 @@
 #include "backend/memory_meter.h"
 #include "base/format.h"
 #include "base/refusal.h"
+#include "compile/capture/composite_ops.h"
 #include "compile/capture/tracer.h"
 #include "interop/dispatch/dispatch_mode.h"
 #include "interop/dispatch/op_mode.h"
@@ -167,7 +168,8 @@ class Capturer {
     autograd.set_multithreading_enabled(false);
     const std::shared_ptr<void> packing =
         evicts_saved_ ? function_.pack_saved_tensors(tracer.placeholders().packer()) : nullptr;
-    const DispatchMode mode(tracer, DispatchMode::Purpose::kCapture);
+    CompositeOpFilter filter(tracer);
+    const DispatchMode mode(filter, DispatchMode::Purpose::kCapture);
     const at::Tensor loss = function_.forward(arguments);
     require_trainable(loss);
     tracer.before_backward(loss);

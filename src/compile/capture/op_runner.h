@@ -1,10 +1,9 @@
 // Produces the results of each op that is captured. Normally it runs the kernel and measures it,
 // but it has two ways to skip one:
-// - Shape inference, for an op on large tensors, which a tiled program never holds whole, or for
-// one
-//   that would take the capture past its budget. A small sample of the op gives the results' shapes
-//   and an estimate of the time. Large results get fake storages and the others zeros. These, and
-//   all that is computed from them, are dummy values.
+// - Shape inference, for an op on large tensors, which a tiled program never holds whole, or that
+//   would take the capture past its budget. A small sample of the op gives the results' shapes and
+//   an estimate of the time. Large results get fake storages and the others zeros. These, and all
+//   that is computed from them, are dummy values.
 // - The dry run, while a capture repeats an earlier program. An op that reads a placeholder gives
 //   nothing of use, and that program knows its shapes and its cost. Little but forward then runs.
 #pragma once

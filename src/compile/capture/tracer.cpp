@@ -120,6 +120,11 @@ void Tracer::run_view(const c10::OperatorHandle& handle, const OpInfo& info,
   const c10::FunctionSchema& schema = handle.schema();
   const at::Tensor base = std::span(stack).last(schema.arguments().size())[0].toTensor();
   if (is_literal(base)) {
+    // A view of a Python number, such as backward's conjugate of 1j, is an ordinary tensor.
+    if (base.defined() && base.unsafeGetTensorImpl()->is_wrapped_number() &&
+        buffers_.find(base) == nullptr) {
+      buffers_.add_constant(base);
+    }
     handle.redispatchBoxed(keys, &stack);
     return;
   }

@@ -68,8 +68,8 @@ Variants::Variants(Program captured, const PassOptions& passes, OpProfiler& prof
   }
   cleaned_ = plain_;
   if (passes.optimizes) {
-    run_passes({"cse", "fold_guards", "fold_constants", "draw_packed_masks", "drop_unread_operands",
-                "split_batch_norms"},
+    run_passes({"dce", "cse", "fold_guards", "fold_constants", "draw_packed_masks",
+                "drop_unread_operands", "split_batch_norms"},
                cleaned_, context_);
   }
   if (may_tile()) {

@@ -81,7 +81,7 @@ OpInfo::OpInfo(const c10::OperatorHandle& op) {
   const c10::FunctionSchema& schema = op.schema();
   const std::string& name = schema.name();
   const bool writes = std::ranges::any_of(schema.arguments(), declares_write);
-  is_custom = !name.starts_with("aten::");
+  is_custom = !name.starts_with("aten::") && !name.starts_with("refleet::");
   is_marker = name.starts_with("profiler::") || has_fact(name, OpFact::kRecordsStream);
   is_collective = name.substr(0, name.find(':')).find("c10d") != std::string::npos;
   hides_state = has_fact(name, OpFact::kHidesRngState);

@@ -39,7 +39,7 @@ bool has_fact(std::string_view name, OpFact fact);
 struct OpInfo {
   explicit OpInfo(const c10::OperatorHandle& op);
 
-  /// Defined outside ATen. Its tags may be incomplete and its kernel may have any effect.
+  /// Not ATen's or refleet's. Its tags may be incomplete and its kernel may have any effect.
   bool is_custom = false;
   /// Computes nothing: it informs a profiler or the allocator.
   bool is_marker = false;

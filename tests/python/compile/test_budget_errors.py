@@ -10,6 +10,7 @@ from accelerate.utils import find_executable_batch_size
 from torch import nn
 
 import refleet as fleet
+from allocations import allocator_peak
 from harness import mlp, rows, squared
 
 
@@ -89,3 +90,17 @@ def test_batch_size_finders_retry(compiled):
         assert len(each.args) == 1 and "CUDA" in each.args[0] and "out of memory" in each.args[0]
         assert (each.args, each.smallest_bytes) == (error.args, error.smallest_bytes)
         assert "CUDA" not in str(each)
+
+
+def test_the_eager_budget_suggests_no_more_than_the_plain_step_needs(head):
+    _, logits, labels = head
+
+    def evaluate():
+        with torch.no_grad():
+            F.cross_entropy(logits(), labels)
+
+    with pytest.raises(fleet.BudgetError) as caught, fleet.memory_budget("1MiB"):
+        evaluate()
+    assert caught.value.smallest_bytes <= allocator_peak(evaluate)
+    with fleet.memory_budget(caught.value.smallest_bytes):
+        evaluate()

@@ -128,3 +128,14 @@ def test_a_strategys_budget_that_cannot_be_kept_updates_nothing():
         optimizer.minimize(loss)
     assert_same(state_of(model)["weights"], weights)
     assert model[0].weight.grad is None
+
+
+def test_ctrl_c_while_a_failed_step_is_cleaned_up(monkeypatch):
+    def interrupted(self):
+        raise KeyboardInterrupt
+
+    model = mlp()
+    step = fleet.compile(functools.partial(bypassing, model), model, 1)
+    monkeypatch.setattr("refleet._compile.capture.EagerCall.abandon", interrupted)
+    with pytest.warns(RuntimeWarning, match="run eagerly"), pytest.raises(KeyboardInterrupt):
+        step(rows())
