@@ -9,13 +9,15 @@
 namespace refleet::detail {
 
 Buckets::Buckets(const Weights& weights, const BucketSizes& sizes, bool in_float32) {
+  // By the dtype of `.grad`, since torch.save refuses tensors of two dtypes in one storage.
   std::map<c10::ScalarType, std::size_t> open;
   for (const Weight& weight : weights.all()) {
     const at::Tensor& parameter = weight.parameter;
     const bool is_upcast =
         weight.master.defined() || (in_float32 && c10::isReducedFloatingType(weight.grad_dtype));
     const c10::ScalarType dtype = is_upcast ? at::kFloat : weight.grad_dtype;
-    const auto [entry, is_new] = open.try_emplace(dtype, all_.size());
+    const auto [entry, is_new] =
+        open.try_emplace(weight.master.defined() ? dtype : weight.grad_dtype, all_.size());
     if (is_new) {
       all_.push_back({.dtype = dtype});
     }

@@ -329,6 +329,9 @@ void GradientAccumulator::list_state(StateFields& fields) {
         prepare(batch_);
         buckets_.sum_of(index).copy_(sum);
         states_[index] = State::kSummed;
+        if (sparse_rows_) {
+          sparse_rows_->add_nonzero(index, buckets_.sum_of(index));
+        }
       }
     }
   });

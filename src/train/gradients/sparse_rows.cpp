@@ -4,6 +4,7 @@
 #include <ATen/ops/zeros.h>
 
 #include <stdexcept>
+#include <string>
 
 #include "base/format.h"
 
@@ -26,6 +27,12 @@ void SparseRows::add(int weight, const at::Tensor& gradient) {
   marks_[weight].index_fill_(0, gradient._indices()[0], 1);
 }
 
+void SparseRows::add_nonzero(int weight, const at::Tensor& sum) {
+  if (sum.dim() > 0) {
+    marks_[weight].add_(sum.ne(0).unsqueeze(-1).flatten(1).any(1));
+  }
+}
+
 at::Tensor SparseRows::select(int weight, const at::Tensor& sum) const {
   const at::Tensor rows = marks_[weight].nonzero().view(-1);
   return at::_sparse_coo_tensor_unsafe(rows.unsqueeze(0), sum.index_select(0, rows), sum.sizes(),
@@ -40,7 +47,10 @@ void SparseRows::clear() const {
 
 void SparseRows::list_state(StateFields& fields) const {
   for (std::size_t index = 0; index < marks_.size(); ++index) {
-    fields.contents("window.rows." + weights_.all()[index].name, marks_[index]);
+    const std::string name = "window.rows." + weights_.all()[index].name;
+    if (!fields.loads() || fields.dict().contains(name)) {
+      fields.contents(name, marks_[index]);
+    }
   }
 }
 

@@ -18,6 +18,8 @@ class SparseRows {
 
   /// Throws std::runtime_error unless the gradient is sparse in its first axis only.
   void add(int weight, const at::Tensor& gradient);
+  /// For a loaded sum. States from earlier releases have no rows, so this is all that is known.
+  void add_nonzero(int weight, const at::Tensor& sum);
   /// Gives every rank the rows of all ranks.
   void unite(Reducer& reducer) const { reducer.sum(marks_); }
   /// The weight's rows of `sum`, as a sparse tensor.

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import io
 
 import pytest
 import torch
@@ -56,6 +57,31 @@ def test_sparse_adam():
 def test_sparse_adam_on_two_ranks(world):
     assert_sparse_adam_is_plain(world)
     assert_sparse_adam_is_plain(world, **MERGED)
+
+
+def test_sparse_adam_loads_a_state_that_names_no_rows():
+    model, plain = tables(), tables()
+    optimizer = optimize(model, inner=optim.SparseAdam(model.parameters()), **MERGED)
+    optimizer.minimize(model[0](torch.tensor([1, 2])).sum())
+    state = copy.deepcopy(optimizer.state_dict())
+    state["refleet"] = {k: v for k, v in state["refleet"].items() if ".rows." not in k}
+    optimizer = optimize(model, inner=optim.SparseAdam(model.parameters()), **MERGED)
+    optimizer.load_state_dict(state)
+    optimizer.minimize(model[0](torch.tensor([2, 3])).sum())
+    (plain[0](torch.tensor([1, 2, 2, 3])).sum() / 2).backward()
+    optim.SparseAdam(plain.parameters()).step()
+    assert_close_weights(model, plain)
+
+
+def test_merged_gradients_of_several_dtypes_can_be_saved():
+    dtypes = (torch.bfloat16, torch.float32, torch.float16, torch.bfloat16)
+    model = nn.ParameterList(torch.ones(2 * n + 1, dtype=dtype) for n, dtype in enumerate(dtypes))
+    optimizer, file = optimize(model, **MERGED), io.BytesIO()
+    optimizer.minimize(sum(weight.sum() for weight in model))
+    optimizer.backward(sum(weight.sum() for weight in model) * 3)
+    torch.save([weight.grad for weight in model], file)
+    file.seek(0)
+    assert_same(torch.load(file), [torch.full_like(weight, 2) for weight in model])
 
 
 def test_sparse_adam_refuses_a_dense_gradient():
