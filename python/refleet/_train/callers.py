@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator
 from types import FrameType
+from typing import Any
 
 import torch
 
@@ -13,12 +14,17 @@ def _frames() -> Iterator[FrameType]:
         yield frame
 
 
-def calling_grad_scaler() -> torch.amp.GradScaler | None:
-    """torch has deprecated the argument by which a scaler passes itself to `step`."""
+def calling_grad_scaler() -> tuple[torch.amp.GradScaler, Any] | None:
+    """The scaler whose `step` is running, and its optimizer, which may be a wrapper of ours.
+
+    torch has deprecated the argument by which a scaler passes itself to the optimizer.
+    """
     for frame in _frames():
-        if frame.f_code is torch.amp.GradScaler.step.__code__:
-            scaler: torch.amp.GradScaler = frame.f_locals["self"]
-            return scaler
+        code = frame.f_code
+        if code.co_name == "step" and code.co_argcount >= 2:
+            scaler, optimizer = (frame.f_locals.get(name) for name in code.co_varnames[:2])
+            if isinstance(scaler, torch.amp.GradScaler):
+                return scaler, optimizer
     return None
 
 

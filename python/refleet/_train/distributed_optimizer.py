@@ -113,8 +113,11 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates the weights if enough micro-batches have run. `closure` is as in torch."""
         note_step(self)
-        if "found_inf" in vars(self) and (scaler := calling_grad_scaler()):
-            return self._step_for(scaler, closure)
+        if self._step_supports_amp_scaling:
+            # A scaler sets `found_inf` on its optimizer when it leaves the unscaling to that.
+            scaler, scaled = calling_grad_scaler() or (None, self)
+            if hasattr(scaled, "found_inf"):
+                return self._step_for(scaler, scaled, closure)
         if self._adapter.kind == _native.OptimizerKind.LBFGS:
             return self._core.step(None if closure is None else lambda: torch.as_tensor(closure()))
         with torch.enable_grad():
@@ -122,18 +125,25 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._core.step(None)
         return loss
 
-    def _step_for(self, scaler: torch.amp.GradScaler, closure: Callable[[], Any] | None) -> None:
+    def _step_for(
+        self, scaler: torch.amp.GradScaler | None, scaled: Any, closure: Callable[[], Any] | None
+    ) -> None:
         """Has the scaler lower its scale once for each skipped update, on every rank alike."""
-        state = scaler._per_optimizer_states[id(self)]
         try:
+            if scaler is None:
+                raise TypeError(
+                    "with several ranks or gradient_merge, a gradient scaler must be a "
+                    "torch.amp.GradScaler or a subclass; use one, or the strategy's amp"
+                )
+            state = scaler._per_optimizer_states[id(scaled)]
             if closure is not None:
                 raise ValueError("a GradScaler cannot unscale a closure's gradients; pass none")
             if state["stage"] is OptState.READY:
-                scaler.unscale_(self)
-            skipped = self._core.step_unscaled(scaler.get_scale(), bool(self.found_inf))
+                scaler.unscale_(scaled)
+            skipped = self._core.step_unscaled(scaler.get_scale(), bool(scaled.found_inf))
         except BaseException:
             # The scaler removes these only after a step that returns.
-            del self.found_inf, self.grad_scale
+            del scaled.found_inf, scaled.grad_scale
             raise
         for found_inf in state["found_inf_per_device"].values():
             found_inf.fill_(skipped)

@@ -156,3 +156,40 @@ def test_a_step_that_the_scaler_cannot_take_is_refused():
     with pytest.raises(ValueError, match="closure"):
         scaler.step(optimizer, lambda: None)
     assert model.weight == 0
+
+
+class OwnStep(torch.amp.GradScaler):
+    def step(self, given):
+        given.grad_scale = self._get_scale_async()
+        given.found_inf = sum(self._check_inf_per_device(given).values())
+        given.step()
+        del given.grad_scale, given.found_inf
+
+
+class Forwarding:
+    def __init__(self, optimizer):
+        self.optimizer = optimizer
+
+    def __getattr__(self, name):
+        return getattr(self.optimizer, name)
+
+
+@pytest.mark.parametrize("wraps", [False, True])
+@pytest.mark.parametrize("kind", [torch.amp.GradScaler, OwnStep])
+def test_a_subclass_or_a_wrapped_optimizer_is_unscaled_too(kind, wraps):
+    model, scaler = Vector([0.0]), kind("cpu", 16.0)
+    inner = torch.optim.SGD(model.parameters(), lr=1)
+    optimizer = optimize(model, inner=inner, gradient_merge={"k_steps": 2})
+    optimizer = Forwarding(optimizer) if wraps else optimizer
+    for gradient in (1.0, 3.0, math.inf, 1.0):
+        scaled_step(scaler, optimizer, model(gradient))
+    assert (model.weight, scaler.get_scale()) == (-2, 8)
+
+
+def test_an_unknown_scaler_is_refused():
+    model = Vector([0.0])
+    optimizer = optimize(model, gradient_merge={"k_steps": 2})
+    (model(1.0) * 16).backward()
+    optimizer.grad_scale, optimizer.found_inf = torch.tensor(16.0), torch.tensor(0.0)
+    with pytest.raises(TypeError, match=r"must be a torch\.amp\.GradScaler"):
+        optimizer.step()
