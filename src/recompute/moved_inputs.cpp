@@ -1,6 +1,5 @@
 #include "recompute/moved_inputs.h"
 
-#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/scalar_tensor.h>
 #include <ATen/ops/zeros.h>
 #include <c10/util/hash.h>
@@ -8,10 +7,10 @@
 
 #include <algorithm>
 #include <stdexcept>
-#include <string_view>
 
 #include "base/format.h"
 #include "interop/dispatch/op_mode.h"
+#include "interop/tensor/storage_checksum.h"
 
 namespace refleet::detail {
 namespace {
@@ -50,17 +49,9 @@ at::Tensor from_flat_bytes(const at::Tensor& bytes, TensorMeta meta) {
 }
 
 std::size_t input_checksum(const at::Tensor& tensor) {
-  at::Tensor bytes = to_flat_bytes(tensor);
-  if (!bytes.is_cpu()) {
-    // Sums by column, so that little has to reach the host.
-    constexpr std::int64_t kColumns = 1021;
-    constexpr std::int64_t kRowBytes = kColumns * 8;
-    bytes = at::constant_pad_nd(bytes, {0, kRowBytes - (bytes.numel() % kRowBytes)});
-    bytes = bytes.view(at::kLong).view({-1, kColumns}).sum(0).cpu();
-  }
-  const std::string_view data(static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes());
-  return c10::get_hash(std::hash<std::string_view>()(data), tensor.sizes().vec(),
-                       tensor.strides().vec());
+  const at::Tensor bytes = to_flat_bytes(tensor);
+  return c10::get_hash(checksum_of(*bytes.storage().unsafeGetStorageImpl(), {.end = bytes.numel()}),
+                       tensor.sizes().vec(), tensor.strides().vec());
 }
 
 void require_same_on_all_ranks(const Group& group, const std::vector<at::Tensor>& inputs) {

@@ -1,6 +1,9 @@
 #include "interop/tensor/data_access_hook.h"
 
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/_lazy_clone_ops.h>
 #include <c10/core/impl/COW.h>
+#include <torch/library.h>
 #include <torch/version.h>
 
 #include <mutex>
@@ -16,8 +19,9 @@ struct GlobalAccessHooks {
   std::vector<std::weak_ptr<DataAccessHook>> all;
 };
 
+/// Never destroyed, since a storage that has a hook may be written during exit.
 GlobalAccessHooks& global_access_hooks() {
-  static GlobalAccessHooks listeners;
+  static GlobalAccessHooks& listeners = *new GlobalAccessHooks();
   return listeners;
 }
 
@@ -78,6 +82,26 @@ void disable_data_access_hook(c10::StorageImpl& storage) {
   if (has_data_access_hook(storage)) {
     storage.clear_materializer();
   }
+}
+
+namespace {
+
+/// A lazy clone needs the storage's one hook for itself, so it counts as an access, which ends
+/// ours.
+at::Tensor lazy_clone_after_access(c10::DispatchKeySet keys, const at::Tensor& tensor) {
+  if (tensor.has_storage() && has_data_access_hook(*tensor.storage().unsafeGetStorageImpl())) {
+    tensor.storage().mutable_data();
+  }
+  constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER,
+                                       c10::DispatchKey::BackendSelect);
+  return at::_ops::_lazy_clone::redispatch(keys & kBelow, tensor);
+}
+
+}  // namespace
+
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): as torch's own registrations
+TORCH_LIBRARY_IMPL(aten, BackendSelect, library) {
+  library.impl("_lazy_clone", TORCH_FN(lazy_clone_after_access));
 }
 
 #else

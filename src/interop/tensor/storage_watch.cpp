@@ -1,56 +1,15 @@
 #include "interop/tensor/storage_watch.h"
 
-#include <c10/util/hash.h>
-
 #include <map>
 #include <mutex>
-#include <string_view>
 #include <unordered_map>
 #include <utility>
 
-#include "interop/dispatch/dispatch_mode.h"
 #include "interop/tensor/data_access_hook.h"
 #include "interop/tensor/storages.h"
 
 namespace refleet::detail {
 namespace {
-
-/// Calls no hook, and also works under forbid_data_access().
-const char* block_address(c10::StorageImpl& storage) {
-  return static_cast<const char*>(storage._mutable_data_ptr_no_checks().get());
-}
-
-std::size_t hash_of_host_bytes(const void* data, std::size_t size) {
-  return std::hash<std::string_view>()({static_cast<const char*>(data), size});
-}
-
-std::size_t checksum_of(c10::StorageImpl& storage, ByteRange range) {
-  if (storage.device_type() == c10::kCPU) {
-    return hash_of_host_bytes(block_address(storage) + range.begin, range.end - range.begin);
-  }
-  // A device first adds up rows of words, so that little is copied to the host.
-  constexpr std::int64_t kWordBytes = 8;
-  constexpr std::int64_t kRowWords = 4093;
-  const UnobservedScope unobserved;
-  const c10::Storage owned(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(&storage));
-  const auto hash = [](const at::Tensor& tensor) {
-    const at::Tensor copy = tensor.cpu();
-    return hash_of_host_bytes(copy.const_data_ptr(), copy.nbytes());
-  };
-  const std::int64_t first_word = (range.begin + kWordBytes - 1) / kWordBytes;
-  const std::int64_t rows = ((range.end / kWordBytes) - first_word) / kRowWords;
-  const at::Tensor bytes = as_bytes(owned);
-  if (rows == 0) {
-    return hash(bytes.slice(0, range.begin, range.end));
-  }
-  const at::Tensor words = make_tensor(owned, {.dtype = c10::kLong,
-                                               .sizes = {rows, kRowWords},
-                                               .strides = {kRowWords, 1},
-                                               .offset = first_word});
-  const std::int64_t rest = (first_word + (rows * kRowWords)) * kWordBytes;
-  return c10::get_hash(hash(bytes.slice(0, range.begin, first_word * kWordBytes)),
-                       hash(words.sum(0)), hash(bytes.slice(0, rest, range.end)));
-}
 
 /// Stands in for a watched storage's allocator, which is all that a resize calls. Comparing
 /// addresses is not enough: a storage that is emptied and grown again often gets its old block.
@@ -179,10 +138,12 @@ std::shared_ptr<StorageWatch> StorageWatch::start(const c10::Storage& storage, B
   std::unique_lock lock(registry.mutex);
   std::shared_ptr<Block> block = registry.block_of(impl);
   block = block ? block : std::make_shared<Block>(storage);
-  // Memory that cannot be resized is shared, as with NumPy.
+  // Memory that cannot be resized may have another owner, such as NumPy, which writes unannounced.
   if (impl.resizable()) {
     registry.blocks[block->address] = block;
-    if (c10::Allocator* own = impl.allocator(); dynamic_cast<ResizeObserver*>(own) == nullptr) {
+    // A storage has no allocator after share_memory_(), and torch tests for that.
+    c10::Allocator* const own = impl.allocator();
+    if (own != nullptr && dynamic_cast<ResizeObserver*>(own) == nullptr) {
       impl.set_allocator(&registry.observers.try_emplace(own, own).first->second);
     }
     const bool had_hook = has_data_access_hook(impl);

@@ -5,19 +5,13 @@
 #include <c10/core/Storage.h>
 
 #include <atomic>
-#include <compare>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 
+#include "interop/tensor/storage_checksum.h"
+
 namespace refleet::detail {
-
-struct ByteRange {
-  std::int64_t begin = 0;
-  std::int64_t end = 0;
-
-  auto operator<=>(const ByteRange&) const = default;
-};
 
 /// It reads nothing until someone asks for the storage's writable pointer. Then it takes a
 /// checksum, since kernels also ask for that pointer only to read. Memory that others can write

@@ -14,6 +14,7 @@
 #include <tuple>
 #include <utility>
 
+#include "base/checksum.h"
 #include "base/format.h"
 #include "train/state/state_tree.h"
 

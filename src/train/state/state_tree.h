@@ -26,7 +26,4 @@ at::Tensor with_common_dtype(const at::Tensor& tensor);
 std::string_view bytes_of(const at::Tensor& plain);
 at::Tensor copy_bytes(std::string_view bytes);
 
-/// Detects accidental damage, but not forgery. The algorithm is part of the file format.
-std::uint64_t checksum(std::string_view bytes);
-
 }  // namespace refleet::detail

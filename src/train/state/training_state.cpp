@@ -14,6 +14,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/checksum.h"
 #include "base/files.h"
 #include "base/format.h"
 #include "interop/tensor/generators.h"

@@ -116,3 +116,31 @@ def test_a_region_on_a_device_raises(place):
     weight.data.view(-1)[place] += 1
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_a_watched_weight_can_be_cloned_lazily(region):
+    def scenario(model, way):
+        loss = way(model, rows()).square().sum()
+        model[0].weight.detach()._lazy_clone().add_(1)
+        loss.backward()
+
+    assert_equals_plain(mlp, scenario, region)
+
+
+def test_a_watched_weight_in_shared_memory_raises_as_it_does_unwatched():
+    layer = nn.Linear(32, 32).share_memory()
+    loss = fleet.recompute(layer, rows()).sum()
+    with pytest.raises(RuntimeError, match="storage != nullptr"):
+        layer.weight.detach()._lazy_clone()
+    loss.backward()
+
+
+@pytest.mark.parametrize("place", [0, 70_000, -1])
+def test_a_write_anywhere_in_a_large_array_raises(place):
+    x = torch.ones(150_001, requires_grad=True)
+    array = x.detach().numpy()
+    loss = fleet.recompute(torch.sin, x).sum()
+    loss.backward(retain_graph=True)
+    array[place] = 2
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
