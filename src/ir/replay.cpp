@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "interop/tensor/generators.h"
+#include "interop/tensor/random_draws.h"
 #include "ir/editing.h"
 
 namespace refleet::detail {
@@ -103,6 +104,13 @@ at::Generator invoke_random(const Call& call, const at::Generator& real,
   if (const int argument = call.rng->argument; argument != kNone) {
     at::Generator generator = before.clone();
     stack[argument] = generator;
+    invoke(call, stack);
+    return generator;
+  }
+  // On the CPU, ATen's other ops draw through ones that take a generator.
+  if (real.device().is_cpu() && call.handle.schema().name().starts_with("aten::")) {
+    at::Generator generator = before.clone();
+    const DrawScope redirected(real, generator);
     invoke(call, stack);
     return generator;
   }

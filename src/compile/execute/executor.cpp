@@ -11,6 +11,7 @@
 #include "base/interruption.h"
 #include "compile/execute/host_copies.h"
 #include "interop/tensor/generators.h"
+#include "interop/tensor/random_draws.h"
 #include "ir/editing.h"
 #include "ir/replay.h"
 
@@ -139,9 +140,14 @@ class Execution {
       stack.emplace_back(make_tensor(storages_[instruction.reused], op.results[0].meta));
       op.call().mode.call(*instruction.overload, stack);
     } else if (const RngUse* rng = op.rng()) {
-      states_[rng->state_after] =
-          invoke_random(op.call(), program_.generators[rng->generator].generator,
-                        states_[rng->state_before], stack);
+      at::Generator after = invoke_random(op.call(), program_.generators[rng->generator].generator,
+                                          states_[rng->state_before], stack);
+      // This op has used the GPU's real generator, where another thread may have come between.
+      if (const at::Generator& first = states_[rng->state_after];
+          first.defined() && rng->argument == kNone && !after.device().is_cpu()) {
+        require_same_draw(op.name(), after.device(), state_bytes(first), state_bytes(after));
+      }
+      states_[rng->state_after] = std::move(after);
     } else {
       invoke(op.call(), stack);
     }

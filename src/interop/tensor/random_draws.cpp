@@ -74,11 +74,8 @@ at::Generator repeat_draw(const Draw& draw, c10::IValue* argument,
     kernel();
     state = copy_of(draw.generator);
   }
-  if (!draw.after.empty() && state_bytes(state) != draw.after) {
-    throw std::runtime_error(format(
-        "{} cannot be recomputed with the random numbers that it had in forward: another thread "
-        "has used the generator of {} at the same moment. Give that thread a generator of its own.",
-        draw.op.schema().name(), draw.generator.device().str()));
+  if (!draw.after.empty()) {
+    require_same_draw(draw.op.schema().name(), state.device(), draw.after, state_bytes(state));
   }
   return state;
 }
@@ -104,7 +101,11 @@ struct RandomOpKernel {
     const std::optional<int> position = op.schema().argumentIndexWithName("generator");
     c10::IValue* const argument = position ? &arguments[*position] : nullptr;
     std::optional<Draw> draw = describe_draw(op, arguments, argument);
-    if (!draw) {
+    if (scope->substitute_.defined() && draw && argument != nullptr &&
+        draw->generator == scope->replaced_) {
+      *argument = scope->substitute_;
+    }
+    if (!draw || scope->substitute_.defined()) {
       kernel();
       return;
     }
@@ -160,6 +161,11 @@ DrawScope::DrawScope(DrawLog* log) : outer_(innermost_draw_scope), recorded_(log
 DrawScope::DrawScope(const DrawLog& log, Generators generators)
     : outer_(std::exchange(innermost_draw_scope, this)), replayed_(&log), generators_(generators) {}
 
+DrawScope::DrawScope(at::Generator replaced, at::Generator substitute)
+    : outer_(std::exchange(innermost_draw_scope, this)),
+      replaced_(std::move(replaced)),
+      substitute_(std::move(substitute)) {}
+
 DrawScope::~DrawScope() {
   innermost_draw_scope = outer_;
 }
@@ -175,6 +181,16 @@ const Draw* DrawScope::take_like(const Draw& draw) {
     }
   }
   return nullptr;
+}
+
+void require_same_draw(std::string_view op, c10::Device device, const std::string& first_after,
+                       const std::string& second_after) {
+  if (first_after != second_after) {
+    throw std::runtime_error(format(
+        "{} cannot be recomputed with the random numbers that it had in forward: another thread "
+        "has used the generator of {} at the same moment. Give that thread a generator of its own.",
+        op, device.str()));
+  }
 }
 
 }  // namespace refleet::detail

@@ -9,6 +9,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace refleet::detail {
@@ -29,8 +30,8 @@ struct Draw {
 
 using DrawLog = std::vector<Draw>;
 
-/// Records or replays this thread's draws while it lives. Scopes nest: a draw is recorded in all
-/// that are inside the innermost one that replays.
+/// Records, replays or redirects this thread's draws while it lives. Scopes nest: a draw is
+/// recorded in all that are inside the innermost one that replays.
 class DrawScope {
  public:
   /// Whether a replayed draw leaves its generator in the state that the recorded one did.
@@ -41,6 +42,9 @@ class DrawScope {
   /// An op that `log` lacks draws as usual. Throws std::runtime_error from an op on a GPU whose
   /// numbers another thread has changed.
   DrawScope(const DrawLog& log, Generators generators);
+  /// Ops that would draw from the CPU generator `replaced` draw from `substitute`. No other scope
+  /// may open inside this one.
+  DrawScope(at::Generator replaced, at::Generator substitute);
   DrawScope(const DrawScope&) = delete;
   DrawScope& operator=(const DrawScope&) = delete;
   ~DrawScope();
@@ -58,9 +62,16 @@ class DrawScope {
   DrawScope* outer_;
   DrawLog* recorded_ = nullptr;
   const DrawLog* replayed_ = nullptr;
+  at::Generator replaced_;
+  at::Generator substitute_;
   Generators generators_ = Generators::kUntouched;
   std::size_t phase_ = 0;
   std::size_t next_ = 0;
 };
+
+/// Throws std::runtime_error unless a random op on a GPU that ran again has left its generator in
+/// the state that it did at first. Both states are as from state_bytes().
+void require_same_draw(std::string_view op, c10::Device device, const std::string& first_after,
+                       const std::string& second_after);
 
 }  // namespace refleet::detail

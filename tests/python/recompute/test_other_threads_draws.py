@@ -55,13 +55,13 @@ WAYS = {
 
 
 @contextlib.contextmanager
-def another_thread_drawing():
+def another_thread_drawing(device="cpu"):
     """Gives the numbers that the thread has drawn."""
     done, drawn = threading.Event(), []
 
     def draw():
         while not done.wait(1e-5):
-            drawn.append(torch.randint(1 << 62, ()).item())
+            drawn.append(torch.randint(1 << 62, (), device=device).item())
 
     thread = threading.Thread(target=draw)
     thread.start()
@@ -79,6 +79,46 @@ def test_draws_at_any_moment(way):
             x = torch.ones(50_000, requires_grad=True)
             y = WAYS[way](lambda x, noise=noise: sum(noise(x) for _ in range(4)), x)
             assert torch.allclose(x.grad, y, atol=1e-5), name
+
+
+def compiled_noise(noise, device="cpu"):
+    """Returns a captured step that recomputes its noise, and says if its gradient fits its loss."""
+    weight = torch.nn.Parameter(torch.ones(20_000, device=device))
+
+    def loss():
+        y = weight
+        for _ in range(4):
+            y = y * noise(torch.ones_like(weight)).clamp(0.5, 1.5) * weight
+        return y.sum()
+
+    step = fleet.compile(loss, torch.nn.ParameterList([weight]), "min", fallback=False)
+
+    def is_right():
+        weight.grad = None
+        # The loss has degree 5 in the weight.
+        return torch.allclose(5 * step(), weight.grad.sum(), rtol=1e-5)
+
+    assert is_right() and is_right()
+    assert step.report().recomputed_ops > 0
+    return is_right
+
+
+@pytest.mark.parametrize("name", NOISES)
+def test_draws_during_a_compiled_step(name):
+    is_right = compiled_noise(NOISES[name])
+    with another_thread_drawing():
+        assert all(is_right() for _ in range(10))
+
+
+@pytest.mark.device
+def test_draws_from_a_devices_generator_never_give_a_wrong_gradient():
+    is_right = compiled_noise(NOISES["randn_like"], DEVICE)
+    with another_thread_drawing(DEVICE):
+        for _ in range(30):
+            try:
+                assert is_right()
+            except RuntimeError as error:
+                assert "another thread has used the generator" in str(error)
 
 
 def test_the_eager_budget_never_gives_the_other_thread_a_number_twice():

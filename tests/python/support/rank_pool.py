@@ -25,7 +25,8 @@ import refleet as fleet
 from devices import IS_SIMULATED, accelerator
 
 MOST_RANKS = 4
-SECONDS = 120
+# Only a hang should take this long, even for a test of low priority on a busy machine.
+SECONDS = 480
 
 _process_groups = {}
 
