@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -12,16 +13,20 @@ from xml.etree import ElementTree
 from gpu_results import Record
 
 ROOT = Path(__file__).resolve().parent.parent
-PATTERNS = ("test_device*.py", "test_streams.py", "test_kernels*.py")
 # Limited, since each process takes device memory for its own context and allocator.
 _MOST_PROCESSES = 8
 _MOST_SECONDS_FOR_A_TEST = 180
 
 
 def _command(report: Path, seconds: float, arguments: list[str]) -> list[str]:
-    folder = ROOT / "tests" / "python" / "backend"
-    files = sorted(str(path) for pattern in PATTERNS for path in folder.glob(pattern))
-    command = [sys.executable, "-m", "pytest", *files, f"--junit-xml={report}", "--tb=short"]
+    # Other files may import packages that this machine lacks.
+    files = sorted(
+        str(path)
+        for path in (ROOT / "tests" / "python").rglob("test_*.py")
+        if re.search(r"\bmark\.(device|cuda)\b", path.read_text())
+    )
+    command = [sys.executable, "-m", "pytest", *files, "-m", "device or cuda"]
+    command += [f"--junit-xml={report}", "--tb=short"]
     if importlib.util.find_spec("xdist"):
         processes = max(1, min(_MOST_PROCESSES, (os.cpu_count() or 1) // 2))
         command.append(f"--numprocesses={processes}")

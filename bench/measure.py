@@ -16,7 +16,7 @@ import workloads
 from allocations import allocator_peak
 from ways import BY_HAND, InScope, make_step
 
-# compile() captures in the first two steps, and the third fills its arena of reused memory.
+# compile() captures in the first two steps, and lays out its arena in the third.
 WARM_STEPS = 3
 
 

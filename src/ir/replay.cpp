@@ -108,12 +108,15 @@ at::Generator invoke_random(const Call& call, const at::Generator& real,
     return generator;
   }
   // On the CPU, ATen's other ops draw through ones that take a generator.
-  if (real.device().is_cpu() && call.handle.schema().name().starts_with("aten::")) {
+  const bool is_atens = call.handle.schema().name().starts_with("aten::");
+  if (is_atens && real.device().is_cpu()) {
     at::Generator generator = before.clone();
     const DrawScope redirected(real, generator);
     invoke(call, stack);
     return generator;
   }
+  // A custom op never runs twice, and may wait for other threads.
+  const auto lock = is_atens ? lock_device_draws() : std::unique_lock<std::recursive_mutex>();
   const auto restore = c10::make_scope_exit([&, was = copy_of(real)] { assign_state(real, was); });
   assign_state(real, before);
   invoke(call, stack);

@@ -142,7 +142,6 @@ class Execution {
     } else if (const RngUse* rng = op.rng()) {
       at::Generator after = invoke_random(op.call(), program_.generators[rng->generator].generator,
                                           states_[rng->state_before], stack);
-      // This op has used the GPU's real generator, where another thread may have come between.
       if (const at::Generator& first = states_[rng->state_after];
           first.defined() && rng->argument == kNone && !after.device().is_cpu()) {
         require_same_draw(op.name(), after.device(), state_bytes(first), state_bytes(after));

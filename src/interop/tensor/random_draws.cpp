@@ -92,6 +92,10 @@ struct RandomOpKernel {
                                            c10::DispatchKey::BackendSelect);
       op.redispatchBoxed(keys & kBelow, stack);
     };
+    const c10::BackendComponent backend = keys.highestBackendKey();
+    const bool is_on_device =
+        backend > c10::BackendComponent::CPUBit && backend != c10::BackendComponent::MetaBit;
+    const auto lock = is_on_device ? lock_device_draws() : std::unique_lock<std::recursive_mutex>();
     DrawScope* const scope = innermost_draw_scope;
     if (scope == nullptr) {
       kernel();
@@ -181,6 +185,11 @@ const Draw* DrawScope::take_like(const Draw& draw) {
     }
   }
   return nullptr;
+}
+
+std::unique_lock<std::recursive_mutex> lock_device_draws() {
+  static std::recursive_mutex mutex;
+  return std::unique_lock(mutex);
 }
 
 void require_same_draw(std::string_view op, c10::Device device, const std::string& first_after,

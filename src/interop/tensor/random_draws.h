@@ -1,6 +1,6 @@
 // Lets a replay draw the random numbers that the first run did, although other threads draw from
 // the same generators meanwhile. Saving a generator's state once is not enough for that, so each of
-// ATen's random ops passes through a kernel of ours, which does nothing outside a DrawScope.
+// ATen's random ops passes through a kernel of ours, which changes nothing outside a DrawScope.
 #pragma once
 
 #include <ATen/core/Generator.h>
@@ -8,6 +8,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <mutex>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -23,8 +24,7 @@ struct Draw {
   std::size_t phase = 0;
 
   at::Generator before{};
-  /// A GPU's ops cannot all be given a generator of their own. There the state after the op shows
-  /// whether another thread has come between.
+  /// On a GPU, for require_same_draw().
   std::string after{};
 };
 
@@ -69,8 +69,12 @@ class DrawScope {
   std::size_t next_ = 0;
 };
 
-/// Throws std::runtime_error unless a random op on a GPU that ran again has left its generator in
-/// the state that it did at first. Both states are as from state_bytes().
+/// Keeps ATen's ops on other threads from drawing on any GPU. Some of a GPU's ops cannot be given a
+/// generator, so to repeat one, the real generator is rewound under this lock.
+[[nodiscard]] std::unique_lock<std::recursive_mutex> lock_device_draws();
+
+/// Kernels from outside ATen draw without that lock. Throws std::runtime_error unless an op that ran
+/// again has left its generator in the state that it did at first. Both are from state_bytes().
 void require_same_draw(std::string_view op, c10::Device device, const std::string& first_after,
                        const std::string& second_after);
 

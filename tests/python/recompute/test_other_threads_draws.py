@@ -14,6 +14,7 @@ from devices import DEVICE
 from harness import mlp, rows
 from regions import assert_equals_plain
 
+DEVICES = ["cpu", pytest.param(DEVICE, marks=pytest.mark.device)]
 # Each multiplies by noise, so that the gradient of its sum at x = 1 equals its result.
 NOISES = {
     "dropout": lambda x: F.dropout(x, 0.5),
@@ -73,52 +74,46 @@ def another_thread_drawing(device="cpu"):
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_draws_at_any_moment(way):
-    with another_thread_drawing():
+@pytest.mark.parametrize("device", DEVICES)
+def test_draws_at_any_moment(way, device):
+    with another_thread_drawing(device):
         for name, noise in NOISES.items():
-            x = torch.ones(50_000, requires_grad=True)
+            x = torch.ones(50_000, device=device, requires_grad=True)
             y = WAYS[way](lambda x, noise=noise: sum(noise(x) for _ in range(4)), x)
             assert torch.allclose(x.grad, y, atol=1e-5), name
 
 
-def compiled_noise(noise, device="cpu"):
-    """Returns a captured step that recomputes its noise, and says if its gradient fits its loss."""
+def compiled_noise(noise, device):
+    """Returns a function that runs a step, and says whether its gradient fits its loss."""
     weight = torch.nn.Parameter(torch.ones(20_000, device=device))
+    model = torch.nn.ParameterList([weight])
 
     def loss():
-        y = weight
-        for _ in range(4):
-            y = y * noise(torch.ones_like(weight)).clamp(0.5, 1.5) * weight
-        return y.sum()
+        return sum(noise(weight).square().sum() for _ in range(12))
 
-    step = fleet.compile(loss, torch.nn.ParameterList([weight]), "min", fallback=False)
+    # The smallest plan draws its noise again.
+    with pytest.raises(fleet.BudgetError) as refusal:
+        fleet.compile(loss, model, 1)()
+    step = fleet.compile(loss, model, refusal.value.smallest_bytes, fallback=False)
 
     def is_right():
         weight.grad = None
-        # The loss has degree 5 in the weight.
-        return torch.allclose(5 * step(), weight.grad.sum(), rtol=1e-5)
+        # The loss is quadratic in the weight.
+        return torch.allclose(2 * step(), weight.grad.sum(), rtol=1e-5)
 
     assert is_right() and is_right()
     assert step.report().recomputed_ops > 0
     return is_right
 
 
+# A device's meter also counts what the other thread allocates.
+@pytest.mark.filterwarnings("ignore:.*over its budget")
 @pytest.mark.parametrize("name", NOISES)
-def test_draws_during_a_compiled_step(name):
-    is_right = compiled_noise(NOISES[name])
-    with another_thread_drawing():
+@pytest.mark.parametrize("device", DEVICES)
+def test_draws_during_a_compiled_step(name, device):
+    is_right = compiled_noise(NOISES[name], device)
+    with another_thread_drawing(device):
         assert all(is_right() for _ in range(10))
-
-
-@pytest.mark.device
-def test_draws_from_a_devices_generator_never_give_a_wrong_gradient():
-    is_right = compiled_noise(NOISES["randn_like"], DEVICE)
-    with another_thread_drawing(DEVICE):
-        for _ in range(30):
-            try:
-                assert is_right()
-            except RuntimeError as error:
-                assert "another thread has used the generator" in str(error)
 
 
 def test_the_eager_budget_never_gives_the_other_thread_a_number_twice():
@@ -130,7 +125,7 @@ def test_the_eager_budget_never_gives_the_other_thread_a_number_twice():
 
 
 @pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("device", ["cpu", pytest.param(DEVICE, marks=pytest.mark.device)])
+@pytest.mark.parametrize("device", DEVICES)
 def test_draws_between_ops_of_the_first_run(way, device):
     def block(x):
         for _ in range(6):
