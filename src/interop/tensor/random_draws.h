@@ -73,8 +73,8 @@ class DrawScope {
 /// generator, so to repeat one, the real generator is rewound under this lock.
 [[nodiscard]] std::unique_lock<std::recursive_mutex> lock_device_draws();
 
-/// Kernels from outside ATen draw without that lock. Throws std::runtime_error unless an op that ran
-/// again has left its generator in the state that it did at first. Both are from state_bytes().
+/// Kernels from outside ATen draw without that lock. Throws std::runtime_error unless an op that
+/// ran again has left its generator in the state that it did at first. Both are from state_bytes().
 void require_same_draw(std::string_view op, c10::Device device, const std::string& first_after,
                        const std::string& second_after);
 
