@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
-#include <limits>
 #include <numeric>
 
 namespace refleet::detail::plan {
@@ -15,8 +14,7 @@ struct Placed {
 };
 
 /// In order of falling size * lifetime^weight, each block takes the lowest gap that stays free.
-Placement first_fit(std::span<const Block> blocks, std::span<const Range> taken,
-                    double weight_of_lifetime) {
+Placement first_fit(std::span<const Block> blocks, double weight_of_lifetime) {
   std::vector<double> priorities;
   for (const Block& block : blocks) {
     priorities.push_back(
@@ -29,14 +27,6 @@ Placement first_fit(std::span<const Block> blocks, std::span<const Range> taken,
 
   Placement placement{.offsets = std::vector<Bytes>(blocks.size())};
   std::vector<Placed> placed;
-  const auto insert = [&](Bytes offset, const Block& block) {
-    placed.insert(std::ranges::upper_bound(placed, offset, {}, &Placed::offset),
-                  {.offset = offset, .block = block});
-    placement.height = std::max(placement.height, offset + block.bytes);
-  };
-  for (const Range& range : taken) {
-    insert(range.offset, {.bytes = range.bytes, .end = std::numeric_limits<std::int64_t>::max()});
-  }
   for (const std::size_t index : order) {
     const Block& block = blocks[index];
     Bytes offset = 0;
@@ -48,17 +38,20 @@ Placement first_fit(std::span<const Block> blocks, std::span<const Range> taken,
         offset = std::max(offset, other.offset + other.block.bytes);
       }
     }
-    insert(placement.offsets[index] = offset, block);
+    placed.insert(std::ranges::upper_bound(placed, offset, {}, &Placed::offset),
+                  {.offset = offset, .block = block});
+    placement.offsets[index] = offset;
+    placement.height = std::max(placement.height, offset + block.bytes);
   }
   return placement;
 }
 
 }  // namespace
 
-Placement place(std::span<const Block> blocks, std::span<const Range> taken) {
-  return std::ranges::min({first_fit(blocks, taken, 0), first_fit(blocks, taken, 0.3),
-                           first_fit(blocks, taken, 1), first_fit(blocks, taken, 4)},
-                          {}, &Placement::height);
+Placement place(std::span<const Block> blocks) {
+  return std::ranges::min(
+      {first_fit(blocks, 0), first_fit(blocks, 0.3), first_fit(blocks, 1), first_fit(blocks, 4)},
+      {}, &Placement::height);
 }
 
 }  // namespace refleet::detail::plan

@@ -17,20 +17,14 @@ struct Block {
   bool operator==(const Block&) const = default;
 };
 
-struct Range {
-  Bytes offset = 0;
-  Bytes bytes = 0;
-  bool operator==(const Range&) const = default;
-};
-
 struct Placement {
   /// Indexed by block.
   std::vector<Bytes> offsets;
   Bytes height = 0;
 };
 
-/// Blocks that live at the same time do not overlap, and none overlaps a `taken` range. Offsets are
-/// sums of the sizes and offsets given, and so share their alignment. The time is quadratic.
-Placement place(std::span<const Block> blocks, std::span<const Range> taken);
+/// Blocks that live at the same time do not overlap. Offsets are sums of the blocks' sizes, and so
+/// share their alignment. The time is quadratic.
+Placement place(std::span<const Block> blocks);
 
 }  // namespace refleet::detail::plan

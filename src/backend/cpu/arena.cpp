@@ -13,7 +13,7 @@ namespace {
 /// Linux aligns a mapping to huge pages if its size is a multiple of theirs.
 constexpr std::int64_t kHugePageBytes = 2 << 20;
 
-std::atomic<int> arena_count = 0;
+std::atomic<int> lingering_arenas = 0;
 
 }  // namespace
 
@@ -30,17 +30,14 @@ std::unique_ptr<Arena> Arena::map(std::int64_t bytes) {
   return std::make_unique<Arena>(static_cast<std::byte*>(base), bytes);
 }
 
-int Arena::count() {
-  return arena_count;
+int Arena::lingering() {
+  return lingering_arenas;
 }
 
-Arena::Arena(std::byte* base, std::int64_t bytes) : base_(base), bytes_(bytes) {
-  ++arena_count;
-}
+Arena::Arena(std::byte* base, std::int64_t bytes) : base_(base), bytes_(bytes) {}
 
 Arena::~Arena() {
   close();
-  --arena_count;
 }
 
 void* Arena::take(std::int64_t offset, std::int64_t bytes) {
@@ -60,6 +57,7 @@ void Arena::give_back(void* block) {
   const auto [offset, end] = *entry;
   const auto above = taken_.erase(entry);
   if (is_closed_) {
+    lingering_arenas -= taken_.empty() ? 1 : 0;
     // Only the block's own pages: the addresses around them may be someone else's by now.
     const std::int64_t reach = getpagesize() - 1;
     unmap(std::max(offset - reach, above == taken_.begin() ? 0 : std::prev(above)->second),
@@ -72,6 +70,7 @@ void Arena::close() {
   if (std::exchange(is_closed_, true)) {
     return;
   }
+  lingering_arenas += taken_.empty() ? 0 : 1;
   std::int64_t free_from = 0;
   for (const auto& [offset, end] : taken_) {
     unmap(std::exchange(free_from, end), offset);

@@ -15,8 +15,8 @@ class Arena {
  public:
   /// Null if no memory can be mapped.
   static std::unique_ptr<Arena> map(std::int64_t bytes);
-  /// How many arenas the process has, closed ones included.
-  static int count();
+  /// How many closed arenas still hold blocks.
+  static int lingering();
 
   Arena(std::byte* base, std::int64_t bytes);
   Arena(const Arena&) = delete;

@@ -31,7 +31,9 @@ class BlockLayout::Run final : public BlockPool {
  public:
   /// With no arena it only records the blocks. It reads `layout` until finish().
   Run(std::unique_ptr<Arena> arena, const BlockLayout& layout)
-      : arena_(std::move(arena)), layout_(layout), places_results_(Arena::count() <= kMostArenas) {
+      : arena_(std::move(arena)),
+        layout_(layout),
+        places_results_(Arena::lingering() < kMostArenas) {
     for (const plan::Block& block : layout.blocks_) {
       last_time_ = std::max(last_time_, block.end);
     }
@@ -90,7 +92,7 @@ std::shared_ptr<BlockPool> BlockLayout::begin_run(std::int64_t limit_bytes) {
     return run_ = nullptr;
   }
   if (placement_.offsets.empty() && blocks_.size() <= kMostBlocks) {
-    placement_ = plan::place(blocks_, {});
+    placement_ = plan::place(blocks_);
   }
   const bool is_used =
       !placement_.offsets.empty() && static_cast<double>(placement_.height) <=

@@ -18,9 +18,8 @@ bool overlap(std::int64_t first, std::int64_t end, std::int64_t other_first,
 TEST(Placement, KeepsLiveBlocksApartAndWastesLittle) {
   for (std::uint64_t seed = 0; seed < 20; ++seed) {
     Random random(seed);
-    const std::vector<Range> taken{{.offset = 64, .bytes = 100}, {.offset = 900, .bytes = 7}};
     std::vector<Block> blocks;
-    std::vector<Bytes> live(400, 107);
+    std::vector<Bytes> live(400);
     for (std::int64_t start = 0; start < 200; ++start) {
       const Block& block = blocks.emplace_back(Bytes{16} << random.below(5), start,
                                                start + 1 + random.below(2 << random.below(7)));
@@ -28,14 +27,11 @@ TEST(Placement, KeepsLiveBlocksApartAndWastesLittle) {
         live[time] += block.bytes;
       }
     }
-    const auto [offsets, height] = place(blocks, taken);
+    const auto [offsets, height] = place(blocks);
     EXPECT_LE(height, std::ranges::max(live) * 5 / 4);
     for (std::size_t one = 0; one < blocks.size(); ++one) {
       const Bytes end = offsets[one] + blocks[one].bytes;
       ASSERT_LE(end, height);
-      for (const Range& range : taken) {
-        ASSERT_FALSE(overlap(offsets[one], end, range.offset, range.offset + range.bytes));
-      }
       for (std::size_t other = 0; other < one; ++other) {
         ASSERT_FALSE(
             overlap(blocks[one].start, blocks[one].end, blocks[other].start, blocks[other].end) &&
