@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <new>
 #include <queue>
 #include <ranges>
 #include <stdexcept>
@@ -92,13 +93,15 @@ GraphFile sort_nodes(Graph listed) {
 
 }  // namespace
 
-GraphFile read_graph_file(const std::filesystem::path& path) {
+GraphFile read_graph_file(const std::filesystem::path& path) try {
   const std::string text = read_file(path, kMostFileBytes);
   try {
     return sort_nodes(parse_graph(text));
   } catch (const std::invalid_argument& error) {
     throw std::invalid_argument(format("cannot use '{}': {}", path.string(), error.what()));
   }
+} catch (const std::bad_alloc&) {
+  throw std::runtime_error(format("cannot read '{}': out of memory", path.string()));
 }
 
 }  // namespace refleet::cli

@@ -211,6 +211,8 @@ class GraphReader final : public json::json_sax_t {
 }  // namespace
 
 Graph parse_graph(std::string_view text) {
+  // The parser keeps the white space before an error for its message, at eight bytes a character.
+  text = text.substr(0, text.find_last_not_of(" \t\r\n") + 1);
   GraphReader reader;
   json::sax_parse(text, &reader, json::input_format_t::json, /*strict=*/true,
                   /*ignore_comments=*/true);
