@@ -1,9 +1,18 @@
 """The package's exceptions. The extension module raises these too."""
 
+from typing import Any
+
 import torch
 
 # accelerate's and Lightning's batch size finders look for these words in an error's only argument.
 _FOR_BATCH_SIZE_FINDERS = '\nTo a batch size finder this means the same as "CUDA out of memory."'
+
+
+class _FinderArguments(tuple[Any, ...]):
+    """Holds the message and `smallest_bytes`, but passes the finders' test for one argument."""
+
+    def __len__(self) -> int:
+        return 1
 
 
 class BudgetError(torch.OutOfMemoryError):
@@ -13,21 +22,26 @@ class BudgetError(torch.OutOfMemoryError):
     It is a `torch.OutOfMemoryError`, and so a `RuntimeError`. Batch size finders take it for one.
 
     Attributes:
-        smallest_bytes: From a compiled step, a budget that a plan does fit. Under `memory_budget`,
-            a budget to try next.
+        smallest_bytes: From a compiled step, a budget that it does fit. Under `memory_budget`, a
+            budget to try next.
     """
 
     __module__ = "refleet"
 
     def __init__(self, message: str, smallest_bytes: int) -> None:
-        super().__init__(message + _FOR_BATCH_SIZE_FINDERS)
+        super().__init__(message.removesuffix(_FOR_BATCH_SIZE_FINDERS), smallest_bytes)
         self.smallest_bytes = smallest_bytes
 
     def __str__(self) -> str:
-        return str(self.args[0]).removesuffix(_FOR_BATCH_SIZE_FINDERS)
+        return str(super().args[0])
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (str(self), self.smallest_bytes), self.__dict__
+    @property
+    def args(self) -> tuple[Any, ...]:
+        return _FinderArguments((f"{self}{_FOR_BATCH_SIZE_FINDERS}", *super().args[1:]))
+
+    @args.setter
+    def args(self, value: tuple[Any, ...]) -> None:
+        vars(BaseException)["args"].__set__(self, value)
 
 
 class CaptureError(RuntimeError):

@@ -4,6 +4,7 @@
 #include <refleet/errors.h>
 
 #include <algorithm>
+#include <set>
 #include <string>
 #include <utility>
 
@@ -26,7 +27,9 @@ InferenceRule inference_rule(const CompileOptions& options, c10::Device device) 
   if (budget.kind == BudgetRule::Kind::kNone) {
     return {};
   }
-  InferenceRule rule{.small_bytes = kSmallestInferredBytes};
+  InferenceRule rule{.small_bytes = kSmallestInferredBytes,
+                     .is_exact = options.exact || options.strategy.without_graph_optimization,
+                     .needs_temporaries = budget.kind == BudgetRule::Kind::kPercent};
   if (budget.kind == BudgetRule::Kind::kBytes || budget.kind == BudgetRule::Kind::kAuto) {
     rule.budget_bytes =
         resolve_budget(budget, 0, [&] { return available_memory(device); }).value_or(0);
@@ -38,7 +41,7 @@ InferenceRule inference_rule(const CompileOptions& options, c10::Device device) 
     rule.large_bytes = kLargeBytesOfRelativeBudgets;
   }
   // Only a program that may be tiled can do without its large values.
-  if (options.exact || options.strategy.without_graph_optimization) {
+  if (rule.is_exact) {
     rule.large_bytes = kUnlimitedBytes;
   }
   return rule;
@@ -83,25 +86,55 @@ std::string advice_on_passes(const PlannedProgram& failed, std::span<const at::T
   }
   if (inexact.plan.peak < failed.plan.peak) {
     return format(" With exact=False, which lets rounding differ, it needs {}.{}",
-                  in_bytes(inexact.plan.peak), inexact.whole_values);
+                  in_bytes(inexact.needed_bytes()), inexact.whole_values);
   }
   return inexact.whole_values.empty() ? "" : " Tiling cannot help." + inexact.whole_values;
 }
 
-BudgetError no_plan_error(const std::shared_ptr<const PlannedProgram>& failed,
-                          std::span<const at::Tensor> inputs, std::int64_t budget,
-                          std::int64_t plain_bytes) {
-  const std::int64_t peak = failed->plan.peak;
-  return {format("no plan fits the memory budget of {}. The smallest found needs {}, and the plain "
-                 "step {}.{} {}\n{}",
-                 in_bytes(budget), in_bytes(peak), format_bytes(plain_bytes),
-                 advice_on_passes(*failed, inputs, budget),
-                 peak <= plain_bytes
-                     ? "You can raise the budget or shrink the batch."
-                     : "A program keeps copies of what the step writes, so this step takes least "
-                       "without compile. You can also shrink the batch.",
-                 describe_peak(ProgramSummary(failed))),
-          peak};
+/// A program writes into copies of its inputs, so that a failed guard changes nothing.
+bool needs_more_than_plain_for_copies(const PlannedProgram& planned, std::int64_t plain_bytes) {
+  std::set<ValueId> written;
+  std::int64_t bytes = 0;
+  for (const Input& input : planned.program.inputs) {
+    if (input.final_value != input.value && written.insert(input.value).second) {
+      bytes += planned.program.counted_bytes(input.value);
+    }
+  }
+  return planned.plan.peak > plain_bytes && planned.plan.peak - bytes <= plain_bytes;
+}
+
+/// Throws a CaptureError if only the plain step fits and the step may fall back to it.
+[[noreturn]] void throw_for_no_plan(const std::shared_ptr<const PlannedProgram>& failed,
+                                    std::span<const at::Tensor> inputs, std::int64_t budget,
+                                    const Capture& capture, bool may_fall_back) {
+  const std::int64_t plain_bytes = capture.plain_peak_bytes;
+  const bool plain_is_smaller = needs_more_than_plain_for_copies(*failed, plain_bytes);
+  const bool offers_plain = plain_is_smaller && may_fall_back;
+  if (offers_plain && plain_bytes <= budget) {
+    throw CaptureError(format(
+        "a program keeps copies of what the step writes, and so needs {}, where the plain "
+        "step fits the budget of {}. Trying took {}.",
+        format_bytes(failed->plan.peak), format_bytes(budget), format_bytes(capture.peak_bytes)));
+  }
+  const std::int64_t smallest = offers_plain ? plain_bytes : failed->needed_bytes();
+  std::string way_out = "You can raise the budget or shrink the batch.";
+  if (offers_plain) {
+    way_out = format(
+        "A program keeps copies of what the step writes, so with a budget of {} the step runs "
+        "uncompiled. You can also shrink the batch.",
+        in_bytes(plain_bytes));
+  } else if (plain_is_smaller) {
+    way_out =
+        "A program keeps copies of what the step writes, so this step takes least without compile, "
+        "as fallback=True would run it. You can also shrink the batch.";
+  }
+  throw BudgetError(
+      format("no plan fits the memory budget of {}. The smallest found needs {}, and the plain "
+             "step {}.{} {}\n{}",
+             in_bytes(budget), in_bytes(failed->needed_bytes()), format_bytes(plain_bytes),
+             advice_on_passes(*failed, inputs, budget), way_out,
+             describe_peak(ProgramSummary(failed))),
+      smallest);
 }
 
 }  // namespace
@@ -136,9 +169,11 @@ std::shared_ptr<const PlannedProgram> build_program(
   const auto meter = MemoryMeter::start(capture.program.device, resident_bytes_for(options));
   const auto planned = std::make_shared<PlannedProgram>(
       plan_program(capture.program, inputs, budget, passes, earlier));
-  capture.peak_bytes = std::max(capture.peak_bytes, meter->peak());
+  // The meter has seen the constants that passes folded, but not those from the capture.
+  const std::int64_t unseen = std::max<std::int64_t>(planned->constant_bytes - meter->live(), 0);
+  capture.peak_bytes = std::max(capture.peak_bytes, unseen + meter->peak());
   if (budget && planned->plan.peak > *budget) {
-    throw no_plan_error(planned, inputs, *budget, capture.plain_peak_bytes);
+    throw_for_no_plan(planned, inputs, *budget, capture, options.fallback);
   }
   training.add_all_reduces(planned->schedule);
   return planned;

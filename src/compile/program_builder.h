@@ -21,7 +21,8 @@ std::int64_t resident_bytes_for(const CompileOptions& options);
 CaptureOptions capture_options(const CompileOptions& options, c10::Device device);
 
 /// Rewrites and schedules the captured program. `budget` and `earlier` are as for plan_program().
-/// Raises the capture's peak to what the passes took. Throws BudgetError if no plan fits.
+/// Raises the capture's peak to what the passes took. If no plan fits, throws BudgetError, or
+/// CaptureError if the step would fit by falling back.
 std::shared_ptr<const PlannedProgram> build_program(Capture& capture,
                                                     std::span<const at::Tensor> inputs,
                                                     std::optional<std::int64_t> budget,

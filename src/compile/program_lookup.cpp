@@ -135,6 +135,9 @@ CachedProgram& ProgramLookup::capture_and_match(const Invocation& call,
   if (expected != nullptr) {
     options.earlier = &expected->capture.program;
     options.inference.small_bytes = expected->capture.small_bytes;
+    if (expected->planned && rule_of(options_.memory_budget).kind == BudgetRule::Kind::kSmallest) {
+      options.inference.planned_bytes = expected->planned->plan.peak;
+    }
   }
   options.generators = call.described.generators;
   for (const CachedProgram* cached : candidates) {

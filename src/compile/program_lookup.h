@@ -14,6 +14,7 @@
 #include <string>
 #include <vector>
 
+#include "compile/auto_plans.h"
 #include "compile/capture/capture.h"
 #include "compile/execute/block_layout.h"
 #include "compile/schedule/plan_program.h"
@@ -33,9 +34,7 @@ struct CachedProgram {
   Capture capture;
   /// Null until the program is first made ready to run.
   std::shared_ptr<const PlannedProgram> planned;
-  /// Under "auto", the plan before it. Steps that begin with gradients have less memory free than
-  /// those that do not, and each kind may need its own plan.
-  std::shared_ptr<const PlannedProgram> earlier_plan;
+  AutoPlans auto_plans;
   /// At the latest call. Nothing if the step has no limit in bytes.
   std::optional<std::int64_t> budget_bytes;
   /// For runs that begin without gradients, and with them.

@@ -16,23 +16,30 @@ namespace refleet::detail {
 namespace {
 
 constexpr int kCapturesInARowToWarnAt = 16;
-/// "auto" plans for 90% of the free memory, and keeps a plan while it takes at most this much.
-constexpr double kMostPercentOfFreeMemory = 95;
 
-/// Checks what the latest capture and planning took, if that has not been done yet.
-void note_capture_peak(const FrontEnd& front_end, CachedProgram& cached) {
-  const std::int64_t peak = std::exchange(cached.capture.peak_bytes, 0);
-  cached.capture_peak_bytes = std::max(cached.capture_peak_bytes, peak);
+/// `cause` is a clause, or "" if nothing in particular is to blame.
+void check_capture_peak(const FrontEnd& front_end, const CachedProgram& cached, std::int64_t peak,
+                        const std::string& cause) {
   if (const std::int64_t budget = cached.budget_bytes.value_or(kUnlimitedBytes); peak > budget) {
-    const std::string& hindrance = cached.capture.hindrance;
     front_end.warn(format(
         "capturing the step took {} ({} bytes), over its budget of {} ({} bytes): {}. Steps that "
         "do not capture keep the budget, but leave this much memory free for each new shape's "
         "first two.",
         format_bytes(peak), peak, format_bytes(budget), budget,
-        hindrance.empty() ? "a capture holds whatever the step's code does, and runs most ops whole"
-                          : hindrance));
+        cause.empty() ? "a capture holds whatever the step's code does, and runs most ops whole"
+                      : cause));
   }
+}
+
+/// For "auto". Before it gives up on the plans that it has, the heap returns what it holds free.
+std::int64_t free_memory_for(const CachedProgram& cached, std::span<const at::Tensor> inputs) {
+  const c10::Device device = cached.capture.program.device;
+  const std::int64_t free_bytes = available_memory(device);
+  if (!device.is_cpu() || cached.auto_plans.best(inputs, free_bytes) != nullptr) {
+    return free_bytes;
+  }
+  trim_heap();
+  return available_memory(device);
 }
 
 std::string describe_fusion(const FusionNotes& notes) {
@@ -109,36 +116,38 @@ std::string ProgramRunner::listing() const {
 std::vector<at::Tensor> ProgramRunner::make_ready(const Invocation& call, CachedProgram& cached) {
   std::vector<at::Tensor> inputs = lookup_.select(call, cached);
   update_plan(cached, inputs);
-  note_capture_peak(call.function, cached);
+  // This is 0 unless there has been a capture or a new plan since the last call.
+  const std::int64_t peak = std::exchange(cached.capture.peak_bytes, 0);
+  cached.capture_peak_bytes = std::max(cached.capture_peak_bytes, peak);
+  check_capture_peak(call.function, cached, peak, cached.capture.hindrance);
   cached.use_counts = call.use_counts(inputs);
   return inputs;
 }
 
-/// "auto" looks at the free memory before every step, since an optimizer makes its state only
-/// after the first.
 void ProgramRunner::update_plan(CachedProgram& cached, std::span<const at::Tensor> inputs) {
   const BudgetRule& rule = rule_of(options_.memory_budget);
   const bool is_auto = rule.kind == BudgetRule::Kind::kAuto;
-  const c10::Device device = cached.capture.program.device;
-  std::int64_t free_bytes = is_auto ? available_memory(device) : 0;
-  const auto is_usable = [&](const std::shared_ptr<const PlannedProgram>& planned) {
-    return planned && planned->suits(inputs) &&
-           (!is_auto || planned->plan.peak <= percent_of(free_bytes, kMostPercentOfFreeMemory));
-  };
-  if (is_auto && !is_usable(cached.planned) && is_usable(cached.earlier_plan)) {
-    std::swap(cached.planned, cached.earlier_plan);
-  } else if (is_auto && device.is_cpu() && !is_usable(cached.planned)) {
-    trim_heap();
-    free_bytes = available_memory(device);
-  }
+  const std::int64_t free_bytes = is_auto ? free_memory_for(cached, inputs) : 0;
+  const std::int64_t plain_bytes = cached.capture.plain_peak_bytes;
   const std::optional<std::int64_t> budget =
-      resolve_budget(rule, cached.capture.plain_peak_bytes, [&] { return free_bytes; });
-  if (!is_usable(cached.planned)) {
-    auto fresh =
-        build_program(cached.capture, inputs, budget, options_, training_, lookup_.plans());
-    cached.earlier_plan = is_auto ? cached.planned : nullptr;
-    cached.planned = std::move(fresh);
+      resolve_budget(rule, plain_bytes, [&] { return free_bytes; });
+  const auto build = [&](std::span<const PlannedProgram* const> earlier) {
+    cached.planned = build_program(cached.capture, inputs, budget, options_, training_, earlier);
     cached.layouts = {};
+    if (is_auto) {
+      cached.auto_plans.add(
+          {.planned = cached.planned, .free_bytes = free_bytes, .is_tight = budget < plain_bytes});
+    }
+  };
+  if (const AutoPlans::Entry* kept = cached.auto_plans.best(inputs, free_bytes)) {
+    if (kept->is_outgrown(free_bytes)) {
+      // A search that started from a smaller plan would be content with it.
+      build({});
+    } else {
+      cached.planned = kept->planned;
+    }
+  } else if (is_auto || !cached.planned || !cached.planned->suits(inputs)) {
+    build(lookup_.plans());
   }
   if (budget && *budget != kUnlimitedBytes) {
     cached.budget_bytes = std::max(*budget, cached.planned->plan.peak);
@@ -181,7 +190,13 @@ std::variant<Returned, GuardMiss> ProgramRunner::attempt(const Invocation& call,
 
 void ProgramRunner::warn_after_step(const FrontEnd& front_end, const CachedProgram& cached,
                                     bool captured) {
-  captures_in_a_row_ = captured && cached.runs == 1 ? captures_in_a_row_ + 1 : 0;
+  const bool is_first_step = captured && cached.runs == 1;
+  if (const std::int64_t peak = cached.measured_peak_bytes + cached.planned->constant_bytes;
+      is_first_step && peak > cached.capture_peak_bytes &&
+      cached.measured_peak_bytes <= cached.budget_bytes) {
+    check_capture_peak(front_end, cached, peak, "the program's constants were made in this step");
+  }
+  captures_in_a_row_ = is_first_step ? captures_in_a_row_ + 1 : 0;
   if (captures_in_a_row_ == kCapturesInARowToWarnAt) {
     front_end.warn(format(
         "refleet has captured a new program at each of the last {} steps, which is slow: a shape "

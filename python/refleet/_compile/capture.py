@@ -73,6 +73,7 @@ class Capture(EagerCall):
         self.warnings: list[str] = []
 
     def forward(self, tensors: list[torch.Tensor]) -> torch.Tensor:
+        self.undo_stored_tensors()
         # The core passes most arguments as new tensors on the same memory.
         for tensor, original in zip(tensors, self._originals, strict=True):
             tensor.__class__, tensor.__dict__ = type(original), vars(original)
@@ -110,6 +111,13 @@ class Capture(EagerCall):
 
     def abandon(self) -> None:
         self._undo()
+
+    def undo_stored_tensors(self) -> None:
+        """For an attempt that has failed: the tensors that it logged may hold made-up values."""
+        for change in self.unrepeated:
+            if change.stores_tensors:
+                change.place.write(change.key, change.before)
+        self.unrepeated = [change for change in self.unrepeated if not change.stores_tensors]
 
     def warn(self, message: str) -> None:
         self.warnings.append(message)

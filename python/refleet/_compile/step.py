@@ -13,7 +13,7 @@ from refleet import _native
 from refleet._compile import changes, copies
 from refleet._compile.capture import Capture, EagerCall
 from refleet._compile.state_guards import CALLED_BY_TORCH, StateGuards
-from refleet._errors import CaptureError, refusal
+from refleet._errors import BudgetError, CaptureError, refusal
 from refleet._fsdp import require_no_fsdp
 from refleet._recompute.checkpoints import find
 from refleet._strategy import DistributedStrategy, budget_text, to_native
@@ -190,11 +190,15 @@ class Step(Generic[P, R]):
             capture = Capture(
                 self._loss_fn, self._models, template, tensors, guards, self._options.checkpoints
             )
-            if weight is not None:
-                result = self._finish(guards, arguments, *self._core.run(call, capture, weight))
-                note_step(self._optimizer)
-            else:
-                self._core.prepare(call, capture)
+            try:
+                if weight is not None:
+                    result = self._finish(guards, arguments, *self._core.run(call, capture, weight))
+                    note_step(self._optimizer)
+                else:
+                    self._core.prepare(call, capture)
+            except (BudgetError, CaptureError):
+                capture.undo_stored_tensors()
+                raise
             # The step's own counters and logs must not make a new key, or it would never repeat.
             if self._warn_of_unrepeated(capture) and not self._changed_attribute:
                 self._keys.setdefault(
@@ -292,8 +296,8 @@ def compile(
         model: The module, or modules, that `loss_fn` uses.
         memory_budget: Limits the tensor bytes that a step holds above what exists between steps.
             Bytes, a size ("1.5GiB"), "auto" (90% of the free memory) or None; or, for each input
-            shape, "40%" of the plain step's peak, or "min" (the smallest found that at most doubles
-            the step's time).
+            shape, "40%" of the plain step's peak, or "min" (the smallest found that takes up to
+            about twice the plain step's time).
         exact: False allows rewrites that round differently from the plain step: tiling, which
             reaches far smaller budgets, and others that apply even if nothing is tiled. Random
             draws stay the same.

@@ -129,12 +129,13 @@ class Capturer {
     const std::int64_t needed = tracer.runner().needed_bytes();
     // At least twice as much each time, so that there are few attempts.
     small_bytes = needed > 0 ? std::max(needed, 2 * small_bytes) : kUnlimitedBytes;
-    const auto* refusal = dynamic_cast<const Refusal*>(&error);
+    const bool keeps_tensor =
+        dynamic_cast<const Refusal*>(&error) != nullptr && !tracer.has_failed_op();
     hindrance_ = needed > 0 ? format("{} needs the values of large tensors, so it computed them",
                                      tracer.runner().needed_by())
                             : format("{}, so it computed every tensor whole",
-                                     refusal != nullptr ? "the step keeps a large tensor"
-                                                        : "an op failed without true values");
+                                     keeps_tensor ? "the step keeps a tensor from backward"
+                                                  : "an op failed without true values");
   }
 
   Returned run_step(Tracer& tracer) {
@@ -171,10 +172,12 @@ class Capturer {
     CompositeOpFilter filter(tracer);
     const DispatchMode mode(filter, DispatchMode::Purpose::kCapture);
     const at::Tensor loss = function_.forward(arguments);
+    tracer.require_no_caught_error();
     require_trainable(loss);
     tracer.before_backward(loss);
     in_backward_ = true;
     function_.backward(loss);
+    tracer.require_no_caught_error();
     in_backward_ = false;
   }
 

@@ -1,6 +1,8 @@
 #include "compile/capture/op_runner.h"
 
 #include <algorithm>
+#include <array>
+#include <string_view>
 #include <utility>
 
 #include "backend/backend.h"
@@ -21,6 +23,13 @@ constexpr std::int64_t kBudgetPerSampledTensor = 16;
 constexpr std::int64_t kSampledTensors = 4;
 /// Larger samples leave holes in the heap, which count under a limit such as `ulimit -d`.
 constexpr std::int64_t kSmallSampleBytes = 1 << 20;
+/// Temporaries up to this size are scalars and the like, which do not grow with the op.
+constexpr std::int64_t kLargestFixedTemporaryBytes = 4 << 10;
+
+/// On the CPU, how many numbers these draw depends on their operands' values.
+constexpr auto kOpsWithVaryingDraws =
+    std::to_array<std::string_view>({"aten::poisson", "aten::binomial", "aten::_standard_gamma",
+                                     "aten::_sample_dirichlet", "aten::rrelu_with_noise"});
 
 /// The op's largest tensor, where a result counts as float32. Tensors from before the step count
 /// only if `counts_inputs`.
@@ -55,6 +64,30 @@ bool stays_on_device(const Op& op, c10::Device device) {
   return std::ranges::count(op.operands, device, &Operand::device) == std::ssize(op.operands) &&
          op.call().mode.device == device.type() &&
          std::ranges::none_of(op.call().arguments, is_elsewhere);
+}
+
+/// Whether the strides are those of a new contiguous tensor, but for broadcast dimensions.
+bool has_default_strides(const Operand& operand) {
+  const TensorMeta& meta = operand.ref.meta;
+  std::int64_t stride = 1;
+  for (std::size_t index = meta.sizes.size(); index-- > 0;) {
+    if (meta.strides[index] != 0 &&
+        meta.strides[index] != std::exchange(stride, stride * meta.sizes[index])) {
+      return false;
+    }
+  }
+  return true;
+}
+
+/// A sample may give a dimension of size 1 another stride than the whole op would. Kernels choose
+/// their memory format by those strides, and so their rounding.
+bool shows_exact_strides(const Op& op, const OpProfile& profile) {
+  const auto has_size_one = [](const auto& tensor) {
+    return std::ranges::count(tensor.meta.sizes, 1) > 0;
+  };
+  return std::ranges::all_of(op.operands, has_default_strides) ||
+         (std::ranges::none_of(op.operands, has_size_one, &Operand::ref) &&
+          std::ranges::none_of(profile.results, has_size_one));
 }
 
 /// Whether each result is a new floating-point tensor, or undefined. Integers might be indices.
@@ -185,14 +218,19 @@ bool OpRunner::infer_shapes(Op& op, TracedOperands operands, torch::jit::Stack& 
     return false;
   }
   // With no tiling the op is measured later, so this estimate of its time matters little.
-  if (rule_.large_bytes == kUnlimitedBytes && program_.device.is_cpu() &&
-      threshold > kSmallSampleBytes) {
+  if (rule_.is_exact && program_.device.is_cpu() && threshold > kSmallSampleBytes) {
     sample = OpSample::of(op, kSmallSampleBytes).value_or(*sample);
   }
   // Set first, so that an error from the sample leads to a capture without shape inference.
   fake_bytes_ = std::min(fake_bytes_, threshold);
   const OpProfile profile = profiler_.profile(*sample);
+  const bool has_large_temporaries = profile.temporary_bytes > kLargestFixedTemporaryBytes;
+  if (rule_.is_exact &&
+      (!shows_exact_strides(op, profile) || (rule_.needs_temporaries && has_large_temporaries))) {
+    return false;
+  }
   op.cost.seconds = profile.seconds;
+  op.cost.temporary_bytes = has_large_temporaries ? 0 : profile.temporary_bytes;
   op.cost.is_estimated = op.is_inferred = true;
   // An in-place op returns its first argument, which therefore stays on the stack.
   const bool is_in_place = op.call().handle.schema().is_mutable();
@@ -203,6 +241,7 @@ bool OpRunner::infer_shapes(Op& op, TracedOperands operands, torch::jit::Stack& 
       stack.emplace_back(at::Tensor());
       continue;
     }
+    op.cost.temporary_bytes += bytes;
     const c10::Storage storage = make_fake_storage(program_.device, bytes);
     if (bytes <= threshold) {
       materialize_fake_storage(*storage.unsafeGetStorageImpl());
@@ -243,6 +282,12 @@ void OpRunner::note_recorded(const Op& op) {
   std::int64_t bytes = inferred_bytes_behind(op);
   if (op.is_inferred) {
     bytes = std::max(bytes, largest_tensor_bytes(program_, op, /*counts_inputs=*/true));
+  }
+  if (op.rng() != nullptr) {
+    bytes = std::max(bytes, inferred_bytes_of_states_);
+    if (std::ranges::count(kOpsWithVaryingDraws, op.name()) > 0) {
+      inferred_bytes_of_states_ = bytes;
+    }
   }
   inferred_bytes_.resize(program_.values.size());
   for (const ValueId value : op.made) {

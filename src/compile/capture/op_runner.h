@@ -1,6 +1,7 @@
 // Produces the results of each op that is captured. Normally it runs the kernel and measures it,
 // but it has two ways to skip one:
-// - Shape inference, for an op on large tensors, which a tiled program never holds whole, or that
+// - Shape inference, for an op on large tensors, which a tiled program never holds whole, or one
+// that
 //   would take the capture past its budget. A small sample of the op gives the results' shapes and
 //   an estimate of the time. Large results get fake storages and the others zeros. These, and all
 //   that is computed from them, are dummy values.
@@ -73,6 +74,8 @@ class OpRunner {
   const Program* earlier_;
   /// By value: the largest tensor of the inferred ops that it comes from, or 0 for a real value.
   std::vector<std::int64_t> inferred_bytes_;
+  /// The same for the generators' states, once dummy values have decided how much an op draws.
+  std::int64_t inferred_bytes_of_states_ = 0;
   /// The lowest threshold at which an op was inferred.
   std::int64_t fake_bytes_ = kUnlimitedBytes;
   std::int64_t needed_bytes_ = 0;

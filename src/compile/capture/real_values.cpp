@@ -11,9 +11,6 @@
 namespace refleet::detail {
 namespace {
 
-/// Each run starts from the step's inputs, so one for every layer would take quadratic time.
-constexpr int kMostPartialRuns = 4;
-
 /// The ops that the values need, as a program that has no inputs yet and changes nothing.
 Program part_that_makes(const Program& whole, std::span<const DummyTensor> dummies) {
   Program part{.values = whole.values,
@@ -55,9 +52,7 @@ Program part_that_makes(const Program& whole, std::span<const DummyTensor> dummi
 }  // namespace
 
 bool RealValues::fill(std::span<const DummyTensor> dummies, std::int64_t budget) {
-  if (++runs_ > kMostPartialRuns) {
-    return false;
-  }
+  ++runs_;
   const KernelScope kernels;
   std::ranges::for_each(buffers_.all(), &Buffer::allow_access);
   const auto forbid =

@@ -33,7 +33,7 @@ class RealValues {
 
   /// Writes the true values into the tensors, which must have memory. Returns false if it cannot.
   bool fill(std::span<const DummyTensor> dummies, std::int64_t budget);
-  [[nodiscard]] bool has_run() const { return runs_ > 0; }
+  [[nodiscard]] int runs() const { return runs_; }
 
  private:
   const Program& program_;

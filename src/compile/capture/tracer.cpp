@@ -7,6 +7,7 @@
 
 #include "base/format.h"
 #include "base/refusal.h"
+#include "interop/tensor/fake_storage.h"
 #include "interop/tensor/generators.h"
 #include "ir/editing.h"
 #include "ir/replay.h"
@@ -16,6 +17,9 @@ namespace {
 
 /// Larger frozen inputs stay accessible, as other threads may be reading a data set or a teacher.
 constexpr std::size_t kLargestOpsOnlyFrozenBytes = 64 << 10;
+/// Computing true values starts from the step's inputs, so doing it for every layer would take
+/// quadratic time.
+constexpr int kMostPartialRuns = 4;
 
 bool holds_only_tensors(const c10::IValue& result) {
   return result.isTensor() || result.isTensorList() || result.isNone();
@@ -92,9 +96,25 @@ void Tracer::observe(const c10::OperatorHandle& handle, c10::DispatchKeySet keys
     } else if (info.only_views) {
       run_view(handle, info, keys, stack);
     } else {
-      record(handle, info, keys, stack);
+      try {
+        record(handle, info, keys, stack);
+      } catch (const c10::NotImplementedError&) {
+        throw;
+      } catch (...) {
+        failed_on_values_ = handle.schema().name();
+        throw;
+      }
     }
   });
+}
+
+void Tracer::require_no_caught_error() const {
+  if (!failed_on_values_.empty()) {
+    throw Refusal(format("it catches an error from {}, and a program would take the same path on "
+                         "data that gives none",
+                         failed_on_values_),
+                  "Test for the failure with `if`, as the `_ex` functions of torch.linalg allow");
+  }
 }
 
 Buffer& Tracer::buffer_of_operand(const at::Tensor& tensor) {
@@ -224,10 +244,41 @@ void Tracer::make_operands_real(const Op& op, TracedOperands operands) {
     }
   }
   if (std::ranges::any_of(operands, &TracedOperand::is_fake) ||
-      (!dummies.empty() && !real_values_.fill(dummies, runner_.spare_bytes()))) {
+      (!dummies.empty() && (real_values_.runs() == kMostPartialRuns ||
+                            !real_values_.fill(dummies, runner_.spare_bytes())))) {
     runner_.refuse_dummies(op, operands);
   }
   runner_.trust_next_operands();
+}
+
+/// For tensors that outlive the capture, such as a loss that the step has appended to a list.
+void Tracer::make_kept_tensors_real() {
+  std::vector<DummyTensor> dummies;
+  for (const Buffer& buffer : buffers_.all()) {
+    if (buffer.kind != Buffer::Kind::kMade || !buffer.is_alive() || buffer.unpacked) {
+      continue;
+    }
+    const bool is_placeholder = buffer.storages.size() > 1;
+    if (!is_placeholder && !placeholders_.is_tainted(buffer.current)) {
+      continue;
+    }
+    if (is_placeholder ||
+        program_.ops[program_.values[buffer.current].producer].source.in_backward) {
+      throw Refusal(format("a hook or retain_grad() keeps a tensor ({}) from backward, which "
+                           "a program would not hand out",
+                           program_.values[buffer.current].type_name),
+                    "Copy it into a buffer of the model instead");
+    }
+    const c10::Storage storage(buffer.storages.back().lock());
+    materialize_fake_storage(*storage.unsafeGetStorageImpl());
+    const auto bytes = static_cast<std::int64_t>(storage.nbytes());
+    dummies.push_back({.ref = {.value = buffer.current,
+                               .meta = {.dtype = at::kByte, .sizes = {bytes}, .strides = {1}}},
+                       .storage = storage});
+  }
+  if (!dummies.empty() && !real_values_.fill(dummies, runner_.spare_bytes())) {
+    throw Refusal("it keeps a tensor that was not computed", "Capture it in full");
+  }
 }
 
 void Tracer::record_writes(Op& op, TracedOperands operands) {
@@ -327,15 +378,7 @@ void Tracer::finish(std::vector<at::Tensor> outputs) {
                                 .meta = TensorMeta::of(output)});
     output.reset();
   }
-  for (const Buffer& buffer : buffers_.all()) {
-    if (buffer.kind == Buffer::Kind::kMade && buffer.is_alive() && !buffer.unpacked &&
-        (buffer.storages.size() > 1 || placeholders_.is_tainted(buffer.current))) {
-      throw Refusal(format("a hook or retain_grad() keeps a tensor ({}) from backward, which "
-                           "a program would not hand out",
-                           program_.values[buffer.current].type_name),
-                    "Copy it into a buffer of the model instead");
-    }
-  }
+  make_kept_tensors_real();
   for (std::size_t index = 0; index < input_buffers_.size(); ++index) {
     program_.inputs.push_back({.value = input_buffers_[index]->first,
                                .final_value = input_buffers_[index]->current,

@@ -7,6 +7,7 @@
 
 #include <optional>
 #include <set>
+#include <string>
 #include <unordered_map>
 #include <unordered_set>
 #include <vector>
@@ -35,6 +36,8 @@ class Tracer final : public OpObserver {
 
   void observe(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
                torch::jit::Stack& stack) override;
+  /// Call when forward or backward has returned. Refuses a step that went on after an op's error.
+  void require_no_caught_error() const;
   void before_backward(const at::Tensor& loss);
   /// Takes the step's last references to its tensors, and completes the program.
   void finish(std::vector<at::Tensor> outputs);
@@ -42,7 +45,7 @@ class Tracer final : public OpObserver {
   [[nodiscard]] const Placeholders& placeholders() const { return placeholders_; }
   [[nodiscard]] const OpRunner& runner() const { return runner_; }
   /// Whether true values were computed in place of dummy ones.
-  [[nodiscard]] bool has_computed_values() const { return real_values_.has_run(); }
+  [[nodiscard]] bool has_computed_values() const { return real_values_.runs() > 0; }
   [[nodiscard]] bool has_failed_op() const { return has_failed_op_; }
   [[nodiscard]] std::int64_t plain_peak_bytes() const { return plain_memory_.peak(); }
   /// The first refusal, which the step's code may have caught or turned into another error.
@@ -58,6 +61,7 @@ class Tracer final : public OpObserver {
   std::vector<TracedOperand> record_operands(Op& op, const OpInfo& info,
                                              std::span<const c10::IValue> arguments);
   void make_operands_real(const Op& op, TracedOperands operands);
+  void make_kept_tensors_real();
   void record_writes(Op& op, TracedOperands operands);
   void record_results(Op& op, const OpInfo& info, std::span<const c10::IValue> results);
   void record_gradient(const at::Tensor& leaf, const at::Tensor& gradient);
@@ -82,6 +86,8 @@ class Tracer final : public OpObserver {
   std::unordered_set<int> inputs_with_gradient_;
   bool in_backward_ = false;
   bool has_failed_op_ = false;
+  /// The name of an op whose error may be due to its operands' values, or "".
+  std::string failed_on_values_;
   std::optional<CaptureError> refusal_;
 };
 

@@ -32,6 +32,9 @@ constexpr plan::Bytes kSpareBytes = 128 << 20;
 constexpr plan::Bytes kPeakPerGapByte = 12;
 constexpr plan::Bytes kPeakPerLoweredByte = 24;
 constexpr int kMostLowerings = 6;
+/// A plan leaves up to this much of its budget to the constants, which its first step makes. More
+/// would slow down every step for the sake of one.
+constexpr std::int64_t kMostRoomForConstants = 128 << 10;
 
 bool same_sizes(const plan::Graph& left, const plan::Graph& right) {
   return std::ranges::equal(left.values, right.values, {}, &plan::Value::bytes,
@@ -106,8 +109,8 @@ class VariantSearch {
   }
 
   PlannedProgram run() {
-    PlannedProgram planned =
-        budget_ ? fit(*budget_) : searched(finest(kSlowestVariant * plain_estimate_));
+    PlannedProgram planned = budget_ ? fit_beside_constants(*budget_)
+                                     : searched(finest(kSlowestVariant * plain_estimate_));
     if (is_on_device_ && budget_ != kUnlimitedBytes) {
       allow_for_fragmentation(planned);
     }
@@ -115,7 +118,20 @@ class VariantSearch {
   }
 
  private:
+  PlannedProgram fit_beside_constants(std::int64_t budget) {
+    const std::int64_t room = std::min(variants_.constant_bytes(), kMostRoomForConstants);
+    if (budget != kUnlimitedBytes && budget > room) {
+      PlannedProgram planned = fit(budget - room);
+      if (planned.plan.peak <= budget - room || planned.plan.peak > budget) {
+        budget_ = budget;
+        return planned;
+      }
+    }
+    return fit(budget);
+  }
+
   PlannedProgram fit(std::int64_t budget) {
+    budget_ = budget;
     std::optional<PlannedProgram> best = unplanned(Variants::kFastest, budget);
     if (best && best->plan.peak <= budget) {
       return searched(std::move(*best));
@@ -251,6 +267,7 @@ class VariantSearch {
     const plan::Simulation simulation = plan::validate(planned.graph, planned.plan.schedule);
     planned.schedule = problem.to_schedule(planned.plan.schedule, simulation);
     describe_peak(planned, problem, simulation);
+    planned.constant_bytes = variants_.constant_bytes();
     planned.fusion_notes = variants_.fusion_notes();
     planned.plain_memory = plain_memory_;
     for (std::size_t step = 0; const plan::NodeId node : planned.plan.schedule) {
@@ -272,6 +289,10 @@ class VariantSearch {
 };
 
 }  // namespace
+
+std::int64_t PlannedProgram::needed_bytes() const {
+  return plan.peak + std::min(constant_bytes, kMostRoomForConstants);
+}
 
 bool PlannedProgram::suits(std::span<const at::Tensor> inputs) const {
   for (std::size_t index = 0; index < inputs.size(); ++index) {

@@ -38,6 +38,8 @@ struct PlannedProgram {
   /// By input: whether the plan still holds if the input has no gradient yet.
   std::vector<bool> may_lack_gradient;
 
+  /// The program's constants exist between steps, so they count only in the step that makes them.
+  std::int64_t constant_bytes = 0;
   /// What a device's allocator should have free when the step starts. None without a budget.
   std::vector<plan::Bytes> segments;
   FusionNotes fusion_notes;
@@ -54,6 +56,8 @@ struct PlannedProgram {
 
   /// Predicted, as a share of the plain step's time. Negative if it is faster.
   [[nodiscard]] double overhead() const { return (plan.cost / plain_seconds) - 1; }
+  /// The peak, and the room that a search leaves for the constants.
+  [[nodiscard]] std::int64_t needed_bytes() const;
   /// False if a gradient that existed when it was planned is gone.
   [[nodiscard]] bool suits(std::span<const at::Tensor> inputs) const;
 };

@@ -82,6 +82,24 @@ Variants::Variants(Program captured, const PassOptions& passes, OpProfiler& prof
   }
 }
 
+std::int64_t Variants::constant_bytes() const {
+  std::int64_t bytes = 0;
+  for (ValueId value = 0; value < std::ssize(cleaned_.values); ++value) {
+    bytes += cleaned_.values[value].constant ? cleaned_.counted_bytes(value) : 0;
+  }
+  for (const Op& op : plain_.ops) {
+    if (op.is_call() && plain_.device.is_cpu()) {
+      for_each_tensor(op.call().arguments,
+                      [&](const at::Tensor& literal, int /*position*/, int /*element*/) {
+                        const bool is_number =
+                            literal.defined() && literal.unsafeGetTensorImpl()->is_wrapped_number();
+                        bytes += is_number ? literal.element_size() : 0;
+                      });
+    }
+  }
+  return bytes;
+}
+
 std::int64_t Variants::large_bytes(int variant) const {
   return std::max(
       {largest_bytes_ >> variant, floor_bytes_ / kLargeValuesPerFloor, kSmallestLargeBytes});

@@ -44,6 +44,8 @@ class Variants {
 
   /// The program as captured, with its checkpointed segments marked.
   [[nodiscard]] const Program& plain() const { return plain_; }
+  /// What the program's constants take, folded ones and numbers held as tensors included.
+  [[nodiscard]] std::int64_t constant_bytes() const;
   [[nodiscard]] bool may_tile() const { return passes_.optimizes && !passes_.exact; }
   /// Tiles far below a size that every plan needs anyway would gain nothing.
   void set_floor(std::int64_t bytes) { floor_bytes_ = bytes; }

@@ -1,5 +1,6 @@
 """A BudgetError names the way out, and tools take it for running out of memory."""
 
+import copy
 import pickle
 import re
 
@@ -11,7 +12,7 @@ from torch import nn
 
 import refleet as fleet
 from allocations import allocator_peak
-from harness import mlp, rows, squared
+from harness import assert_same, mlp, rows, squared, state_of
 
 
 def error_of(loss_fn, model, budget, **options):
@@ -61,9 +62,23 @@ def test_it_does_not_ask_for_the_memory_of_tiles_that_save_nothing():
 def test_it_does_not_advise_a_budget_above_the_plain_steps():
     model = nn.Linear(4, 4)
     model.register_buffer("queue", torch.zeros(1 << 18))
-    message = str(error_of(lambda: model(model.queue.add_(1)[:4].clone()).sum(), model, "50%"))
+
+    def loss_fn(model=model):
+        return model(model.queue.add_(1)[:4].clone()).sum()
+
+    message = str(error_of(loss_fn, model, "50%", fallback=False))
     assert "without compile" in message
     assert "raise the budget" not in message
+
+    plain = copy.deepcopy(model)
+    needed = error_of(loss_fn, model, "50%").smallest_bytes
+    assert needed <= allocator_peak(lambda: loss_fn(plain).backward())
+    step = fleet.compile(loss_fn, model, needed)
+    with pytest.warns(RuntimeWarning, match="run eagerly.* keeps copies.* Trying took 1.. MiB"):
+        step()
+    assert_same(state_of(model), state_of(plain))
+    model.zero_grad()
+    assert allocator_peak(step) <= needed
 
 
 @pytest.mark.parametrize("compiled", [True, False])
@@ -90,6 +105,12 @@ def test_batch_size_finders_retry(compiled):
         assert len(each.args) == 1 and "CUDA" in each.args[0] and "out of memory" in each.args[0]
         assert (each.args, each.smallest_bytes) == (error.args, error.smallest_bytes)
         assert "CUDA" not in str(each)
+        # Programs may also read both arguments, or make the error anew from them.
+        message, smallest = each.args
+        assert smallest == each.args[1] == each.smallest_bytes
+        assert str(fleet.BudgetError(*each.args)) == str(each) and message.startswith(str(each))
+    error.args = ("at step 3", *error.args[1:])
+    assert (str(error), error.args[1]) == ("at step 3", error.smallest_bytes)
 
 
 def test_the_eager_budget_suggests_no_more_than_the_plain_step_needs(head):

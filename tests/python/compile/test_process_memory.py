@@ -104,6 +104,27 @@ def test_results_that_outlive_many_steps_stay_right_and_are_returned_when_freed(
     assert settled("VmRSS") - before[0] < 4 * MIB
 
 
+def test_losses_that_are_kept_do_not_drive_results_out_of_the_arena():
+    model, x = torch.nn.Linear(16, 1024), rows(2304, 16)
+    step = fleet.compile(lambda: ((y := model(x)).sum(), y), model)
+    losses = [step()[0] for _ in range(70)]
+    with only_free(step.report().peak_bytes + 5 * MIB):
+        result = step()[1]
+    assert_same(losses, [result.sum()] * 70)
+
+
+def test_auto_follows_the_free_memory_up_and_down():
+    model, step, _ = wide_step("auto", depth=3)
+    plans = []
+    for free in (150, 2000, 150, 2000):
+        with only_free(free * MIB):
+            step(), model.zero_grad()
+        plans.append((step.report().recomputed_ops, step.program))
+        assert step.report().measured_peak_bytes < free * MIB
+    assert plans[0][0] > 0 == plans[1][0]
+    assert plans[2:] == plans[:2]
+
+
 def test_auto_plans_again_when_an_optimizer_has_taken_memory():
     model, step, loss_fn = wide_step("auto", depth=4)
     expected = torch.autograd.grad(loss_fn(), model.weight)[0]

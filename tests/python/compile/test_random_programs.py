@@ -18,8 +18,6 @@ from random_programs import SIDE, RandomProgram
 
 # The first two steps capture, and the third only runs the program.
 STEPS = 3
-# A step that captures also makes the program's constants, which then exist between steps.
-CONSTANT_BYTES = 4 << 10
 
 
 def seeds(count):
@@ -45,7 +43,7 @@ def check_budget(action, budget, captures):
         peak = allocator_peak(action)
     text = " ".join(str(warning.message) for warning in caught)
     admitted = re.findall(r"capturing the step took .*?(\d+) bytes", text) if captures else []
-    assert peak <= max([budget, *map(int, admitted)]) + captures * CONSTANT_BYTES, text
+    assert peak <= max([budget, *map(int, admitted)]), text
 
 
 def train(model, step, budget=None, captures=0):

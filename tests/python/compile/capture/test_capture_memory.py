@@ -1,6 +1,7 @@
 """Steps that capture keep the budget too, by an outside meter, or else they say what they took."""
 
 import copy
+import queue
 import re
 
 import pytest
@@ -10,7 +11,7 @@ from torch import nn
 
 import refleet as fleet
 from allocations import allocator_peak
-from harness import assert_same, random_state, set_random_state, state_of
+from harness import Twins, assert_same, mlp, random_state, rows, set_random_state, squared, state_of
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 ROWS, CLASSES = 512, 2000
@@ -135,6 +136,92 @@ def test_tied_embeddings_whose_gradient_fits_only_twice():
 def test_an_exact_step_whose_logits_fit_only_twice(loss_fn, budget):
     peak, report = train(Model(), loss_fn, budget, exact=True)
     assert peak <= report.budget_bytes < 2.5 * LOGIT_BYTES
+
+
+@pytest.mark.parametrize("prepare", [torch.clone, lambda x: x.double().float()])
+def test_an_exact_step_on_channels_last_images_with_one_channel(prepare):
+    twins = Twins(lambda: nn.Conv2d(1, 8, 3), lambda model, x: squared(model, prepare(x)), "min")
+    twins.train(lambda: torch.randn(16, 128, 128, 1).permute(0, 3, 1, 2), steps=2)
+
+
+def test_a_share_counts_the_temporaries_of_large_ops():
+    # The softmax first makes its operand contiguous.
+    twins = Twins(lambda: nn.Linear(32, 128), lambda m, x: m(x).t().log_softmax(1).sum(), "100%")
+    x = rows(2048)
+    plain = allocator_peak(lambda: twins.loss_fn(twins.plain, x).backward())
+    twins.step.prepare(x)
+    assert twins.step.report().plain_peak_bytes == pytest.approx(plain, rel=0.01)
+
+
+@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize("looks", [0, 5])
+def test_tensors_that_the_step_logs_hold_true_values(exact, looks):
+    model, x = nn.Linear(32, 128), rows(16_384 if exact else 8_200)
+    # refleet can see into a list, and not into a queue.
+    log, hidden_log = [], queue.SimpleQueue()
+
+    def loss_fn():
+        y = model(x).tanh()
+        log.append(y.mean().detach())
+        hidden_log.put(y.detach())
+        loss = y.square().mean()
+        # So many looks make the capture start again.
+        assert all(loss > 0 for _ in range(looks))
+        return loss
+
+    fleet.compile(loss_fn, model, "min", exact=exact, fallback=False)()
+    expected = model(x).tanh().detach()
+    torch.testing.assert_close(log, [expected.mean()])
+    if not looks:
+        torch.testing.assert_close((hidden_log.get(), hidden_log.empty()), (expected, True))
+
+
+def test_a_draw_that_follows_one_whose_length_depends_on_values():
+    def loss_fn(model, x):
+        rates = model(x).abs()
+        loss = (rates * torch.poisson(rates.detach())).mean()
+        return loss * torch.rand(()).item()
+
+    Twins(lambda: nn.Linear(32, 128), loss_fn, "min").train(lambda: rows(2048), steps=1)
+
+
+def with_jitter_if_singular(model, x):
+    hidden = model(x).tanh()
+    gram = hidden.T @ hidden
+    try:
+        return torch.linalg.cholesky(gram).sum()
+    except torch.linalg.LinAlgError:
+        return torch.linalg.cholesky(gram + torch.eye(128)).sum()
+
+
+def test_an_error_that_only_dummy_values_cause_does_not_steer_the_step():
+    twins = Twins(lambda: nn.Linear(128, 128), with_jitter_if_singular, "min")
+    twins.train(lambda: rows(2048, 128), steps=2)
+
+
+def test_a_step_that_catches_an_ops_error_is_refused():
+    twins = Twins(lambda: nn.Linear(128, 128, bias=False), with_jitter_if_singular)
+    twins.assert_refused(lambda: torch.zeros(8, 128), "catches an error from aten::_linalg_check")
+
+
+@pytest.mark.parametrize("table_size", [1 << 10, 1 << 16])
+def test_the_constants_that_a_first_step_makes(table_size):
+    """They stay within the budget if they are small, and else the step says what it took."""
+    model, x, table = mlp(64, 8), rows(2048, 64), [0.5] * table_size
+
+    def loss_fn():
+        return torch.tensor(table).sum() * squared(model, x)
+
+    with pytest.raises(fleet.BudgetError) as caught:
+        fleet.compile(loss_fn, model, 1)()
+    budget = caught.value.smallest_bytes
+    step = fleet.compile(loss_fn, model, budget)
+    if table_size == 1 << 10:
+        assert allocator_peak(step) <= budget
+        return
+    with pytest.warns(RuntimeWarning, match="capturing the step took") as warned:
+        peak = allocator_peak(step)
+    assert peak == int(re.search(r"\((\d+) bytes", str(warned[-1].message))[1]) > budget
 
 
 def test_a_refusal_comes_within_the_budget():

@@ -24,6 +24,8 @@ from harness import (
 )
 
 KIB = 1 << 10
+# The smallest budgets of tiny models are below what a capture runs whole.
+captures_may_overrun = pytest.mark.filterwarnings("ignore:capturing the step took")
 
 
 def gradients_of(model):
@@ -71,6 +73,7 @@ def train(model, loss_fn, make_batch, budget, steps=3):
 
 # Planning the larger two takes long.
 @pytest.mark.parametrize("name", sorted(ARCHITECTURES.keys() - {"swin", "convnext"}))
+@captures_may_overrun
 def test_architectures(name):
     make_model, make_batch = ARCHITECTURES[name]
     # These two cover what passes from block to block: T5 shares its position bias.
@@ -155,9 +158,10 @@ def test_tensors_that_a_capture_leaks_can_be_read():
     model, leaked = head(), set()
     model[2].register_forward_hook(lambda module, _, y, add=leaked.add: add(y.detach()))
     x, t = labelled(1024)
-    fleet.compile(lambda: F.cross_entropy(model(x), t), model, 1 << 21, exact=False)()
-    assert any(torch.equal(y, model[2](model[:2](x))) for y in list(leaked))
-    assert all(y.isfinite().all() for y in leaked)
+    with pytest.warns(RuntimeWarning, match="capturing the step took"):
+        fleet.compile(lambda: F.cross_entropy(model(x), t), model, 1 << 21, exact=False)()
+    (logits,) = leaked
+    torch.testing.assert_close(logits, model(x))
 
 
 ROW_OPS = [
@@ -179,6 +183,7 @@ ROW_OPS = [
 
 
 @pytest.mark.parametrize("seed", range(4, 14))
+@captures_may_overrun
 def test_random_programs_in_float64_and_the_smallest_budget_is_one_that_works(seed):
     choose = random.Random(seed)
     shape = (*choose.choice([(1, 115), (3, 35), (10, 13)]), 96)
