@@ -15,7 +15,9 @@ namespace {
 TensorMeta resized(TensorMeta meta, const AxisMap& map, const c10::DimVector& sizes) {
   std::vector<int> order(map.size());
   std::iota(order.rbegin(), order.rend(), 0);
-  std::ranges::stable_sort(order, {}, [&](int at) { return meta.strides[at]; });
+  // A dimension of size 1 shares its stride with the next one out, and must keep doing so.
+  std::ranges::stable_sort(order, {},
+                           [&](int at) { return std::pair(meta.strides[at], meta.sizes[at] > 1); });
   std::int64_t stride = 1;
   for (const int at : order) {
     meta.sizes[at] = map[at] == kNone ? meta.sizes[at] : sizes[map[at]];
