@@ -25,6 +25,8 @@ dependencies:
   - transformers=5.9
   - accelerate=1.13
   - peft=0.18
+  - lightning=2.6
+  - datasets=5.0
   - matplotlib-base=3
   - highspy=1
   - cuda-nvrtc=13  # compiles the generated kernels, with no GPU
@@ -34,3 +36,7 @@ dependencies:
   - clang-22=22.1  # has the built-in headers that clang-tidy needs
   - ruff=0.16
   - mypy=1.20
+  # conda-forge's TRL is years old.
+  - pip
+  - pip:
+      - trl==1.21.*
