@@ -3,9 +3,8 @@
 #include <c10/util/hash.h>
 
 #include <algorithm>
-#include <exception>
 
-#include "interop/dispatch/dispatch_mode.h"
+#include "interop/dispatch/meta_call.h"
 #include "interop/tensor/arguments.h"
 #include "interop/tensor/storages.h"
 #include "ir/replay.h"
@@ -17,28 +16,6 @@ constexpr double kUnknownOpRatio = 2;
 constexpr std::size_t kMostRememberedCalls = 1 << 16;
 constexpr double kSecondsPerByte = 1e-12;
 constexpr double kNonPointwiseFactor = 8;
-
-c10::IValue on_meta_device(const c10::IValue& argument) {
-  if (argument.isTensor()) {
-    const at::Tensor& tensor = argument.toTensor();
-    if (is_literal(tensor)) {
-      return argument;
-    }
-    const TensorMeta meta = TensorMeta::of(tensor);
-    return make_tensor(allocate_storage(c10::kMeta, meta.extent_bytes()), meta);
-  }
-  if (argument.isTensorList() || argument.isOptionalTensorList()) {
-    c10::impl::GenericList list(argument.toList().elementType());
-    for (const c10::IValue& element : argument.toListRef()) {
-      list.push_back(on_meta_device(element));
-    }
-    return list;
-  }
-  if (argument.isDevice()) {
-    return c10::Device(c10::kMeta);
-  }
-  return argument.isGenerator() ? c10::IValue() : argument;
-}
 
 }  // namespace
 
@@ -93,15 +70,8 @@ std::int64_t result_bytes(const c10::OperatorHandle& op, std::span<const c10::IV
   if (!is_plain) {
     return 0;
   }
-  const UnobservedScope unobserved;
-  torch::jit::Stack stack(arguments.size());
-  std::ranges::transform(arguments, stack.begin(), on_meta_device);
-  try {
-    op.callBoxed(stack);
-  } catch (const std::exception&) {
-    // If the call itself is wrong, the real kernel says so.
-    return 0;
-  }
+  // If the call itself is wrong, the real kernel says so.
+  const torch::jit::Stack stack = call_on_meta_device(op, arguments).value_or(torch::jit::Stack());
   std::int64_t bytes = 0;
   for_each_tensor(stack, [&](const at::Tensor& result, int /*position*/, int /*element*/) {
     bytes += result.has_storage() ? static_cast<std::int64_t>(result.storage().nbytes()) : 0;

@@ -11,6 +11,8 @@
 
 #include "backend/backend.h"
 #include "backend/memory_meter.h"
+#include "compile/cost/op_estimate.h"
+#include "interop/dispatch/meta_call.h"
 #include "ir/comparison.h"
 #include "ir/editing.h"
 #include "ir/replay.h"
@@ -24,6 +26,9 @@ constexpr double kEnoughSeconds = 5e-3;
 /// A sample's tensors must fit in the budget together, so each gets this part of it.
 constexpr std::int64_t kBudgetPerSampleByte = 8;
 constexpr std::int64_t kSmallestSampleBytes = 16 << 20;
+constexpr std::int64_t kTinySampleBytes = 16 << 10;
+/// Temporaries up to this size hold numbers, and do not grow with the operands.
+constexpr std::int64_t kFixedTemporaryBytes = 64;
 constexpr unsigned kAsksBeforeRetiming = 4;
 /// A step whose ops are all shorter is too small to spare the memory for calibrating the clock.
 constexpr double kShortestCalibratedSeconds = 5e-4;
@@ -50,6 +55,54 @@ std::int64_t bytes_of(const Op& op) {
     bytes += result.meta.extent_bytes();
   }
   return bytes;
+}
+
+std::vector<OpProfile::Result> results_on(const torch::jit::Stack& stack) {
+  std::vector<OpProfile::Result> results;
+  for_each_tensor(stack, [&](const at::Tensor& tensor, int /*position*/, int /*element*/) {
+    OpProfile::Result& result = results.emplace_back();
+    if (tensor.defined()) {
+      result = {.bytes = static_cast<std::int64_t>(tensor.storage().nbytes()),
+                .meta = TensorMeta::of(tensor),
+                .device = tensor.device()};
+    }
+  });
+  return results;
+}
+
+std::optional<OpProfile> profile_on_meta_device(const Op& op) {
+  const KernelScope kernels;
+  const torch::jit::Stack arguments = bind_operands(op, [](const Operand& operand) {
+    return make_dataless_tensor(operand.device, operand.ref.meta);
+  });
+  const std::optional<torch::jit::Stack> stack = call_on_meta_device(op.call().handle, arguments);
+  if (!stack) {
+    return std::nullopt;
+  }
+  OpProfile profile{.results = results_on(*stack)};
+  for (OpProfile::Result& result : profile.results) {
+    result.device = device_of_call(arguments);
+  }
+  return profile;
+}
+
+/// By how much a temporary may grow from the sample to the whole op: as much as any tensor does.
+double largest_growth(const Op& whole, const OpSample& sample, const OpProfile& sampled) {
+  const auto ratio = [](const TensorMeta& large, const TensorMeta& small) {
+    return static_cast<double>(large.numel()) /
+           static_cast<double>(std::max<std::int64_t>(small.numel(), 1));
+  };
+  double growth = 1;
+  for (std::size_t index = 0; index < whole.operands.size(); ++index) {
+    growth =
+        std::max(growth, ratio(whole.operands[index].ref.meta, sample.op.operands[index].ref.meta));
+  }
+  for (std::size_t index = 0; index < sampled.results.size(); ++index) {
+    if (const OpProfile::Result& result = sampled.results[index]; result.bytes > 0) {
+      growth = std::max(growth, ratio(sample.whole_result(index, result.meta), result.meta));
+    }
+  }
+  return growth;
 }
 
 double time_reference_product() {
@@ -79,6 +132,38 @@ OpProfiler::OpProfiler(const Program& program, std::span<const at::Tensor> input
       inputs_[program.inputs[index].value] = inputs[index].storage();
     }
   }
+}
+
+OpProfiler OpProfiler::estimating(c10::Device device) {
+  OpProfiler profiler({.device = device}, {}, kUnlimitedBytes, kUnlimitedBytes);
+  profiler.estimates_ = true;
+  return profiler;
+}
+
+OpProfile OpProfiler::estimate(const Op& op) {
+  OpProfile whole;
+  if (const std::optional<OpSample> sample = OpSample::of(op, kTinySampleBytes)) {
+    whole = profile(*sample);
+    if (whole.temporary_bytes > kFixedTemporaryBytes) {
+      whole.temporary_bytes =
+          static_cast<std::int64_t>(static_cast<double>(whole.temporary_bytes) *
+                                    largest_growth(op, *sample, look_up(sample->op, {})));
+    }
+  } else if (axes_of(op) && std::ranges::all_of(op.operands, [](const Operand& operand) {
+               return operand.ref.meta.numel() <= kTinySampleBytes;
+             })) {
+    whole = look_up(op, {});
+  } else {
+    const std::optional<OpProfile> inferred = profile_on_meta_device(op);
+    whole = inferred ? *inferred : look_up(op, {});
+  }
+  Op completed = op;
+  completed.results.clear();
+  for (const OpProfile::Result& result : whole.results) {
+    completed.results.push_back({.value = result.bytes > 0 ? 0 : kNone, .meta = result.meta});
+  }
+  whole.seconds = estimated_seconds(completed, device_);
+  return whole;
 }
 
 OpProfile OpProfiler::look_up(const Op& op, const InputStorages& inputs) {
@@ -134,22 +219,21 @@ OpProfile OpProfiler::run(const Op& op, const InputStorages& inputs, bool needs_
   });
   OpProfile profile{.seconds = std::numeric_limits<double>::infinity()};
   const int fewest_runs = needs_warming ? 2 : 1;
+  const int most_runs = estimates_ ? 1 : kMostRuns;
   for (int run = 0;
-       run < fewest_runs || (run < kMostRuns && run * profile.seconds < kEnoughSeconds); ++run) {
+       run < fewest_runs || (run < most_runs && run * profile.seconds < kEnoughSeconds); ++run) {
     torch::jit::Stack stack = arguments;
     meter->take_recent_peak();
-    profile.seconds =
-        std::min(profile.seconds, backend.time(device_, [&] { invoke(op.call(), stack); }));
+    const auto work = [&] { invoke(op.call(), stack); };
+    // Taking the time would wait for the device.
+    if (estimates_) {
+      work();
+      profile.seconds = 0;
+    } else {
+      profile.seconds = std::min(profile.seconds, backend.time(device_, work));
+    }
     profile.temporary_bytes = meter->take_recent_peak() - meter->live();
-    profile.results.clear();
-    for_each_tensor(stack, [&](const at::Tensor& tensor, int /*position*/, int /*element*/) {
-      OpProfile::Result& result = profile.results.emplace_back();
-      if (tensor.defined()) {
-        result = {.bytes = static_cast<std::int64_t>(tensor.storage().nbytes()),
-                  .meta = TensorMeta::of(tensor),
-                  .device = tensor.device()};
-      }
-    });
+    profile.results = results_on(stack);
   }
   if (is_careful_ && device_.is_cpu()) {
     arguments.clear();
@@ -175,6 +259,14 @@ double OpProfiler::calibrated(double seconds) {
 }
 
 void OpProfiler::measure(Op& op) {
+  if (estimates_) {
+    if (axes_of(op)) {
+      op.cost.temporary_bytes = estimate(op).temporary_bytes;
+    }
+    op.cost.seconds = estimated_seconds(op, device_);
+    op.cost.is_estimated = true;
+    return;
+  }
   // A generated kernel has no temporaries, and a plan may fit it by writing over an operand.
   const bool is_over_budget = fused_kernel_of(op) != nullptr && !device_.is_cpu() &&
                               bytes_of(op) > std::max(resident_bytes_, kSmallestSampleBytes) &&
@@ -196,12 +288,12 @@ TensorRef OpProfiler::complete(Program& program, Op& op) {
   const std::int64_t most_bytes =
       device_.is_cpu() ? kUnlimitedBytes
                        : std::max(resident_bytes_ / kBudgetPerSampleByte, kSmallestSampleBytes);
-  const std::optional<OpSample> sample = OpSample::of(op, most_bytes);
+  const std::optional<OpSample> sample = estimates_ ? std::nullopt : OpSample::of(op, most_bytes);
   const OpProfile scaled = sample ? profile(*sample) : OpProfile();
   if (sample) {
     op.cost.seconds = scaled.seconds;
     op.cost.is_estimated = true;
-  } else if (!is_in_place || bytes_of(op) <= most_bytes) {
+  } else if (!estimates_ && (!is_in_place || bytes_of(op) <= most_bytes)) {
     measure(op);
   }
   const auto add = [&](const Value& value, const TensorMeta& meta) {
@@ -213,9 +305,16 @@ TensorRef OpProfiler::complete(Program& program, Op& op) {
     const TensorRef& written = op.operands[0].ref;
     add(Value(program.values[written.value]), written.meta);
     op.writes.push_back({.before = written.value, .after = op.made[0]});
+    if (estimates_) {
+      measure(op);
+    }
     return op.results[0];
   }
   const OpProfile found = sample ? scaled : profile(op);
+  if (estimates_) {
+    op.cost = {
+        .seconds = found.seconds, .temporary_bytes = found.temporary_bytes, .is_estimated = true};
+  }
   for (const auto& [bytes, meta, device] : found.results) {
     if (bytes == 0) {
       op.results.emplace_back();

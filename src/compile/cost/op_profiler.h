@@ -37,7 +37,13 @@ class OpProfiler {
   OpProfiler(const Program& program, std::span<const at::Tensor> inputs,
              std::int64_t resident_bytes, std::int64_t most_bytes, bool is_careful = false);
 
-  OpProfile profile(const Op& op) { return look_up(op, inputs_); }
+  /// A profiler that takes times from shapes, and runs an op only on a tiny sample, or else on the
+  /// Meta device. Only an op that allows neither runs whole. Temporary memory is the sample's,
+  /// scaled, and so misses what a kernel takes only at large sizes.
+  static OpProfiler estimating(c10::Device device);
+
+  /// The op needs no results yet.
+  OpProfile profile(const Op& op) { return estimates_ ? estimate(op) : look_up(op, inputs_); }
   /// Runs the sample, and scales the profile to the whole op.
   OpProfile profile(const OpSample& sample);
   /// Gives the op new results and its measurements, and returns the first result. The op may
@@ -55,6 +61,7 @@ class OpProfiler {
     unsigned asked = 0;
   };
 
+  OpProfile estimate(const Op& op);
   OpProfile look_up(const Op& op, const InputStorages& inputs);
   OpProfile run(const Op& op, const InputStorages& inputs, bool needs_warming);
   double calibrated(double seconds);
@@ -63,6 +70,7 @@ class OpProfiler {
   std::int64_t resident_bytes_;
   std::int64_t most_bytes_;
   bool is_careful_;
+  bool estimates_ = false;
   double reference_seconds_ = 0;
   std::chrono::steady_clock::time_point calibrated_at_;
   InputStorages inputs_;

@@ -1,86 +1,17 @@
 #include "compile/schedule/estimated_costs.h"
 
-#include <algorithm>
-#include <array>
-#include <string_view>
+#include "compile/cost/op_estimate.h"
 
 namespace refleet::detail {
-namespace {
-
-/// In seconds.
-struct WorkRates {
-  double per_op;
-  double per_byte;
-  double per_multiply_add;
-  double per_byte_of_random_op;
-};
-
-constexpr WorkRates kHostRates{
-    .per_op = 5e-6, .per_byte = 1e-10, .per_multiply_add = 4e-11, .per_byte_of_random_op = 8e-10};
-constexpr WorkRates kDeviceRates{
-    .per_op = 5e-6, .per_byte = 5e-13, .per_multiply_add = 5e-15, .per_byte_of_random_op = 5e-13};
-
-constexpr auto kMatrixProducts = std::to_array<std::string_view>(
-    {"aten::mm", "aten::mm.dtype", "aten::addmm", "aten::addmm_", "aten::bmm", "aten::baddbmm",
-     "aten::baddbmm_", "refleet::add_product_"});
-
-/// Zero for an op whose time goes into moving its bytes.
-double multiply_adds_of(const Op& op) {
-  if (op.operands.size() < 2 || op.results.empty()) {
-    return 0;
-  }
-  const auto numel = [](const TensorRef& ref) { return static_cast<double>(ref.meta.numel()); };
-  if (std::ranges::count(kMatrixProducts, op.name()) > 0) {
-    return numel(op.operands[op.operands.size() - 2].ref) *
-           static_cast<double>(op.operands.back().ref.meta.sizes.back());
-  }
-  // A backward op takes its result's gradient first, and then forward's operands.
-  const bool is_backward = op.name().find("backward") != std::string::npos;
-  const TensorRef& second = op.operands[is_backward && op.operands.size() > 2 ? 2 : 1].ref;
-  const c10::DimVector& sizes = second.meta.sizes;
-  if (sizes.size() < 2 || second.meta.numel() == 0) {
-    return 0;
-  }
-  if (op.has(OpFact::kConvolution)) {
-    const double gradients =
-        is_backward && op.results[0].value != kNone && op.made.size() > 1 ? 2 : 1;
-    return gradients * numel(is_backward ? op.operands[0].ref : op.results[0]) * numel(second) /
-           static_cast<double>(sizes[0]);
-  }
-  const double products = is_backward ? 5 : 2;
-  return op.has(OpFact::kFusedAttention)
-             ? products * numel(op.operands[0].ref) * static_cast<double>(sizes[sizes.size() - 2])
-             : 0;
-}
-
-double bytes_moved_by(const Program& program, const Op& op) {
-  std::int64_t bytes = 0;
-  for (const Operand& operand : op.operands) {
-    if (const auto& [value, meta] = operand.ref; value != kNone) {
-      bytes += std::min(meta.numel() * static_cast<std::int64_t>(c10::elementSize(meta.dtype)),
-                        program.values[value].bytes);
-    }
-  }
-  for (const ValueId value : op.made) {
-    bytes += program.values[value].bytes;
-  }
-  return static_cast<double>(bytes);
-}
-
-}  // namespace
 
 plan::Graph with_estimated_costs(plan::Graph graph, const Program& program) {
-  const WorkRates& rates = program.device.is_cpu() ? kHostRates : kDeviceRates;
   for (std::size_t id = 0; id < program.ops.size(); ++id) {
-    const Op& op = program.ops[id];
     plan::Node& node = graph.nodes[id];
-    node.cost = rates.per_op + (rates.per_multiply_add * multiply_adds_of(op)) +
-                ((op.rng() != nullptr ? rates.per_byte_of_random_op : rates.per_byte) *
-                 bytes_moved_by(program, op));
+    node.cost = estimated_seconds(program.ops[id], program.device);
     for (plan::Overwrite& overwrite : node.overwrites) {
       if (overwrite.copy_cost > 0) {
         overwrite.copy_cost =
-            2 * rates.per_byte * static_cast<double>(graph.values[overwrite.output].bytes);
+            estimated_copy_seconds(graph.values[overwrite.output].bytes, program.device);
       }
     }
   }

@@ -92,8 +92,10 @@ class VariantSearch {
         options_{.weight_of_input = passes.weight_of_input, .reuses_buffers = passes.optimizes},
         earlier_(earlier),
         is_on_device_(!captured.device.is_cpu()),
-        profiler_(captured, inputs, budget.value_or(0), most_profiled_bytes,
-                  passes.timing == Timing::kCareful),
+        profiler_(passes.timing == Timing::kEstimated
+                      ? OpProfiler::estimating(captured.device)
+                      : OpProfiler(captured, inputs, budget.value_or(0), most_profiled_bytes,
+                                   passes.timing == Timing::kCareful)),
         variants_(captured, passes, profiler_, budget) {
     const plan::Graph plain = PlanProblem(variants_.plain(), inputs, options_).graph();
     plain_seconds_ = plan::validated(plain, plan::given_order(plain)).cost;

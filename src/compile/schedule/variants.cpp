@@ -61,8 +61,11 @@ Variants::Variants(Program captured, const PassOptions& passes, OpProfiler& prof
   }
   measuring_bytes_ = budget.value_or(2 * largest_bytes_);
   for (Op& op : plain_.ops) {
-    // Without tiling, these ops will run at full size anyway.
-    if (op.cost.is_estimated && !may_tile() && bytes_to_measure(plain_, op) <= measuring_bytes_) {
+    // Without tiling, the estimated ops will run at full size anyway.
+    if (passes.timing == Timing::kEstimated
+            ? op.cost.seconds == 0
+            : op.cost.is_estimated && !may_tile() &&
+                  bytes_to_measure(plain_, op) <= measuring_bytes_) {
       profiler.measure(op);
     }
   }
@@ -159,7 +162,8 @@ std::optional<Program> Variants::make(int variant, std::int64_t most_bytes) {
 /// timed on a sample, unless it has temporaries, whose size a plan must know.
 void Variants::measure(const Program& program, Op& op) const {
   if (const std::int64_t bytes = bytes_to_measure(program, op);
-      bytes > measuring_bytes_ && reusable_bytes(program, op) > 0) {
+      passes_.timing != Timing::kEstimated && bytes > measuring_bytes_ &&
+      reusable_bytes(program, op) > 0) {
     if (fused_kernel_of(op) != nullptr) {
       return;
     }

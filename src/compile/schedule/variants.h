@@ -19,7 +19,8 @@ namespace refleet::detail {
 inline constexpr std::int64_t kLargeValuesPerBudget = 16;
 
 /// How much effort goes into timing ops. A step's first plan can afford more than later ones.
-enum class Timing : std::uint8_t { kAsCaptured, kQuick, kCareful };
+/// kEstimated goes with OpProfiler::estimating(), and also gives a time to ops that have none.
+enum class Timing : std::uint8_t { kEstimated, kAsCaptured, kQuick, kCareful };
 
 struct PassOptions {
   RecomputeConfigs recompute;
