@@ -73,7 +73,8 @@ target_link_libraries(refleet PUBLIC torch PRIVATE Iconv::Iconv OpenMP::OpenMP_C
 # Loops over elements need -O3 to be vectorised. Code that runs for each op of each step gets -O2, and
 # code that runs once for a step or a plan -O1, which compiles in half the time.
 refleet_batch(refleet kernels FOLDERS backend/cpu backend/ops)
-refleet_batch(refleet eager LEVEL 2 FOLDERS interop/* recompute eager_budget compile/execute)
+refleet_batch(refleet eager LEVEL 2 FOLDERS interop/* recompute compile/execute)
+refleet_batch(refleet budget LEVEL 2 FOLDERS eager_budget deferred)
 refleet_batch(refleet passes LEVEL 1 FOLDERS compile/passes compile/passes/* compile/cost compile/schedule)
 refleet_batch(refleet train LEVEL 1 FOLDERS train train/* interop)
 refleet_batch(refleet compile LEVEL 1 FOLDERS compile compile/capture ir report backend backend/cuda)

@@ -12,6 +12,14 @@ namespace detail {
 class EagerBudget;
 }
 
+/// Options of memory_budget().
+struct MemoryBudgetOptions {
+  /// True keeps results bit-equal to the plain step's. False lets large results of linear layers,
+  /// such as logits, be computed a few rows at a time and never exist whole. Rounding may then
+  /// differ.
+  bool exact = true;
+};
+
 /// A budget for eager code, made by memory_budget(). Reuse it across steps, since it plans each
 /// step from the earlier ones. One thread may be inside it at a time.
 class MemoryBudget {
@@ -33,7 +41,7 @@ class MemoryBudget {
   };
 
   /// The same as memory_budget().
-  explicit MemoryBudget(const Budget& budget);
+  explicit MemoryBudget(const Budget& budget, MemoryBudgetOptions options = {});
 
   /// Returns a Scope to hold during the forward and backward of one step.
   [[nodiscard]] Scope enter() const { return Scope(core_); }
@@ -44,9 +52,9 @@ class MemoryBudget {
   std::shared_ptr<detail::EagerBudget> core_;
 };
 
-/// Limits the memory of any forward and backward. Results stay the same, bit for bit.
-inline MemoryBudget memory_budget(const Budget& budget) {
-  return MemoryBudget(budget);
+/// Limits the memory of any forward and backward. By default results stay the same, bit for bit.
+inline MemoryBudget memory_budget(const Budget& budget, MemoryBudgetOptions options = {}) {
+  return MemoryBudget(budget, options);
 }
 
 }  // namespace refleet

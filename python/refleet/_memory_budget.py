@@ -1,10 +1,13 @@
 """memory_budget(), and the budget that it returns."""
 
+import functools
 from typing import Any, Self
 
 from refleet import _native
 from refleet._strategy import budget_text
+from refleet._support.arguments import require_type
 from refleet._support.front_end import FrontEnd
+from refleet._support.raw_access import hook_raw_access
 
 
 class MemoryBudget:
@@ -28,14 +31,14 @@ class MemoryBudget:
             self._core.rethrow_if_own(str(error).encode(errors="replace"))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return memory_budget, (self._core.text,)
+        return functools.partial(memory_budget, exact=self._core.exact), (self._core.text,)
 
     def report(self) -> _native.Report:
         """The latest step's report. Print it to see what was recomputed and what held the peak."""
         return self._core.report()
 
 
-def memory_budget(memory_budget: float | str | None) -> MemoryBudget:
+def memory_budget(memory_budget: float | str | None, *, exact: bool = True) -> MemoryBudget:
     """Limits the memory of any forward and backward, with the same results and no compiling.
 
     It evicts tensors saved for backward as the budget needs, and recomputes them on demand.
@@ -43,5 +46,11 @@ def memory_budget(memory_budget: float | str | None) -> MemoryBudget:
     Args:
         memory_budget: Limits the tensor bytes that are allocated inside `with` and still live. It
             takes the same forms as in `compile`.
+        exact: True keeps results bit-equal to the plain step's. False lets large results of linear
+            layers, such as logits, be computed a few rows at a time and never exist whole.
+            Rounding may then differ.
     """
-    return MemoryBudget(_native.EagerBudget(budget_text(memory_budget), FrontEnd()))
+    require_type(exact, bool, "exact must be True or False")
+    if not exact:
+        hook_raw_access()
+    return MemoryBudget(_native.EagerBudget(budget_text(memory_budget), FrontEnd(), exact))

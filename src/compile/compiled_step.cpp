@@ -99,7 +99,9 @@ bool CompiledStep::fall_back(const std::string& cause, const FrontEnd& front_end
   }
   if (!core_->fallback) {
     core_->runner.forget_programs();
-    core_->fallback = std::make_shared<EagerBudget>(core_->options.memory_budget);
+    core_->fallback = std::make_shared<EagerBudget>(
+        core_->options.memory_budget,
+        core_->options.exact || core_->options.strategy.without_graph_optimization);
     core_->fallback_cause = cause;
     front_end.warn("the step will run eagerly from now on, under its memory budget. " + cause);
   }

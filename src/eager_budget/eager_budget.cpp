@@ -12,6 +12,7 @@
 
 #include "base/format.h"
 #include "base/refusal.h"
+#include "deferred/deferred_key.h"
 #include "ir/replay.h"
 
 namespace refleet::detail {
@@ -78,8 +79,8 @@ class EagerBudget::StepReclaimer final : public Reclaimer {
   std::shared_ptr<EagerStep> step_;
 };
 
-EagerBudget::EagerBudget(const Budget& budget)
-    : rule_(rule_of(budget)), reclaimer_(std::make_shared<StepReclaimer>()) {}
+EagerBudget::EagerBudget(const Budget& budget, bool exact)
+    : rule_(rule_of(budget)), is_exact_(exact), reclaimer_(std::make_shared<StepReclaimer>()) {}
 
 // NOLINTNEXTLINE(bugprone-exception-escape): only small lists grow
 EagerBudget::~EagerBudget() {
@@ -117,14 +118,20 @@ void EagerBudget::begin_step() {
                   .meter = *meter_,
                   .plan_cache = plan_cache_,
                   .estimator = estimator_,
-                  .limit = limit_.value_or(MemoryLimit::of_bytes(kUnlimitedBytes))},
+                  .limit = limit_.value_or(MemoryLimit::of_bytes(kUnlimitedBytes)),
+                  .is_exact = is_exact_},
       *front_end_);
   reclaimer_->set_step(step_);
+  if (dispatch_mode_) {
+    set_thread_deferrer(&deferrer_, step_.get());
+  }
 }
 
 void EagerBudget::end_step(bool is_whole) {
   reclaimer_->set_step(nullptr);
+  set_thread_deferrer(nullptr, nullptr);
   const std::shared_ptr<const StepLog> log = std::exchange(step_, nullptr)->end();
+  deferrer_.end_step();
   // What follows a backward in its scope, such as the update, is not worth a report.
   if (is_whole && (log->has_saved || log->is_over_budget() || !has_logged_in_scope_)) {
     has_logged_in_scope_ = true;
@@ -199,11 +206,13 @@ void EagerBudget::enter(FrontEnd& front_end) {
     dispatch_mode_.emplace(static_cast<OpObserver&>(*this), DispatchMode::Purpose::kBudget);
     kernel_registration_ = DispatchMode::keep_registered();
     set_thread_data_access_hook(this);
+    set_thread_deferrer(&deferrer_, step_.get());
   }
   undo.release();
 }
 
 void EagerBudget::close_scope() {
+  set_thread_deferrer(nullptr, nullptr);
   set_thread_data_access_hook(nullptr);
   dispatch_mode_.reset();
   saved_tensor_hooks_.reset();
@@ -216,11 +225,24 @@ void EagerBudget::close_scope() {
   inside_ = std::thread::id();
 }
 
+void EagerBudget::finish_deferred() {
+  try {
+    deferrer_.compute({}, "", step_.get());
+  } catch (...) {
+    end_step(/*is_whole=*/false);
+    overrun_.reset();
+    throw;
+  }
+}
+
 void EagerBudget::leave(Leaving leaving) {
   if (!is_inside()) {
     throw std::logic_error("this thread is not inside the memory budget");
   }
   const auto close = c10::make_scope_exit([this] { close_scope(); });
+  if (leaving == Leaving::kDone && limit_) {
+    finish_deferred();
+  }
   const bool awaits_backward =
       limit_ ? step_->awaits_backward() : leaving == Leaving::kBeforeBackward;
   if (leaving == Leaving::kByError) {
@@ -283,6 +305,7 @@ void EagerBudget::begin_step_if_due(std::span<const c10::IValue> arguments) {
     device_ = device;
     start_over();
   } else if (step_->is_done()) {
+    deferrer_.compute({}, "", step_.get());
     end_step(/*is_whole=*/true);
     begin_step();
     report_overrun();
@@ -292,20 +315,24 @@ void EagerBudget::begin_step_if_due(std::span<const c10::IValue> arguments) {
 void EagerBudget::observe(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
                           torch::jit::Stack& stack) {
   const OpInfo& info = op_infos_.try_emplace(handle, handle).first->second;
-  if (info.is_marker && has_fact(handle.schema().name(), OpFact::kRecordsStream)) {
-    step_->record_stream(handle, keys, stack);
-    return;
-  }
   if (info.is_marker && is_label_of_fsdp(handle.schema(), stack)) {
     refuse_fsdp();
   }
-  if (info.is_marker || (info.only_views && !info.lifts_constant) ||
-      forks_so_far() != forks_at_entry_) {
-    handle.redispatchBoxed(keys, &stack);
+  const bool is_forked = forks_so_far() != forks_at_entry_;
+  const bool computes = !info.is_marker && (!info.only_views || info.lifts_constant) && !is_forked;
+  if (computes) {
+    begin_step_if_due(std::span(stack).last(handle.schema().arguments().size()));
+  }
+  if (deferrer_.take(handle, info, keys, stack, is_forked ? nullptr : step_.get())) {
     return;
   }
-  begin_step_if_due(std::span(stack).last(handle.schema().arguments().size()));
-  step_->run_op(handle, info, keys, stack);
+  if (computes) {
+    step_->run_op(handle, info, keys, stack);
+  } else if (info.is_marker && has_fact(handle.schema().name(), OpFact::kRecordsStream)) {
+    step_->record_stream(handle, keys, stack);
+  } else {
+    handle.redispatchBoxed(keys, &stack);
+  }
 }
 
 void EagerBudget::before_raw_access(c10::StorageImpl& storage) {

@@ -5,6 +5,7 @@
 //
 // EagerBudget intercepts ops, saves and allocations, and hands them to the current EagerStep. There
 // an OpRecorder enters each op into the StorageTracker, and the Evictor chooses what to free.
+// Before that, the Deferrer may put an op off.
 #pragma once
 
 #include <refleet/budget.h>
@@ -36,7 +37,8 @@ class EagerBudget : OpObserver, DataAccessHook {
     kByError,
   };
 
-  explicit EagerBudget(const Budget& budget);
+  /// Unless it is `exact`, it defers large results and computes them in tiles.
+  explicit EagerBudget(const Budget& budget, bool exact = true);
   ~EagerBudget() override;
 
   /// Whether this thread is inside any budget's scope.
@@ -71,10 +73,14 @@ class EagerBudget : OpObserver, DataAccessHook {
   void begin_step();
   void end_step(bool is_whole);
   void begin_step_if_due(std::span<const c10::IValue> arguments);
+  /// Computes the small values that are still deferred, or ends the scope by the error.
+  void finish_deferred();
   void report_overrun();
   void close_scope();
 
   BudgetRule rule_;
+  bool is_exact_;
+  Deferrer deferrer_{/*starts=*/!is_exact_};
   c10::Device device_ = c10::kCPU;
   /// Empty if there is no limit: the code then runs untouched, and is only measured.
   std::optional<MemoryLimit> limit_;

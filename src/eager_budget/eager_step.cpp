@@ -20,6 +20,7 @@ constexpr std::int64_t kNamedDivisor = 400;
 /// While nothing is saved, recorded ops may hold this fraction of the limit for a later save.
 constexpr std::int64_t kOverheadDivisor = 16;
 constexpr std::size_t kMostForwardOnlyScopes = 8;
+constexpr std::size_t kMostTilingNotes = 8;
 /// A scope may span a whole training loop, with evaluation, or with graphs that are never freed.
 constexpr std::size_t kMostEventsWithNoBackwardDue = 200'000;
 
@@ -68,7 +69,9 @@ EagerStep::EagerStep(const StepContext& context, FrontEnd& front_end)
                    evictor_->note_event(kind, id);
                  }
                }),
-      evictor_(std::in_place, *log_, tracker_, context) {}
+      evictor_(std::in_place, *log_, tracker_, context) {
+  log_->is_exact = context.is_exact;
+}
 
 double EagerStep::run_kernel(const c10::OperatorHandle& handle,
                              std::span<const c10::IValue> arguments, Lock& lock,
@@ -208,6 +211,40 @@ void EagerStep::before_unobserved_writes() {
   unsave_released();
   tracker_.sweep(/*in_full=*/true);
   tracker_.before_unobserved_writes();
+}
+
+DeferringStep::Memory EagerStep::memory() {
+  const Lock lock(mutex_);
+  return {
+      .device = device_, .limit = evictor_->limit(), .limit_grows = evictor_->is_limit_a_share()};
+}
+
+std::int64_t EagerStep::spare_bytes() {
+  const Lock lock(mutex_);
+  unsave_released();
+  return evictor_->spare_bytes();
+}
+
+void EagerStep::run_unrecorded(std::int64_t bytes, c10::function_ref<void()> work) {
+  Lock lock(mutex_);
+  unsave_released();
+  streams_.join(device_);
+  evictor_->run_unrecorded(bytes, [&] { run_unlocked(lock, work); });
+  streams_.lead(device_);
+}
+
+void EagerStep::note_deferred_bytes(std::int64_t bytes) {
+  const Lock lock(mutex_);
+  evictor_->note_deferred_bytes(bytes);
+}
+
+void EagerStep::note_tiling(const std::string& sentence) {
+  const Lock lock(mutex_);
+  if (std::vector<std::string>& notes = log_->tiling_notes;
+      !sentence.empty() && notes.size() < kMostTilingNotes &&
+      std::ranges::count(notes, sentence) == 0) {
+    notes.push_back(sentence);
+  }
 }
 
 void EagerStep::pause() {

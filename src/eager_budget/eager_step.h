@@ -9,6 +9,7 @@
 #include <optional>
 #include <vector>
 
+#include "deferred/deferrer.h"
 #include "eager_budget/evictor.h"
 #include "interop/autograd/saved_tensors.h"
 #include "interop/dispatch/op_info.h"
@@ -18,7 +19,9 @@
 namespace refleet::detail {
 
 /// Saved tensors keep their step alive, so a backward may follow end(). Nothing is evicted then.
-class EagerStep final : public DataAccessHook, public std::enable_shared_from_this<EagerStep> {
+class EagerStep final : public DataAccessHook,
+                        public DeferringStep,
+                        public std::enable_shared_from_this<EagerStep> {
  public:
   using Lock = std::unique_lock<std::recursive_mutex>;
 
@@ -35,6 +38,13 @@ class EagerStep final : public DataAccessHook, public std::enable_shared_from_th
   /// Call before kernels that may write any older tensor on the device, other than a weight.
   void before_unobserved_writes();
 
+  [[nodiscard]] Memory memory() override;
+  [[nodiscard]] std::int64_t spare_bytes() override;
+  [[nodiscard]] std::string location() override { return front_end_->location(); }
+  void run_unrecorded(std::int64_t bytes, c10::function_ref<void()> work) override;
+  void note_deferred_bytes(std::int64_t bytes) override;
+  void note_tiling(const std::string& sentence) override;
+
   /// Between two scopes of the budget the step is paused, and ops are not observed.
   void pause();
   void resume(FrontEnd& front_end);
@@ -42,7 +52,7 @@ class EagerStep final : public DataAccessHook, public std::enable_shared_from_th
 
   [[nodiscard]] std::shared_ptr<const StepLog> log_so_far();
   [[nodiscard]] bool is_over_budget();
-  [[nodiscard]] bool awaits_backward();
+  [[nodiscard]] bool awaits_backward() override;
   /// Whether backward has freed all that was saved, or the step has grown long and awaits none.
   [[nodiscard]] bool is_done();
   /// Whether scope after scope has run a forward and discarded it with no backward.

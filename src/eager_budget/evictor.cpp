@@ -1,5 +1,6 @@
 #include "eager_budget/evictor.h"
 
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
 
@@ -36,6 +37,10 @@ void Evictor::note_unevicted(std::int64_t bytes) {
 }
 
 void Evictor::note_plain(std::int64_t bytes) {
+  if (runs_unrecorded_) {
+    return;
+  }
+  bytes += deferred_bytes_;
   log_.plain_peak_bytes = std::max(log_.plain_peak_bytes, bytes);
   limit_.note_plain_peak(bytes);
   if (!log_.samples.empty()) {
@@ -67,6 +72,38 @@ double Evictor::run_estimated(const AllocationEstimator::Call& call, std::int64_
   return call.cost(peak - before);
 }
 
+void Evictor::run_unrecorded(std::int64_t bytes, c10::function_ref<void()> work) {
+  const auto restore = c10::make_scope_exit(
+      [this, was = std::exchange(runs_unrecorded_, true)] { runs_unrecorded_ = was; });
+  begin_op("the deferred ops");
+  evict_for(bytes, /*is_estimate=*/true);
+  // The CPU's allocator announces each block, and so has the peak noted.
+  if (is_on_cpu_) {
+    work();
+    return;
+  }
+  note_live(meter_.take_recent_peak());
+  work();
+  const std::int64_t peak = meter_.take_recent_peak();
+  note_unevicted(peak + tracker_.evicted_bytes());
+  note_live(peak);
+}
+
+void Evictor::note_deferred_bytes(std::int64_t bytes) {
+  if (std::exchange(deferred_bytes_, bytes) < bytes) {
+    note_plain(unevicted_bytes() - tracker_.overhead_bytes());
+  }
+}
+
+std::int64_t Evictor::spare_bytes() {
+  tracker_.sweep(/*in_full=*/true);
+  std::int64_t bytes = limit_.bytes() - meter_.live();
+  for (const TrackedStorage* tracked : tracker_.idle()) {
+    bytes += log_.trace.values[tracked->value].bytes;
+  }
+  return bytes;
+}
+
 void Evictor::note_reuse(std::int64_t bytes) {
   note_plain(unevicted_bytes() - tracker_.overhead_bytes() + bytes);
 }
@@ -79,7 +116,7 @@ void Evictor::note_event(StorageTracker::Event::Kind kind, std::int32_t id) {
   log_.samples.push_back({.seconds = seconds_since(start_),
                           .extra_seconds = log_.extra_seconds,
                           .bytes = meter_.live(),
-                          .plain_bytes = bytes - tracker_.overhead_bytes()});
+                          .plain_bytes = bytes - tracker_.overhead_bytes() + deferred_bytes_});
 }
 
 void Evictor::evict_for(std::int64_t bytes, bool is_estimate) {

@@ -21,6 +21,7 @@ struct StepContext {
   const PlanCache& plan_cache;
   AllocationEstimator& estimator;
   MemoryLimit limit;
+  bool is_exact = true;
 };
 
 class Evictor {
@@ -28,6 +29,7 @@ class Evictor {
   Evictor(StepLog& log, StorageTracker& tracker, const StepContext& context)
       : log_(log),
         tracker_(tracker),
+        is_on_cpu_(context.device.is_cpu()),
         meter_(context.meter),
         plan_cache_(context.plan_cache),
         estimator_(context.estimator),
@@ -39,6 +41,10 @@ class Evictor {
   /// least `result_bytes`, then runs `kernel` and measures it. Returns the call's cost.
   double run_estimated(const AllocationEstimator::Call& call, std::int64_t result_bytes,
                        c10::function_ref<void()> kernel);
+  /// Evicts for `bytes`, and runs work that the plain step would not do.
+  void run_unrecorded(std::int64_t bytes, c10::function_ref<void()> work);
+  /// What the plain step would hold for tensors that are deferred here.
+  void note_deferred_bytes(std::int64_t bytes);
   void note_event(StorageTracker::Event::Kind kind, std::int32_t id);
   /// An op's result has reused an operand's memory, where the plain step allocates `bytes`.
   void note_reuse(std::int64_t bytes);
@@ -54,6 +60,9 @@ class Evictor {
   void end_rematerializing(std::int64_t calls);
   [[nodiscard]] bool expects_evictions() const;
   [[nodiscard]] std::int64_t limit() const { return limit_.bytes(); }
+  [[nodiscard]] bool is_limit_a_share() const { return limit_.is_share(); }
+  /// What would be free once all that can be evicted had been.
+  [[nodiscard]] std::int64_t spare_bytes();
   [[nodiscard]] const PlanCache& plan_cache() const { return plan_cache_; }
   [[nodiscard]] const AllocationEstimator& estimator() const { return estimator_; }
   /// Brings the log's totals up to date.
@@ -75,6 +84,7 @@ class Evictor {
 
   StepLog& log_;
   StorageTracker& tracker_;
+  bool is_on_cpu_;
   MemoryMeter& meter_;
   const PlanCache& plan_cache_;
   AllocationEstimator& estimator_;
@@ -86,6 +96,8 @@ class Evictor {
   std::size_t next_sampled_ = 0;
   std::string op_name_;
   std::int64_t op_peak_ = 0;
+  std::int64_t deferred_bytes_ = 0;
+  bool runs_unrecorded_ = false;
   Clock::time_point start_ = Clock::now();
   std::optional<Clock::time_point> rematerializing_since_;
   /// The running backward, and how many calls it has repeated.

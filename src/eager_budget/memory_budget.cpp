@@ -7,8 +7,8 @@
 
 namespace refleet {
 
-MemoryBudget::MemoryBudget(const Budget& budget)
-    : core_(std::make_shared<detail::EagerBudget>(budget)) {}
+MemoryBudget::MemoryBudget(const Budget& budget, MemoryBudgetOptions options)
+    : core_(std::make_shared<detail::EagerBudget>(budget, options.exact)) {}
 
 Report MemoryBudget::report() const {
   return core_->report();

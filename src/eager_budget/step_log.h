@@ -70,6 +70,9 @@ struct StepLog {
   MemorySnapshot at_peak;
   MemorySnapshot at_floor;
 
+  /// Sentences on the deferred tensors: which were tiled, and why others were not.
+  std::vector<std::string> tiling_notes;
+
   std::optional<std::int64_t> budget_bytes;
   std::int64_t final_limit = 0;
   std::int64_t peak_bytes = 0;
@@ -77,6 +80,7 @@ struct StepLog {
   double seconds = 0;
   double extra_seconds = 0;
   bool has_saved = false;
+  bool is_exact = true;
   /// The step ran the same calls as the one before it, on the same sizes.
   bool is_repeat = false;
   /// How many saved tensors the step evicted, and how many of those no plan had chosen.

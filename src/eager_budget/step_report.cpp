@@ -113,17 +113,26 @@ class EagerSummary final : public PlanSummary {
   const MemorySnapshot& peak_;
 };
 
+std::string describe_tiling(const StepLog& log) {
+  std::string text;
+  for (const std::string& note : log.tiling_notes) {
+    text += note + "\n";
+  }
+  return text;
+}
+
 }  // namespace
 
 Report report_of_step(const std::shared_ptr<const StepLog>& log) {
   const auto summary = std::make_shared<EagerSummary>(log, log->at_peak);
-  Report report{.budget_bytes = log->budget_bytes,
-                .peak_bytes = log->peak_bytes,
-                .plain_peak_bytes = log->plain_peak_bytes,
-                .measured_peak_bytes = log->peak_bytes,
-                .predicted_overhead = log->extra_seconds / (log->seconds - log->extra_seconds),
-                .details = describe_recomputation(*summary) + describe_peak(*summary),
-                .plan = summary};
+  Report report{
+      .budget_bytes = log->budget_bytes,
+      .peak_bytes = log->peak_bytes,
+      .plain_peak_bytes = log->plain_peak_bytes,
+      .measured_peak_bytes = log->peak_bytes,
+      .predicted_overhead = log->extra_seconds / (log->seconds - log->extra_seconds),
+      .details = describe_recomputation(*summary) + describe_tiling(*log) + describe_peak(*summary),
+      .plan = summary};
   for (const LoggedCall& call : log->calls) {
     report.recomputed_ops += call.repeats;
   }
@@ -140,10 +149,14 @@ BudgetError overrun_error(const std::shared_ptr<const StepLog>& log) {
   const bool hit_floor = log->at_floor.bytes > budget;
   return {format("the step could not keep the memory budget of {} ({} bytes): {}. It ran to its "
                  "end all the same, and fits {} ({} bytes); the plain step needs {}. Raise the "
-                 "budget, shrink the batch, or let go of tensors sooner.\n{}",
+                 "budget, shrink the batch, or let go of tensors sooner.{}\n{}{}",
                  format_bytes(budget), budget,
                  hit_floor ? "nothing more could be evicted" : "it would take far too long",
                  format_bytes(smallest), smallest, format_bytes(log->plain_peak_bytes),
+                 log->is_exact ? " With exact=False, which lets rounding differ, large results of "
+                                 "linear layers such as logits are computed in tiles."
+                               : "",
+                 describe_tiling(*log),
                  describe_peak(EagerSummary(log, hit_floor ? log->at_floor : log->at_peak))),
           smallest};
 }

@@ -1,5 +1,6 @@
 #include <string>
 
+#include "deferred/deferred_key.h"
 #include "eager_budget/eager_budget.h"
 #include "interop/tensor/data_access_hook.h"
 #include "python/bindings.h"
@@ -12,11 +13,16 @@ using detail::EagerBudget;
 
 /// The core of a `refleet.MemoryBudget`, with the front end that it reports to.
 struct PythonBudget final : PythonFrontEnd<detail::FrontEnd> {
-  PythonBudget(const std::string& budget, const py::object& object)
-      : PythonFrontEnd(object), front_end(share(object)), text(budget), core(budget) {}
+  PythonBudget(const std::string& budget, const py::object& object, bool is_exact)
+      : PythonFrontEnd(object),
+        front_end(share(object)),
+        text(budget),
+        exact(is_exact),
+        core(budget, is_exact) {}
 
   SharedObject front_end;
   std::string text;
+  bool exact;
   EagerBudget core;
 };
 
@@ -27,15 +33,25 @@ void bind_budget(py::module_& module) {
   module.def("before_graph_replay", &detail::before_graph_replay);
   module.def("before_graph_recording", &detail::before_graph_recording);
   module.def("refuse_fsdp", &detail::refuse_fsdp);
+  module.def("compute_deferred", [](const at::Tensor& tensor, const std::string& reader) {
+    if (detail::is_deferred(tensor)) {
+      const py::gil_scoped_release released;
+      const c10::IValue item(tensor);
+      detail::compute_deferred({&item, 1}, reader);
+    }
+  });
   py::class_<PythonBudget>(module, "EagerBudget")
-      .def(py::init<std::string, py::object>())
+      .def(py::init<std::string, py::object, bool>())
+      .def_readonly("exact", &PythonBudget::exact)
       .def_readonly("text", &PythonBudget::text)
       .def("enter", [](PythonBudget& self) { self.core.enter(self); })
-      .def("leave",
-           [](PythonBudget& self, bool by_error) {
-             self.core.leave(by_error ? EagerBudget::Leaving::kByError
-                                      : EagerBudget::Leaving::kDone);
-           })
+      .def(
+          "leave",
+          [](PythonBudget& self, bool by_error) {
+            self.core.leave(by_error ? EagerBudget::Leaving::kByError
+                                     : EagerBudget::Leaving::kDone);
+          },
+          WithoutGil())
       .def("rethrow_if_own", [](PythonBudget& self,
                                 const std::string& message) { self.core.rethrow_if_own(message); })
       .def("report", [](PythonBudget& self) { return self.core.report(); });

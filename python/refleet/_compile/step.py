@@ -19,6 +19,7 @@ from refleet._recompute.checkpoints import find
 from refleet._strategy import DistributedStrategy, budget_text, to_native
 from refleet._support import interrupts, trees, user_code
 from refleet._support.arguments import as_list, require_type
+from refleet._support.raw_access import hook_raw_access
 from refleet._train.distributed_optimizer import DistributedOptimizer, note_step
 
 P = ParamSpec("P")
@@ -166,6 +167,8 @@ class Step(Generic[P, R]):
                     raise
         if weight is None:
             return None
+        if not self._options.exact:
+            hook_raw_access()
         outputs, template = self._core.run_eagerly(eager, weight)
         note_step(self._optimizer)
         return trees.fill(template, outputs)

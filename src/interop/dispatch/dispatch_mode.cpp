@@ -139,10 +139,18 @@ std::shared_ptr<void> DispatchMode::keep_registered() {
           [](void* /*nothing*/) { ModeRegistrations::instance().remove_user(/*is_mode=*/false); }};
 }
 
-bool DispatchMode::is_capturing() {
+bool DispatchMode::is_open() {
   return c10::impl::tls_is_dispatch_key_included(
              ModeRegistrations::instance().uses_entry_key() ? kEntryKey : kModeKey) &&
-         current_observer() != nullptr && current_observer() == capture_observer;
+         current_observer() != nullptr;
+}
+
+bool DispatchMode::is_paused() {
+  return c10::impl::tls_is_dispatch_key_excluded(kModeKey);
+}
+
+bool DispatchMode::is_capturing() {
+  return is_open() && current_observer() == capture_observer;
 }
 
 std::size_t DispatchMode::stacks_per_call() {

@@ -36,6 +36,10 @@ class DispatchMode {
 
   /// Keeps the fallback registered while the result lives. Registering takes milliseconds.
   [[nodiscard]] static std::shared_ptr<void> keep_registered();
+  /// Whether this thread runs under a mode, paused or not.
+  static bool is_open();
+  /// Whether a PausedDispatchMode hides this thread's ops.
+  static bool is_paused();
   /// Whether this thread runs under a capture's mode, paused or not.
   static bool is_capturing();
   /// How many stacks hold an observed op's arguments.
