@@ -1,4 +1,7 @@
-"""Measures refleet beside PyTorch (see docs/benchmarks.md). For GPU sizes, see `counts --help`."""
+"""Measures refleet beside PyTorch (see docs/benchmarks.md).
+
+For GPU sizes, see `counts --help`, and for attach(), `trainers --help`.
+"""
 
 import argparse
 import functools
@@ -108,8 +111,8 @@ def compare_on_device(options: argparse.Namespace) -> int:
 
 
 def main() -> None:
-    if sys.argv[1:2] == ["counts"]:
-        sys.exit(importlib.import_module("counts").main(sys.argv[2:]))
+    if sys.argv[1:2] in (["counts"], ["trainers"]):
+        sys.exit(importlib.import_module(sys.argv[1]).main(sys.argv[2:]))
     tables = ("curves", "scopes", "planner", "resident", "start-up", "by-hand", *strategies.TABLES)
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=curves.TARGETS, default=WORKLOADS)

@@ -20,14 +20,14 @@ from ways import BY_HAND, InScope, make_step
 WARM_STEPS = 3
 
 
-def _status_bytes(field: str) -> int:
+def status_bytes(field: str) -> int:
     match = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
     if match is None:
         raise RuntimeError(f"/proc/self/status has no {field}")
     return int(match[1]) * 1024
 
 
-def _reset_high_water_mark() -> None:
+def reset_high_water_mark() -> None:
     Path("/proc/self/clear_refs").write_text("5")
 
 
@@ -56,16 +56,16 @@ class Runner:
 def peak(name: str, way: str) -> dict[str, int]:
     """Measures resident memory's rise in a warm step; for refleet, from before it compiles."""
     runner = Runner(name, way)
-    base = _status_bytes("VmRSS")
-    _reset_high_water_mark()
+    base = status_bytes("VmRSS")
+    reset_high_water_mark()
     for _ in range(1 if runner.compiled is None else WARM_STEPS):
         runner.step()
-    compiling = _status_bytes("VmHWM") - base
+    compiling = status_bytes("VmHWM") - base
     if runner.compiled is None:
-        base = _status_bytes("VmRSS")
-    _reset_high_water_mark()
+        base = status_bytes("VmRSS")
+    reset_high_water_mark()
     runner.step()
-    result = {"resident": _status_bytes("VmHWM") - base, "compiling": compiling}
+    result = {"resident": status_bytes("VmHWM") - base, "compiling": compiling}
     if runner.compiled is not None:
         result["allocator"] = runner.compiled.report().measured_peak_bytes
     return result

@@ -3,6 +3,7 @@
 import sys
 
 from refleet import _loading as _loading
+from refleet._attach.attachment import Attachment, attach
 from refleet._comm.group import Group, init
 from refleet._compile.step import Step, compile
 from refleet._errors import BudgetError, CaptureError
@@ -25,6 +26,7 @@ from refleet._train.distributed_optimizer import (
 from refleet._train.save import load, save
 
 __all__ = [
+    "Attachment",
     "BudgetError",
     "CaptureError",
     "DistributedOptimizer",
@@ -37,6 +39,7 @@ __all__ = [
     "Report",
     "RngStateTracker",
     "Step",
+    "attach",
     "compile",
     "distributed_optimizer",
     "exclude_ops_in_recompute",

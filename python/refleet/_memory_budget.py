@@ -3,6 +3,7 @@
 from typing import Any, Self
 
 from refleet import _native
+from refleet._attach.running import pause_waiting_step
 from refleet._strategy import budget_text
 from refleet._support.front_end import FrontEnd
 
@@ -18,6 +19,7 @@ class MemoryBudget:
         self._core = core
 
     def __enter__(self) -> Self:
+        pause_waiting_step()
         self._core.enter()
         return self
 

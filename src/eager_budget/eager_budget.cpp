@@ -266,6 +266,25 @@ void EagerBudget::run(FrontEnd& front_end, const std::function<void()>& action) 
   leave(Leaving::kDone);
 }
 
+bool EagerBudget::awaits_backward() const {
+  return step_ && (step_->awaits_backward() || !limit_);
+}
+
+void EagerBudget::expect_backward(bool is_expected) {
+  if (step_) {
+    step_->expect_backward(is_expected);
+  }
+}
+
+std::int64_t EagerBudget::limit_bytes() const {
+  const std::optional<MemoryLimit> limit = limit_on(rule_, device_);
+  const std::shared_ptr<const StepLog> log = latest_;
+  if (limit && limit->is_share() && log) {
+    return log->budget_bytes.value_or(0);
+  }
+  return limit ? limit->bytes() : kUnlimitedBytes;
+}
+
 Report EagerBudget::report() const {
   if (const std::shared_ptr<const StepLog> log = latest_) {
     return report_of_step(log);

@@ -53,6 +53,13 @@ class EagerBudget : OpObserver, DataAccessHook {
   /// Runs the action in a scope, which it opens unless this thread is inside already.
   void run(FrontEnd& front_end, const std::function<void()>& action);
 
+  /// Whether the next scope would continue the current step.
+  [[nodiscard]] bool awaits_backward() const;
+  /// Says whether a further backward belongs to the current step, for a caller that knows.
+  void expect_backward(bool is_expected);
+  /// The limit in bytes. For a share it is the latest step's, and 0 before the first.
+  [[nodiscard]] std::int64_t limit_bytes() const;
+
   /// Describes the latest step. Throws std::runtime_error before the first.
   [[nodiscard]] Report report() const;
   /// An overrun is also thrown from the next op in a scope, where torch's Python turns it into a

@@ -259,6 +259,11 @@ bool EagerStep::awaits_backward() {
   return tracker_.saves() > 0 && !has_run_backward_;
 }
 
+void EagerStep::expect_backward(bool is_expected) {
+  const Lock lock(mutex_);
+  has_run_backward_ = !is_expected;
+}
+
 bool EagerStep::is_done() {
   const Lock lock(mutex_);
   return (has_run_backward_ && tracker_.saves() == 0) ||

@@ -43,6 +43,8 @@ class EagerStep final : public DataAccessHook, public std::enable_shared_from_th
   [[nodiscard]] std::shared_ptr<const StepLog> log_so_far();
   [[nodiscard]] bool is_over_budget();
   [[nodiscard]] bool awaits_backward();
+  /// Overrides the guess that a step awaits backward until one has run.
+  void expect_backward(bool is_expected);
   /// Whether backward has freed all that was saved, or the step has grown long and awaits none.
   [[nodiscard]] bool is_done();
   /// Whether scope after scope has run a forward and discarded it with no backward.

@@ -26,6 +26,7 @@ void bind_budget(py::module_& module) {
   module.def("supports_data_access_hooks", &detail::supports_data_access_hooks);
   module.def("before_graph_replay", &detail::before_graph_replay);
   module.def("before_graph_recording", &detail::before_graph_recording);
+  module.def("is_inside_budget", &EagerBudget::is_entered);
   module.def("refuse_fsdp", &detail::refuse_fsdp);
   py::class_<PythonBudget>(module, "EagerBudget")
       .def(py::init<std::string, py::object>())
@@ -36,6 +37,12 @@ void bind_budget(py::module_& module) {
              self.core.leave(by_error ? EagerBudget::Leaving::kByError
                                       : EagerBudget::Leaving::kDone);
            })
+      .def("leave_before_backward",
+           [](PythonBudget& self) { self.core.leave(EagerBudget::Leaving::kBeforeBackward); })
+      .def("awaits_backward", [](PythonBudget& self) { return self.core.awaits_backward(); })
+      .def("expect_backward",
+           [](PythonBudget& self, bool is_expected) { self.core.expect_backward(is_expected); })
+      .def("limit_bytes", [](PythonBudget& self) { return self.core.limit_bytes(); })
       .def("rethrow_if_own", [](PythonBudget& self,
                                 const std::string& message) { self.core.rethrow_if_own(message); })
       .def("report", [](PythonBudget& self) { return self.core.report(); });

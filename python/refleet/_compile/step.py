@@ -1,6 +1,7 @@
 """compile(), and the step that it returns."""
 
 import copy
+import functools
 import itertools
 import threading
 import types
@@ -10,6 +11,8 @@ from typing import Any, Generic, NamedTuple, ParamSpec, Self, SupportsFloat, Typ
 import torch
 
 from refleet import _native
+from refleet._attach.call import Budgets, run_within
+from refleet._attach.running import pause_waiting_step
 from refleet._compile import changes, copies
 from refleet._compile.capture import Capture, EagerCall
 from refleet._compile.state_guards import CALLED_BY_TORCH, StateGuards
@@ -50,6 +53,12 @@ class _Options(NamedTuple):
             self.fallback,
         )
 
+    def make_budgets(self, optimizer: DistributedOptimizer | None) -> Budgets:
+        strategy = self.strategy if optimizer is None else optimizer._strategy
+        configs = strategy.recompute_configs if strategy.recompute else {}
+        budget = budget_text(configs.get("memory_budget")) if self.budget == "none" else self.budget
+        return Budgets(budget, self.exact and configs.get("exact", True))
+
 
 class Step(Generic[P, R]):
     """A compiled training step, made by `compile`. Call it with the loss function's arguments.
@@ -75,6 +84,9 @@ class Step(Generic[P, R]):
         # For a copy that has not run yet: what its original knew about it.
         self._origin: copies.Origin | None = None
         self._lock = threading.RLock()
+        # Those of `forward`, which runs no program.
+        self._budgets = options.make_budgets(optimizer)
+        self._was_forward = False
         # The core looks programs up by text, so each distinct Python state gets a number.
         self._keys: dict[tuple[object, ...], int] = {}
         self._key_numbers = itertools.count()
@@ -103,6 +115,16 @@ class Step(Generic[P, R]):
         """Calls a step that has an optimizer, with a `weight` as for the optimizer's `backward`."""
         return cast(R, self._call((args, kwargs), float(weight)))
 
+    def forward(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Acts as `loss_fn(*args, **kwargs)`, for a caller that runs backward itself.
+
+        It compiles nothing. Forward and backward keep the step's budget as under `attach`.
+        """
+        self._require_faithful_copy()
+        self._was_forward = True
+        run = functools.partial(self._loss_fn, *args, **kwargs)
+        return run_within(self._budgets, self._models, torch.is_grad_enabled(), run)
+
     def prepare(self, *args: P.args, **kwargs: P.kwargs) -> None:
         """Captures and plans the step for these arguments, without changing any state."""
         self._call((args, kwargs), weight=None)
@@ -116,7 +138,7 @@ class Step(Generic[P, R]):
 
     def report(self) -> _native.Report:
         """The latest call's plan. Print it to see what is recomputed and what holds the peak."""
-        return self._core.report()
+        return self._budgets.report() if self._was_forward else self._core.report()
 
     @property
     def program(self) -> str:
@@ -151,12 +173,17 @@ class Step(Generic[P, R]):
             has_optimizer=self._optimizer is not None,
         )
 
-    @interrupts.deferred_after_commit()
-    def _call(self, arguments: Any, weight: float | None) -> Any:
-        """Runs the step, or only prepares it if `weight` is None."""
+    def _require_faithful_copy(self) -> None:
         if self._origin is not None:
             self._origin.require_faithful_copy(self._loss_fn, self._models)
             self._origin = None
+
+    @interrupts.deferred_after_commit()
+    def _call(self, arguments: Any, weight: float | None) -> Any:
+        """Runs the step, or only prepares it if `weight` is None."""
+        self._require_faithful_copy()
+        self._was_forward = False
+        pause_waiting_step()
         eager = EagerCall(self._loss_fn, self._models, arguments)
         if not self._core.has_fallen_back():
             try:

@@ -24,7 +24,7 @@ def rewinding_caches(
     """Wraps a function and its arguments so that every run sees the caches as they are now."""
 
     def wrap(value: Any) -> Any:
-        return _Rewinding(value) if _is_part_of_cache(value) else value
+        return _Rewinding(value) if is_part_of_cache(value) else value
 
     def unwrap(value: Any) -> Any:
         return value.take() if isinstance(value, _Rewinding) else value
@@ -35,7 +35,7 @@ def rewinding_caches(
     return call, tuple(map(wrap, args)), {key: wrap(item) for key, item in kwargs.items()}
 
 
-def _is_part_of_cache(value: object) -> bool:
+def is_part_of_cache(value: object) -> bool:
     return any(kind.__module__ == "transformers.cache_utils" for kind in type(value).__mro__)
 
 
@@ -44,7 +44,7 @@ def _copy_around_tensors(value: Any) -> Any:
         return [_copy_around_tensors(item) for item in value]
     if type(value) is dict:
         return {key: _copy_around_tensors(item) for key, item in value.items()}
-    if not _is_part_of_cache(value):
+    if not is_part_of_cache(value):
         return value
     result = copy.copy(value)
     vars(result).update(_copy_around_tensors(vars(value)))

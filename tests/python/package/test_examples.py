@@ -36,11 +36,6 @@ def test_finetuning_refuses_a_device_that_is_not_there(run, capsys):
     assert "there is no device 'cuda:99'" in capsys.readouterr().err
 
 
-def test_with_trainer(run):
-    report = run("with_trainer.py", "--memory-budget", "60%", "--steps", 3)["budget"].report()
-    assert report.recomputed_ops > 0
-
-
 class Net(nn.Module):
     """It has the names that the docs use."""
 

@@ -1,0 +1,1 @@
+"""attach(): the eager budget for a training loop that is not written around it."""
