@@ -20,25 +20,30 @@ using AxisMap = c10::SmallVector<int, 5>;
 /// If an op is cut along an axis that a result lacks, such as k, the result is the sum of the
 /// pieces.
 struct Axes {
+  /// The first result's number of elements, if the axes have these lengths.
+  [[nodiscard]] std::int64_t result_numel(const c10::DimVector& lengths) const;
+
   /// The length of each axis.
   c10::DimVector sizes;
   std::vector<AxisMap> operands;
   std::vector<AxisMap> results;
-  /// False for a mean, whose pieces have the result's shape but do not add up to it.
+  /// False if the pieces show the results' layout but do not make them up, as with a mean. Passes
+  /// rewrite such an op before tiling, where they can.
   bool adds_up = true;
-};
-
-/// One piece of an op: a range along each axis.
-struct Box {
-  c10::DimVector starts;
-  c10::DimVector sizes;
+  /// The kernel fails unless its integer operands are valid indices. Zeros always are.
+  bool reads_indices = false;
+  /// The position of an argument that gives the first result's sizes, or kNone.
+  int size_argument = kNone;
+  /// The length of the dimension along which an op such as cat joins its operands.
+  std::int64_t joined_length = 1;
 };
 
 /// Returns nothing for an op that we cannot cut. The op needs no results yet. An in-place op is cut
 /// only if it writes its first operand.
 std::optional<Axes> axes_of(const Op& op);
 
-/// The part of a tensor that a piece reads or makes, in the same storage.
-TensorMeta cut(TensorMeta whole, const AxisMap& map, const Box& box);
+/// Whether the op is a loss such as mse_loss, or its backward: elementwise, but for an argument
+/// `reduction`. ATen may return the reduced loss in a storage as large as the operands.
+bool is_elementwise_loss(const Op& op);
 
 }  // namespace refleet::detail

@@ -8,6 +8,8 @@
 #include <ATen/ops/ones.h>
 #include <torch/library.h>
 
+#include <optional>
+#include <utility>
 #include <vector>
 
 #include "backend/backend.h"
@@ -67,7 +69,7 @@ at::Tensor assemble(at::TensorList parts, c10::IntArrayRef offsets, c10::IntArra
 at::Tensor total_weight(const at::Tensor& target, const std::optional<at::Tensor>& weight,
                         std::int64_t ignore_index, c10::ScalarType dtype) {
   // As a byte, an ignore_index of -100 would equal class 156.
-  const at::Tensor classes = target.to(at::kLong);
+  const at::Tensor classes = target.to(at::kLong).flatten();
   const at::Tensor counts = classes.ne(ignore_index);
   if (!weight || !weight->defined()) {
     return counts.sum().to(dtype);
@@ -91,6 +93,41 @@ void check_classes(const at::Tensor& target, std::int64_t count, std::int64_t ig
   at::_assert_async(
       classes.clamp(0, count - 1).eq(classes).logical_or_(classes.eq(ignore_index)).all(),
       "a target of the loss is neither one of its classes nor ignore_index");
+}
+
+/// Counts negative indices from the end of `positions`, and fails for those out of range.
+at::Tensor checked_index(const at::Tensor& positions, const at::Tensor& index) {
+  return positions.index(c10::List<std::optional<at::Tensor>>{index}).contiguous();
+}
+
+/// `indices` less the first of `positions`, dimension by dimension, and whether they then all lie
+/// in the tile. Those that do not are clamped into it.
+std::pair<c10::List<std::optional<at::Tensor>>, at::Tensor> indices_in_tile(
+    at::TensorList positions, at::TensorList indices) {
+  TORCH_CHECK(!indices.empty() && indices.size() == positions.size(), "each index needs positions");
+  c10::List<std::optional<at::Tensor>> clamped;
+  at::Tensor is_inside;
+  for (std::size_t dim = 0; dim < indices.size(); ++dim) {
+    const at::Tensor shifted = indices[dim].sub(positions[dim][0]);
+    const at::Tensor nearest = shifted.clamp(0, positions[dim].numel() - 1);
+    clamped.push_back(nearest);
+    is_inside = dim == 0 ? nearest.eq(shifted) : is_inside.logical_and(nearest.eq(shifted));
+  }
+  return {clamped, is_inside};
+}
+
+/// `whole[indices]` for the elements that lie in a tile of `whole`, and zeros for the others.
+/// `positions` numbers the tile's elements along each dimension of the whole.
+at::Tensor index_tile(const at::Tensor& tile, at::TensorList positions, at::TensorList indices) {
+  const auto [inside, is_inside] = indices_in_tile(positions, indices);
+  return tile.index(inside).where(is_inside, 0).contiguous();
+}
+
+/// The tile of `whole.index_put(indices, values, accumulate=True)`.
+at::Tensor index_add_tile(const at::Tensor& tile, at::TensorList positions, at::TensorList indices,
+                          const at::Tensor& values) {
+  const auto [inside, is_inside] = indices_in_tile(positions, indices);
+  return tile.index_put(inside, values.where(is_inside, 0), /*accumulate=*/true);
 }
 
 /// Adds the product of 16-bit matrices to a float32 sum, with no rounding between.
@@ -119,6 +156,13 @@ TORCH_LIBRARY_FRAGMENT(refleet, library) {
               torch::dispatch(kAnyDevice, &selected_weight));
   library.def("check_classes(Tensor target, int count, int ignore_index) -> ()",
               torch::dispatch(kAnyDevice, &check_classes));
+  library.def("checked_index(Tensor positions, Tensor index) -> Tensor",
+              torch::dispatch(kAnyDevice, &checked_index));
+  library.def("index_tile(Tensor tile, Tensor[] positions, Tensor[] indices) -> Tensor",
+              torch::dispatch(kAnyDevice, &index_tile));
+  library.def(
+      "index_add_tile(Tensor tile, Tensor[] positions, Tensor[] indices, Tensor values) -> Tensor",
+      torch::dispatch(kAnyDevice, &index_add_tile));
   library.def("add_product_(Tensor(a!) sum, Tensor left, Tensor right) -> Tensor(a!)",
               torch::dispatch(kAnyDevice, &add_product));
 }

@@ -36,9 +36,7 @@ constexpr auto kOpsWithVaryingDraws =
 std::int64_t largest_tensor_bytes(const Program& program, const Op& op, bool counts_inputs) {
   std::int64_t largest = sizeof(float);
   if (const std::optional<Axes> axes = axes_of(op)) {
-    for (const int axis : axes->results[0]) {
-      largest *= axis == kNone ? 1 : axes->sizes[axis];
-    }
+    largest *= axes->result_numel(axes->sizes);
   }
   for (const Operand& operand : op.operands) {
     if (const ValueId value = operand.ref.value;
@@ -208,7 +206,7 @@ std::int64_t OpRunner::spare_bytes() const {
 
 bool OpRunner::infer_shapes(Op& op, TracedOperands operands, torch::jit::Stack& stack) {
   if (rule_.small_bytes == kUnlimitedBytes || !returns_single_tensors(op) ||
-      !stays_on_device(op, program_.device)) {
+      !stays_on_device(op, program_.device) || (rule_.is_exact && is_elementwise_loss(op))) {
     return false;
   }
   const std::int64_t threshold = inference_threshold(op, operands);
@@ -337,8 +335,9 @@ void OpRunner::require_safe_operands(const Op& op, TracedOperands operands) {
     return is_dummy(operand.ref.value) &&
            c10::isIntegralType(operand.ref.meta.dtype, /*includeBool=*/false);
   };
-  const bool takes_any_integers = (axes_of(op) && !op.name().starts_with("aten::nll_loss")) ||
-                                  op.has(OpFact::kTakesAnyIntegers);
+  const std::optional<Axes> axes = axes_of(op);
+  const bool takes_any_integers =
+      (axes && !axes->reads_indices) || op.has(OpFact::kTakesAnyIntegers);
   if (op.has(OpFact::kAssertsOnValues) ||
       (!takes_any_integers && std::ranges::any_of(op.operands, may_be_index))) {
     refuse_dummies(op, operands);

@@ -34,13 +34,14 @@ constexpr unsigned kAsksBeforeRetiming = 4;
 constexpr double kShortestCalibratedSeconds = 5e-4;
 constexpr std::chrono::milliseconds kCalibrationInterval(5);
 
-/// Ones, which are safe to divide by, or zeros for class indices.
+/// Ones, which are safe to divide by, or zeros for indices.
 at::Tensor dummy_operand(const Op& op, const Operand& operand) {
   TensorMeta meta = operand.ref.meta;
   meta.offset = 0;
   const c10::Storage storage = allocate_storage(operand.device, meta.extent_bytes());
   const auto numel = static_cast<std::int64_t>(storage.nbytes() / c10::elementSize(meta.dtype));
-  const bool is_index = op.call().handle.schema().arguments()[operand.argument].name() == "target";
+  const std::string& name = op.call().handle.schema().arguments()[operand.argument].name();
+  const bool is_index = name == "target" || name == "index" || name == "indices";
   make_tensor(storage, {.dtype = meta.dtype, .sizes = {numel}, .strides = {1}})
       .fill_(is_index ? 0 : 1);
   return make_tensor(storage, meta);

@@ -68,6 +68,14 @@ void split_layer_norms(Program& program);
 /// kernel takes 512 keys at a time, and so computes much that it discards. Rounding may differ.
 void split_causal_attention(Program& program, OpProfiler& profiler);
 
+/// Rewrites a loss such as mse_loss as the losses of the elements and their sum, and moves the
+/// division of its backward to the scalar gradient. Rounding may differ.
+void split_elementwise_losses(Program& program, OpProfiler& profiler);
+
+/// Rewrites ops on values of more than `large_bytes` as simpler ones that can be cut at any row:
+/// `stack` as copies into slices, for example. Rounding may differ.
+void decompose(Program& program, OpProfiler& profiler, std::int64_t large_bytes);
+
 /// These two rewrite a loss that averages over a value of more than `large_bytes` as a sum and a
 /// division, in at least float32. The divisor then needs no row's result, so a row's backward can
 /// follow its forward at once. Rounding may differ.

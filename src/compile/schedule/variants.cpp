@@ -76,7 +76,7 @@ Variants::Variants(Program captured, const PassOptions& passes, OpProfiler& prof
                cleaned_, context_);
   }
   if (may_tile()) {
-    run_passes({"split_causal_attention"}, cleaned_, context_);
+    run_passes({"split_causal_attention", "split_elementwise_losses"}, cleaned_, context_);
     // With `large_bytes` still 0 this splits every loss, so that its parts can be fused.
     if (supports(cleaned_.device, Feature::kGeneratedKernels)) {
       run_passes({"split_layer_norms", "split_nll_losses"}, cleaned_, context_);
@@ -136,7 +136,7 @@ std::optional<Program> Variants::make(int variant, std::int64_t most_bytes) {
   Program program = variant == kFastest ? cleaned_ : *compact_;
   if (variant > kCompact) {
     context_.large_bytes = large_bytes(variant);
-    run_passes({"split_means", "split_nll_losses", "tile"}, program, context_);
+    run_passes({"decompose", "split_means", "split_nll_losses", "tile"}, program, context_);
     if (!context_.has_tiled) {
       return std::nullopt;
     }
@@ -188,7 +188,7 @@ std::string Variants::describe_whole_values(std::int64_t bytes) {
   }
   Program program = *compact_;
   context_.large_bytes = large_bytes(finest());
-  run_passes({"split_means", "split_nll_losses"}, program, context_);
+  run_passes({"decompose", "split_means", "split_nll_losses"}, program, context_);
   std::vector<WholeValue> values = find_whole_values(program, context_.large_bytes);
   // Forward's ops come first, since they are lines of the user's code.
   std::ranges::stable_sort(values, std::greater(), [&](const WholeValue& whole) {

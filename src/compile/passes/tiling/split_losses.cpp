@@ -1,11 +1,15 @@
 // Prepares losses for tiling. A mean cannot be added up tile by tile, but a sum can, so mean(x)
 // becomes sum(x) / n.
 #include <ATen/core/Reduction.h>
+#include <c10/util/accumulate.h>
 
-#include <string_view>
+#include <optional>
+#include <utility>
 #include <vector>
 
 #include "compile/passes/passes.h"
+#include "compile/passes/tiling/replacement.h"
+#include "ir/axes.h"
 #include "ir/editing.h"
 
 namespace refleet::detail {
@@ -16,79 +20,105 @@ bool reads_large_value(const Program& program, const Op& op, std::int64_t large_
          program.values[op.operands[0].ref.value].bytes > large_bytes;
 }
 
-/// Appends the ops that replace a loss. Each has a scalar result of dtype().
-struct LossWriter {
-  /// At least float32, since a sum could overflow in half precision.
-  [[nodiscard]] c10::ScalarType dtype() const {
-    return c10::promoteTypes(replaced.results[0].meta.dtype, at::kFloat);
-  }
+/// At least float32, since a sum could overflow in half precision.
+TensorMeta sum_like(const TensorMeta& result) {
+  return contiguous_meta(c10::promoteTypes(result.dtype, at::kFloat), result.sizes);
+}
 
-  TensorRef append(std::string_view name, const std::vector<NewArgument>& arguments) {
-    return add_result(program, ops.emplace_back(make_op(program, replaced, name, arguments)),
-                      contiguous_meta(dtype(), {}), replaced.operands[0].device);
-  }
+int reduction_argument(const Op& loss) {
+  return loss.call().handle.schema().argumentIndexWithName("reduction").value();
+}
 
-  /// Makes the latest result take the place of `existing`, with a cast if needed. Returns the
-  /// result before that cast.
-  TensorRef substitute_for(const TensorRef& existing) {
-    TensorRef latest = ops.back().results[0];
-    if (existing.meta.dtype == dtype()) {
-      latest = existing;
-    } else {
-      append("aten::_to_copy", {latest, existing.meta.dtype});
-    }
-    take_over(ops.back(), existing);
-    return latest;
-  }
-
-  Program& program;
-  const Op& replaced;
-  std::vector<Op>& ops;
-};
+/// The loss with another reduction, and no results yet.
+Op with_reduction(const Op& loss, at::Reduction::Reduction reduction) {
+  Op changed = loss;
+  changed.call().arguments[reduction_argument(loss)] = static_cast<std::int64_t>(reduction);
+  changed.made.clear();
+  changed.results.clear();
+  return changed;
+}
 
 }  // namespace
 
 void split_means(Program& program, std::int64_t large_bytes) {
   replace_ops(program, [&](const Op& mean, std::vector<Op>& ops) {
-    if (mean.name() != "aten::mean" || !reads_large_value(program, mean, large_bytes)) {
+    if ((mean.name() != "aten::mean" && mean.name() != "aten::mean.dim") ||
+        !reads_large_value(program, mean, large_bytes)) {
+      return false;
+    }
+    if (const std::optional<Axes> axes = axes_of(mean); !axes || axes->adds_up) {
       return false;
     }
     const TensorRef& operand = mean.operands[0].ref;
-    LossWriter writer{.program = program, .replaced = mean, .ops = ops};
-    const TensorRef total = writer.append("aten::sum", {operand, writer.dtype()});
+    const TensorMeta sum = sum_like(mean.results[0].meta);
+    Replacement replacement(program, mean, ops);
+    const TensorRef total =
+        mean.name() == "aten::mean"
+            ? replacement.append(sum, "aten::sum", {operand, sum.dtype})
+            : replacement.append(sum, "aten::sum.dim_IntList",
+                                 {operand, argument_of(mean, 1), argument_of(mean, 2), sum.dtype});
     ops.back().cost.seconds = mean.cost.seconds;
-    writer.append("aten::div.Scalar", {total, operand.meta.numel()});
-    writer.substitute_for(mean.results[0]);
+    replacement.append(sum, "aten::div.Scalar", {total, operand.meta.numel() / sum.numel()});
+    replacement.finish(mean.results[0]);
     return true;
   });
 }
 
 void split_nll_losses(Program& program, std::int64_t large_bytes) {
-  constexpr int kReduction = 3;
   replace_ops(program, [&](const Op& loss, std::vector<Op>& ops) {
-    if (loss.name() != "aten::nll_loss_forward" || !reads_large_value(program, loss, large_bytes) ||
-        loss.operands[0].ref.meta.sizes.size() != 2 ||
-        loss.call().arguments[kReduction].toInt() == at::Reduction::None) {
+    if ((loss.name() != "aten::nll_loss_forward" && loss.name() != "aten::nll_loss2d_forward") ||
+        !reads_large_value(program, loss, large_bytes) || !axes_of(loss) ||
+        argument_named(loss, "reduction").toInt() == at::Reduction::None) {
       return false;
     }
-    const TensorMeta& input = loss.operands[0].ref.meta;
-    const c10::Device device = loss.operands[0].device;
-    LossWriter writer{.program = program, .replaced = loss, .ops = ops};
-    writer.append("refleet::total_weight", {argument_of(loss, 1), argument_of(loss, 2),
-                                            loss.call().arguments[4], writer.dtype()});
-    const TensorRef total_weight = writer.substitute_for(loss.results[1]);
-    Op& by_row = ops.emplace_back(loss);
-    by_row.call().arguments[kReduction] = static_cast<std::int64_t>(at::Reduction::None);
-    by_row.made.clear();
-    by_row.results.clear();
-    const TensorRef rows =
-        add_result(program, by_row, contiguous_meta(input.dtype, {input.sizes[0]}), device);
-    add_result(program, by_row, loss.results[1].meta, device);
-    const TensorRef sum = writer.append("aten::sum", {rows, writer.dtype()});
-    if (loss.call().arguments[kReduction].toInt() == at::Reduction::Mean) {
-      writer.append("aten::div.Tensor", {sum, total_weight});
+    const TensorMeta sum = sum_like(loss.results[0].meta);
+    Replacement replacement(program, loss, ops);
+    replacement.append(
+        sum, "refleet::total_weight",
+        {argument_of(loss, 1), argument_of(loss, 2), loss.call().arguments[4], sum.dtype});
+    const TensorRef total_weight = replacement.finish(loss.results[1]);
+    const TensorRef rows = replacement.append(
+        contiguous_meta(loss.results[0].meta.dtype, loss.operands[1].ref.meta.sizes),
+        with_reduction(loss, at::Reduction::None));
+    add_result(program, ops.back(), loss.results[1].meta, loss.operands[0].device);
+    const TensorRef total = replacement.append(sum, "aten::sum", {rows, sum.dtype});
+    if (argument_named(loss, "reduction").toInt() == at::Reduction::Mean) {
+      replacement.append(sum, "aten::div.Tensor", {total, total_weight});
     }
-    writer.substitute_for(loss.results[0]);
+    replacement.finish(loss.results[0]);
+    return true;
+  });
+}
+
+void split_elementwise_losses(Program& program, OpProfiler& profiler) {
+  replace_ops(program, [&](const Op& loss, std::vector<Op>& ops) {
+    const std::optional<Axes> axes = is_elementwise_loss(loss) ? axes_of(loss) : std::nullopt;
+    const bool is_backward = loss.name().ends_with("backward");
+    if (!axes || (is_backward && axes->adds_up) ||
+        argument_named(loss, "reduction").toInt() == at::Reduction::None) {
+      return false;
+    }
+    const std::int64_t count = c10::multiply_integers(axes->sizes);
+    Replacement replacement(program, loss, ops);
+    if (is_backward) {
+      const TensorRef& gradient = loss.operands[0].ref;
+      Op summed = with_reduction(loss, at::Reduction::Sum);
+      summed.operands[0].ref =
+          replacement.append(contiguous_meta(gradient.meta.dtype, gradient.meta.sizes),
+                             "aten::div.Scalar", {gradient, count});
+      take_over(ops.emplace_back(std::move(summed)), loss.results[0]);
+      return true;
+    }
+    const TensorMeta sum = sum_like(loss.results[0].meta);
+    const TensorRef elements =
+        replacement.append(profiler, with_reduction(loss, at::Reduction::None));
+    const TensorRef total = replacement.append(sum, "aten::sum", {elements, sum.dtype});
+    if (!axes->adds_up) {
+      replacement.append(sum, "aten::div.Scalar", {total, count});
+    }
+    replacement.finish(loss.results[0]);
+    // The loss no longer comes in the storage of the elements' losses.
+    program.values[loss.results[0].value].bytes = loss.results[0].meta.extent_bytes();
     return true;
   });
 }

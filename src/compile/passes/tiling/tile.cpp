@@ -1,11 +1,14 @@
 // The tiling pass: replaces each op of a tile group (tile_groups.h) with a piece for each tile.
 #include <algorithm>
+#include <optional>
+#include <ranges>
 #include <unordered_map>
 #include <utility>
 #include <vector>
 
 #include "backend/backend.h"
 #include "compile/passes/passes.h"
+#include "compile/passes/tiling/row_sets.h"
 #include "compile/passes/tiling/tile_groups.h"
 #include "compile/passes/tiling/tile_order.h"
 #include "ir/editing.h"
@@ -26,6 +29,12 @@ struct ResultPart {
   TensorRef ref;
 };
 
+/// A result that is held in parts.
+struct PartedValue {
+  TensorMeta whole;
+  std::vector<ResultPart> parts;
+};
+
 /// Backward kernels may assume that what forward saved is still contiguous, as layer norm's does.
 bool takes_any_strides(const Op& op) {
   return op.name().find("backward") == std::string::npos ||
@@ -41,7 +50,9 @@ class Tiler {
 
   void run(const std::vector<std::optional<TiledOp>>& tiled) {
     for (std::size_t id = 0; id < tiled.size(); ++id) {
-      if (tiled[id]) {
+      if (tiled[id] && writes_part(program_, program_.ops[id])) {
+        append_partial_write(program_.ops[id], *tiled[id]);
+      } else if (tiled[id]) {
         append_tiles(program_.ops[id], *tiled[id]);
       } else {
         ops_.push_back(program_.ops[id]);
@@ -70,34 +81,72 @@ class Tiler {
       ref.value = append(reader, unpack->name(), {unpack->operands[0].ref, first, numel}).value;
       return ref;
     }
-    for (const auto& [box, held] : parts_[ref.value]) {
-      if (box.dtype == meta.dtype && box.offset <= meta.offset &&
-          meta.extent_bytes() <= box.extent_bytes()) {
-        meta.offset -= box.offset;
-        ref.value = held.value;
-        break;
+    return find_in_parts(ref).value_or(ref);
+  }
+
+  [[nodiscard]] std::optional<TensorRef> find_in_parts(const TensorRef& ref) const {
+    if (const auto parted = parted_.find(ref.value); parted != parted_.end()) {
+      // Parts that start too late are quick to rule out.
+      for (const auto& [box, held] : std::views::reverse(parted->second.parts)) {
+        if (const std::optional<TensorMeta> meta = relocated(ref.meta, box, held.meta)) {
+          return TensorRef{.value = held.value, .meta = *meta};
+        }
       }
     }
-    return ref;
+    return std::nullopt;
   }
 
   Op piece_of(const Op& op, const TiledOp& tiled, int index) {
+    const Box& box = tiled.tiles.at(index);
     Op piece = op;
     piece.source.tile = {.group = tiled.group, .index = index};
+    resize_arguments(piece, tiled.axes, box.sizes);
     for (std::size_t place = 0; place < op.operands.size(); ++place) {
       TensorRef& ref = piece.operands[place].ref;
-      ref.meta = cut(ref.meta, tiled.axes.operands[place], tiled.tiles[index]);
+      ref.meta = cut(ref.meta, tiled.axes.operands[place], box);
       ref = ref.value == kNone ? ref : locate(piece, ref);
       if (!takes_any_strides(op) && is_contiguous(op.operands[place].ref.meta) &&
           !is_contiguous(ref.meta)) {
-        ref = append(piece, "aten::clone", {ref, c10::MemoryFormat::Contiguous});
+        ref = ref.value == kNone
+                  ? TensorRef{.meta = contiguous_meta(ref.meta.dtype, ref.meta.sizes)}
+                  : append(piece, "aten::clone", {ref, c10::MemoryFormat::Contiguous});
       }
     }
-    if (TensorRef& written = piece.operands[0].ref;
-        !op.writes.empty() && !is_whole_intermediate(program_, written)) {
-      written = append(piece, "aten::clone", {written});
-    }
     return piece;
+  }
+
+  /// Each piece writes into the part that holds its elements, and the other parts pass on to the
+  /// new version as they are. If some piece lies in no part, all write into the whole value.
+  void append_partial_write(const Op& op, const TiledOp& tiled) {
+    const auto [before, after] = op.writes[0];
+    const TensorRef& written = op.operands[0].ref;
+    const bool writes_parts = std::ranges::all_of(tiled.tiles, [&](const auto& tile) {
+      return find_in_parts({before, cut(written.meta, tiled.axes.operands[0], tile.second)})
+          .has_value();
+    });
+    if (!writes_parts) {
+      parted_.erase(before);
+    }
+    // For the whole value or for each part, its latest version.
+    std::unordered_map<ValueId, ValueId> latest;
+    for (const int index : std::views::keys(tiled.tiles)) {
+      Op piece = piece_of(op, tiled, index);
+      const ValueId first = piece.operands[0].ref.value;
+      ValueId& version = latest.try_emplace(first, first).first->second;
+      for (Operand& operand : piece.operands) {
+        operand.ref.value = operand.ref.value == first ? version : operand.ref.value;
+      }
+      version = profiler_.complete(program_, ops_.emplace_back(std::move(piece))).value;
+    }
+    if (!writes_parts) {
+      replacements_[after] = latest.at(before);
+      return;
+    }
+    PartedValue parted = parted_.at(before);
+    for (ResultPart& part : parted.parts) {
+      part.ref.value = latest.contains(part.ref.value) ? latest[part.ref.value] : part.ref.value;
+    }
+    append_whole(op, {.value = after, .meta = parted.whole}, parted.parts);
   }
 
   /// Half-precision pieces are added up in float32.
@@ -114,7 +163,7 @@ class Tiler {
     if (c10::isReducedFloatingType(result.dtype)) {
       const bool adds_in_float32 =
           op.name() == "aten::mm" &&
-          cut(result, tiled.axes.results[0], tiled.tiles[0]).sizes == result.sizes &&
+          cut(result, tiled.axes.results[0], tiled.tiles.begin()->second).sizes == result.sizes &&
           backend_for(program_.device).has_float32_products(program_.device, result.dtype);
       return adds_in_float32 ? kFloat32Product : "";
     }
@@ -126,9 +175,9 @@ class Tiler {
   void append_tiles(const Op& op, const TiledOp& tiled) {
     std::vector<std::vector<ResultPart>> parts(op.results.size());
     const std::string_view adding_op = product_that_adds(op, tiled);
-    for (int index = 0; index < std::ssize(tiled.tiles); ++index) {
+    for (const int index : std::views::keys(tiled.tiles)) {
       const auto box_of = [&](std::size_t result) {
-        return cut(op.results[result].meta, tiled.axes.results[result], tiled.tiles[index]);
+        return cut(op.results[result].meta, tiled.axes.results[result], tiled.tiles.at(index));
       };
       // Tiles that differ only along axes which the result lacks add to the same part.
       const auto sum_so_far = [&](std::size_t result) {
@@ -136,6 +185,9 @@ class Tiler {
         return part == parts[result].end() ? nullptr : &part->ref;
       };
       Op piece = piece_of(op, tiled, index);
+      if (!op.writes.empty() && !is_whole_intermediate(program_, piece.operands[0].ref)) {
+        piece.operands[0].ref = append(piece, "aten::clone", {piece.operands[0].ref});
+      }
       if (TensorRef* sum = sum_so_far(0); sum != nullptr && !adding_op.empty()) {
         *sum = append(piece, adding_op, {*sum, piece.operands[0].ref, piece.operands[1].ref});
         continue;
@@ -173,11 +225,10 @@ class Tiler {
       }
       refs.push_back(part.ref);
       offsets.push_back(part.box.offset);
-      if (same_layout(part.box, part.ref.meta) && is_whole_intermediate(program_, part.ref)) {
-        parts_[whole.value].push_back(part);
-      }
     }
-    if (parts.size() == 1 && !parts_[whole.value].empty()) {
+    parted_[whole.value] = {.whole = whole.meta, .parts = parts};
+    if (parts.size() == 1 && same_layout(whole.meta, refs[0].meta) &&
+        is_whole_intermediate(program_, refs[0])) {
       replacements_[whole.value] = refs[0].value;
       return;
     }
@@ -191,8 +242,7 @@ class Tiler {
   Program& program_;
   OpProfiler& profiler_;
   std::vector<Op> ops_;
-  /// For each whole value, those of its parts that are one contiguous range of its storage.
-  std::unordered_map<ValueId, std::vector<ResultPart>> parts_;
+  std::unordered_map<ValueId, PartedValue> parted_;
   std::vector<ValueId> replacements_;
 };
 

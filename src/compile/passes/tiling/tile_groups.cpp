@@ -1,168 +1,46 @@
 #include "compile/passes/tiling/tile_groups.h"
 
-#include <ATen/ceil_div.h>
-
 #include <algorithm>
-#include <cmath>
 #include <map>
-#include <numeric>
 #include <set>
 #include <utility>
 
+#include "compile/passes/tiling/row_sets.h"
 #include "ir/editing.h"
 
 namespace refleet::detail {
 namespace {
 
-constexpr std::int64_t kMaxTiles = 64;
-/// Matrix kernels work on panels of up to this many rows.
-constexpr std::int64_t kRowMultiple = 16;
+/// How often the groups are found anew without the slices that did not fit their tiles.
+constexpr int kMostGroupings = 4;
 
-/// The number of rows if the first one, two, ... axes count as rows: [2, 3, 5] gives {2, 6, 30}.
-using RowCounts = std::vector<std::int64_t>;
-
-/// The op's axes in the order of the value's storage, outermost first, for as long as a range along
-/// them is contiguous in that storage.
-AxisMap outer_axes(const TensorMeta& meta, const AxisMap& map, std::int64_t bytes) {
-  std::vector<int> dimensions(map.size());
-  std::iota(dimensions.begin(), dimensions.end(), 0);
-  std::ranges::stable_sort(dimensions, std::greater(), [&](int at) { return meta.strides[at]; });
-  AxisMap axes;
-  std::int64_t span = bytes / static_cast<std::int64_t>(c10::elementSize(meta.dtype));
-  for (const int at : dimensions) {
-    if (meta.sizes[at] == 1) {
-      continue;
-    }
-    if (map[at] == kNone || meta.sizes[at] * meta.strides[at] != span) {
-      break;
-    }
-    axes.push_back(map[at]);
-    span = meta.strides[at];
-  }
-  return axes;
+double largest_tile_bytes(const RowSet& set, const std::vector<RowRange>& ranges) {
+  return static_cast<double>(set.largest_bytes) *
+         std::ranges::max(ranges, {}, &RowRange::share).share();
 }
 
-RowCounts row_counts(const AxisMap& outer, const Axes& axes) {
-  RowCounts counts;
-  for (const int axis : outer) {
-    counts.push_back((counts.empty() ? 1 : counts.back()) * axes.sizes[axis]);
-  }
-  return counts;
-}
-
-struct TileGroup {
-  /// The row counts, from 1 up, at which a range of rows is a box for every op of the group.
-  [[nodiscard]] RowCounts levels() const {
-    std::set<std::int64_t> counts;
-    for (const RowCounts& view : views) {
-      counts.insert(view.begin(), view.end());
-    }
-    RowCounts found{1};
-    for (const std::int64_t count : counts) {
-      const auto splits_there = [&](const RowCounts& view) {
-        const auto deeper = std::ranges::lower_bound(view, count);
-        return deeper != view.end() && *deeper % count == 0;
-      };
-      if (count % found.back() != 0 || !std::ranges::all_of(views, splits_there)) {
-        break;
-      }
-      found.push_back(count);
-    }
-    return found;
-  }
-
-  /// Ops may see the same rows in different shapes, such as [b, t] and [b * t].
-  std::set<RowCounts> views;
-  std::int64_t largest_bytes = 0;
-};
-
-/// Rows `first` up to `end`, out of `rows` in all.
-struct RowRange {
-  std::int64_t first;
-  std::int64_t end;
-  std::int64_t rows;
-};
-
-/// Cuts about `wanted` tiles, at the first level that has that many rows.
-std::vector<RowRange> cut_rows(const RowCounts& levels, std::int64_t wanted) {
-  const auto level = std::min(std::ranges::lower_bound(levels, wanted), levels.end() - 1);
-  const std::int64_t outer = *(level - 1);
-  const std::int64_t inner = *level / outer;
-  std::int64_t length = at::ceil_div(inner, at::ceil_div(wanted, outer));
-  length = length > 2 * kRowMultiple ? at::round_up(length, kRowMultiple) : length;
-  std::vector<RowRange> ranges;
-  for (std::int64_t start = 0; start < *level; start += inner) {
-    for (std::int64_t first = 0; first < inner; first += length) {
-      ranges.push_back(
-          {.first = start + first, .end = start + std::min(first + length, inner), .rows = *level});
-    }
-  }
-  return ranges;
-}
-
-Box box_of(const RowRange& range, const AxisMap& outer, const Axes& axes) {
-  const RowCounts counts = row_counts(outer, axes);
-  const auto depth = std::ranges::lower_bound(counts, range.rows) - counts.begin();
-  const std::int64_t scale = counts[depth] / range.rows;
-  Box box{.starts = c10::DimVector(axes.sizes.size()), .sizes = axes.sizes};
-  std::int64_t place = range.first * scale;
-  for (auto index = depth; index >= 0; --index) {
-    const int axis = outer[index];
-    box.starts[axis] = place % axes.sizes[axis];
-    box.sizes[axis] = index == depth ? (range.end - range.first) * scale : 1;
-    place /= axes.sizes[axis];
-  }
-  return box;
-}
-
-/// Grows groups with a union-find. Each large value, from the largest down, joins its producer and
-/// its readers, unless they disagree about its rows with the groups so far.
-class TileGroupFinder {
+/// A tile group is the row sets (row_sets.h) that slices connect. Those that are no slice of
+/// another, such as the logits' and their gradient's, are cut alike, and the others follow.
+class TileGroups {
  public:
-  TileGroupFinder(const Program& program, std::int64_t large_bytes)
+  TileGroups(const Program& program, std::int64_t large_bytes, const std::set<OpId>& unsliced)
       : program_(program),
         large_bytes_(large_bytes),
-        uses_(program),
-        outer_(program.ops.size()),
-        leaders_(program.ops.size()) {
-    std::iota(leaders_.begin(), leaders_.end(), 0);
-    std::vector<ValueId> large;
-    for (const Op& op : program.ops) {
-      const bool writes_part =
-          !op.writes.empty() && !is_whole_intermediate(program, op.operands[0].ref);
-      axes_.push_back(is_pure(op) && !writes_part ? axes_of(op) : std::nullopt);
-      std::ranges::copy_if(op.made, std::back_inserter(large), [&](ValueId id) {
-        const Value& value = program.values[id];
-        return value.bytes > large_bytes && value.device == program.device && !uses_.lasts[id];
-      });
+        sets_(program, large_bytes, unsliced),
+        groups_(sets_.name_count()),
+        tiled_(program.ops.size()) {
+    for (const SliceUse& use : sets_.slice_uses()) {
+      groups_.unite(sets_.set_of_value(use.value), sets_.set_of_op(use.op));
     }
-    std::ranges::stable_sort(large, std::greater(),
-                             [&](ValueId id) { return program.values[id].bytes; });
-    for (const ValueId value : large) {
-      try_join(value);
-    }
+    cut_full_sets();
+    cut_slices();
+    make_boxes();
   }
 
-  std::vector<std::optional<TiledOp>> tiles() {
-    // Tile only groups with a matrix product. Elementwise ops alone already share their buffers.
-    std::map<OpId, std::vector<RowRange>> ranges;
-    for (OpId id = 0; id < std::ssize(axes_); ++id) {
-      if (!outer_[id].empty() && program_.ops[id].name().ends_with("mm")) {
-        const TileGroup& group = groups_[leader(id)];
-        ranges.try_emplace(leader(id), cut_rows(group.levels(), wanted_tiles(group)));
-      }
-    }
-    std::vector<std::optional<TiledOp>> found(axes_.size());
-    for (OpId id = 0; id < std::ssize(axes_); ++id) {
-      if (const auto group = ranges.find(leader(id)); group != ranges.end()) {
-        found[id] = {.group = group->first, .axes = *axes_[id]};
-        for (const RowRange& range : group->second) {
-          found[id]->tiles.push_back(box_of(range, outer_[id], *axes_[id]));
-        }
-      }
-    }
-    return found;
-  }
+  std::vector<std::optional<TiledOp>> take_tiles() { return std::move(tiled_); }
+
+  /// The uses of slices whose pieces would not each lie in one tile of the value.
+  [[nodiscard]] const std::vector<SliceUse>& misfits() const { return misfits_; }
 
   [[nodiscard]] std::vector<WholeValue> whole_values() const {
     std::vector<WholeValue> found;
@@ -171,10 +49,15 @@ class TileGroupFinder {
         found.push_back({.value = output.value, .reason = "the step returns it"});
       }
     }
-    for (const auto& [value, id] : obstacles_) {
-      if (std::ranges::all_of(uses_.readers[value],
+    std::vector<std::pair<ValueId, OpId>> obstacles = sets_.obstacles();
+    for (const SliceUse& use : misfits_) {
+      obstacles.emplace_back(use.value, use.op);
+    }
+    const Uses uses(program_);
+    for (const auto& [value, id] : obstacles) {
+      if (std::ranges::all_of(uses.readers[value],
                               [&](OpId reader) { return program_.ops[reader].is_call(); })) {
-        const char* fault = axes_[id] && axes_[id]->adds_up
+        const char* fault = sets_.axes(id) && sets_.axes(id)->adds_up
                                 ? " cannot be cut at the same rows as the ops beside it"
                                 : " cannot be tiled";
         found.push_back({.value = value, .reason = program_.ops[id].label() + fault});
@@ -184,96 +67,138 @@ class TileGroupFinder {
   }
 
  private:
-  OpId leader(OpId id) {
-    while (leaders_[id] != id) {
-      id = leaders_[id] = leaders_[leaders_[id]];
-    }
-    return id;
-  }
-
-  /// Every tile reads the weights again, so the count grows more slowly than the largest value
-  /// does. A value kMaxTiles times over the threshold gets kMaxTiles.
-  [[nodiscard]] std::int64_t wanted_tiles(const TileGroup& group) const {
-    const double ratio =
-        static_cast<double>(group.largest_bytes) / static_cast<double>(large_bytes_);
-    return ratio >= kMaxTiles
-               ? kMaxTiles
-               : static_cast<std::int64_t>(std::ceil(std::min(ratio, 2 * std::sqrt(ratio))));
-  }
-
-  /// The op's outer axes that agree with all its views of the value, and with its earlier values.
-  [[nodiscard]] AxisMap agreed_axes(OpId id, ValueId value) const {
-    const Op& op = program_.ops[id];
-    std::optional<AxisMap> agreed = outer_[id].empty() ? std::nullopt : std::optional(outer_[id]);
-    const auto intersect = [&](const TensorRef& ref, const AxisMap& map) {
-      if (ref.value == value) {
-        const AxisMap own = outer_axes(ref.meta, map, program_.values[value].bytes);
-        agreed = agreed.value_or(own);
-        agreed->erase(std::ranges::mismatch(*agreed, own).in1, agreed->end());
+  void cut_full_sets() {
+    // Tile only groups with a matrix product. Elementwise ops alone already share their buffers.
+    std::map<int, RowSet> full_rows;
+    for (OpId id = 0; id < std::ssize(program_.ops); ++id) {
+      if (!sets_.outer(id).empty() && program_.ops[id].name().ends_with("mm")) {
+        full_rows.try_emplace(groups_.leader(sets_.set_of_op(id)));
       }
+    }
+    // For each set on a slice, what its largest value would take if it had all rows.
+    std::map<int, double> widened_bytes;
+    for (const SliceUse& use : sets_.slice_uses()) {
+      if (const int set = sets_.set_of_op(use.op); set != sets_.set_of_value(use.value)) {
+        widened_bytes[set] =
+            static_cast<double>(sets_.sets().at(set).largest_bytes) / use.slice.share();
+      }
+    }
+    std::map<int, double> widest_bytes;
+    for (const auto& [name, set] : sets_.sets()) {
+      const int group = groups_.leader(name);
+      if (widened_bytes.contains(name)) {
+        widest_bytes[group] = std::max(widest_bytes[group], widened_bytes[name]);
+      } else if (full_rows.contains(group)) {
+        full_rows[group].absorb(set);
+      }
+    }
+    for (const auto& [name, set] : sets_.sets()) {
+      const int group = groups_.leader(name);
+      if (!widened_bytes.contains(name) && full_rows.contains(group)) {
+        RowSet rows = full_rows[group];
+        rows.largest_bytes = std::clamp(static_cast<std::int64_t>(widest_bytes[group]),
+                                        rows.largest_bytes, kLargestWidening * rows.largest_bytes);
+        ranges_[name] = cut_rows(rows.levels(), rows.wanted_tiles(large_bytes_));
+      }
+    }
+  }
+
+  void cut_slices() {
+    std::vector<SliceUse> waiting = sets_.slice_uses();
+    const auto try_to_cut = [&](const SliceUse& use) {
+      const auto whole = ranges_.find(sets_.set_of_value(use.value));
+      if (whole != ranges_.end() && !cut_slice(use, whole->first, whole->second)) {
+        misfits_.push_back(use);
+      }
+      return whole != ranges_.end();
     };
-    for (std::size_t index = 0; index < op.operands.size(); ++index) {
-      intersect(op.operands[index].ref, axes_[id]->operands[index]);
+    while (std::erase_if(waiting, try_to_cut) > 0) {
     }
-    for (std::size_t index = 0; index < op.results.size(); ++index) {
-      intersect(op.results[index], axes_[id]->results[index]);
-    }
-    return agreed.value_or(AxisMap());
   }
 
-  void try_join(ValueId value) {
-    std::vector<OpId> ops = uses_.readers[value];
-    ops.push_back(program_.values[value].producer);
-    TileGroup merged{.largest_bytes = program_.values[value].bytes};
-    std::int64_t needed_rows = 2;
-    std::vector<AxisMap> agreed;
-    for (const OpId id : ops) {
-      if (!axes_[id] || !axes_[id]->adds_up ||
-          agreed.emplace_back(agreed_axes(id, value)).empty()) {
-        obstacles_.emplace_back(value, id);
-        return;
+  bool cut_slice(const SliceUse& use, int whole_set, const std::vector<RowRange>& whole_ranges) {
+    std::vector<RowRange> ranges;
+    for (const RowRange& range : whole_ranges) {
+      const std::optional<RowRange> rows = use.slice.rows_in(range);
+      if (!rows) {
+        return false;
       }
-      merged.views.insert(row_counts(agreed.back(), *axes_[id]));
-      if (const auto group = groups_.find(leader(id)); group != groups_.end()) {
-        const TileGroup& part = group->second;
-        merged.views.insert(part.views.begin(), part.views.end());
-        merged.largest_bytes = std::max(merged.largest_bytes, part.largest_bytes);
-        needed_rows = std::max(needed_rows, std::min(part.levels().back(), wanted_tiles(part)));
+      ranges.push_back(*rows);
+    }
+    const int name = sets_.set_of_op(use.op);
+    const RowSet& set = sets_.sets().at(name);
+    // A thin slice lies in few tiles, which are too few if its ops make large values of it.
+    const double enough_bytes =
+        std::max(largest_tile_bytes(sets_.sets().at(whole_set), whole_ranges),
+                 static_cast<double>(set.largest_bytes) /
+                     static_cast<double>(std::clamp<std::int64_t>(set.wanted_tiles(large_bytes_), 1,
+                                                                  set.levels().back())));
+    return whole_ranges.size() > 1 &&
+           largest_tile_bytes(set, ranges) <= kLargestWidening * enough_bytes &&
+           ranges_.try_emplace(name, ranges).first->second == ranges;
+  }
+
+  void make_boxes() {
+    std::set<int> unfit_sets;
+    for (OpId id = 0; id < std::ssize(tiled_); ++id) {
+      const int set = sets_.set_of_op(id);
+      const auto ranges = ranges_.find(set);
+      if (ranges == ranges_.end() || ranges->second.size() == 1) {
+        continue;
+      }
+      TiledOp tiled{.group = groups_.leader(set), .axes = sets_.axes(id).value()};
+      bool fits = true;
+      for (int index = 0; const RowRange& range : ranges->second) {
+        if (!range.empty()) {
+          const std::optional<Box> box = box_of(range, sets_.outer(id), tiled.axes);
+          fits = fits && box;
+          tiled.tiles[index] = box.value_or(Box());
+        }
+        ++index;
+      }
+      if (fits) {
+        tiled_[id] = std::move(tiled);
+      } else {
+        unfit_sets.insert(set);
       }
     }
-    if (merged.levels().back() < needed_rows) {
-      obstacles_.emplace_back(value, ops[0]);
-      return;
-    }
-    for (std::size_t index = 0; index < ops.size(); ++index) {
-      outer_[ops[index]] = agreed[index];
-      groups_.erase(leader(ops[index]));
-      leaders_[leader(ops[index])] = leader(ops[0]);
-    }
-    groups_[leader(ops[0])] = std::move(merged);
+    std::ranges::copy_if(
+        sets_.slice_uses(), std::back_inserter(misfits_),
+        [&](const SliceUse& use) { return unfit_sets.contains(sets_.set_of_op(use.op)); });
   }
 
   const Program& program_;
   std::int64_t large_bytes_;
-  Uses uses_;
-  /// These three have an entry for each op. One in no group has no outer axes, and leads itself.
-  std::vector<std::optional<Axes>> axes_;
-  std::vector<AxisMap> outer_;
-  std::vector<OpId> leaders_;
-  /// Each group under its leader, which is its root in the union-find.
-  std::map<OpId, TileGroup> groups_;
-  /// The values that could not be joined, each with the op that prevented it.
-  std::vector<std::pair<ValueId, OpId>> obstacles_;
+  RowSets sets_;
+  /// Of the sets' names.
+  UnionFind groups_;
+  /// For each set that is tiled, its rows in each tile of its group.
+  std::map<int, std::vector<RowRange>> ranges_;
+  std::vector<std::optional<TiledOp>> tiled_;
+  std::vector<SliceUse> misfits_;
 };
+
+TileGroups find_groups(const Program& program, std::int64_t large_bytes) {
+  std::set<OpId> unsliced;
+  for (int count = 1;; ++count) {
+    TileGroups groups(program, large_bytes, unsliced);
+    if (groups.misfits().empty() || count == kMostGroupings) {
+      return groups;
+    }
+    for (const SliceUse& use : groups.misfits()) {
+      unsliced.insert(use.op);
+    }
+  }
+}
 
 }  // namespace
 
 std::vector<std::optional<TiledOp>> find_tiles(const Program& program, std::int64_t large_bytes) {
-  return TileGroupFinder(program, large_bytes).tiles();
+  return find_groups(program, large_bytes).take_tiles();
 }
 
 std::vector<WholeValue> find_whole_values(const Program& program, std::int64_t large_bytes) {
-  return TileGroupFinder(program, large_bytes).whole_values();
+  return find_groups(program, large_bytes).whole_values();
 }
 
 }  // namespace refleet::detail

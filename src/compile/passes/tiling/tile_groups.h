@@ -2,24 +2,27 @@
 // In loss(x @ w), rows 0-511 of the logits are made, reduced and freed before rows 512-1023.
 //
 // A tile is such a range of rows. A tile group is a set of ops that are connected by large values
-// and are cut at the same rows. This file finds the groups, and tile.cpp rewrites their ops.
+// and are cut at the same rows. An op that sees only a slice of a value's rows gets the part of the
+// slice that lies in each tile. This file finds the groups, and tile.cpp rewrites their ops.
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "ir/axes.h"
+#include "ir/pieces.h"
 #include "ir/program.h"
 
 namespace refleet::detail {
 
 struct TiledOp {
-  /// Ops of one group have equally many tiles, and tile k of each covers the same rows.
   int group = 0;
   Axes axes;
-  std::vector<Box> tiles;
+  /// By the index of the tile, which covers the same rows in all ops of the group. An op on a slice
+  /// has no piece in some tiles.
+  std::map<int, Box> tiles;
 };
 
 /// For each op its tiles, or nothing if it stays whole. A value is large above `large_bytes`.
