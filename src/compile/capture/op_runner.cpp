@@ -212,6 +212,10 @@ bool OpRunner::infer_shapes(Op& op, TracedOperands operands, torch::jit::Stack& 
   const std::int64_t threshold = inference_threshold(op, operands);
   std::optional<OpSample> sample =
       threshold == kUnlimitedBytes ? std::nullopt : OpSample::of(op, threshold);
+  // To run an op on even a thin slice of a fake tensor, all of it would need memory.
+  if (!sample && std::ranges::any_of(operands, &TracedOperand::is_fake)) {
+    sample = OpSample::of_any_size(op, threshold);
+  }
   if (!sample) {
     return false;
   }

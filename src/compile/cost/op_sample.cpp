@@ -62,8 +62,14 @@ c10::DimVector sample_sizes(const Op& op, const Axes& axes, std::int64_t most_by
 
 std::optional<OpSample> OpSample::of(const Op& whole, std::int64_t most_bytes) {
   const std::optional<Axes> axes = axes_of(whole);
-  if (!axes || largest_bytes(whole, *axes, axes->sizes) <= most_bytes ||
-      std::ranges::any_of(whole.operands, has_equal_strides)) {
+  return axes && largest_bytes(whole, *axes, axes->sizes) > most_bytes
+             ? of_any_size(whole, most_bytes)
+             : std::nullopt;
+}
+
+std::optional<OpSample> OpSample::of_any_size(const Op& whole, std::int64_t most_bytes) {
+  const std::optional<Axes> axes = axes_of(whole);
+  if (!axes || std::ranges::any_of(whole.operands, has_equal_strides)) {
     return std::nullopt;
   }
   const c10::DimVector sizes = sample_sizes(whole, *axes, most_bytes);

@@ -13,6 +13,8 @@ namespace refleet::detail {
 struct OpSample {
   /// Nothing if no tensor of the op is over `most_bytes`, or if the op cannot be cut.
   static std::optional<OpSample> of(const Op& whole, std::int64_t most_bytes);
+  /// The same for an op of any size, such as one on a thin slice of a tensor that has no memory.
+  static std::optional<OpSample> of_any_size(const Op& whole, std::int64_t most_bytes);
 
   /// The whole op's result, given the sample's.
   [[nodiscard]] TensorMeta whole_result(std::size_t index, const TensorMeta& meta) const;

@@ -88,6 +88,14 @@ def preferences(z, y, teacher):
     return loss.mean(), z[:half].detach().mean(), z[-half:].detach().mean()
 
 
+def clipped_ratios(z, y, teacher):
+    """As in PPO and GRPO."""
+    ratio = (picked(z[:, :-1].log_softmax(-1), y[:, 1:]) + 7).exp()
+    advantage = y[:, :1] % 2 - 0.5
+    gains = torch.min(ratio * advantage, ratio.clamp(0.1, 50) * advantage)
+    return -masked_mean(gains, y[:, 1:])
+
+
 def jensen_shannon(z, y, teacher):
     log_p, log_q = z.log_softmax(-1), teacher().log_softmax(-1)
     mixture = torch.logaddexp(log_p, log_q) - 0.6931471805599453
@@ -146,6 +154,7 @@ IDIOMS = {
     "gathered": lambda z, y, teacher: -masked_mean(picked(z.log_softmax(-1), y), y),
     "indexed": indexed,
     "preferences": preferences,
+    "clipped ratios": clipped_ratios,
     "token weights": lambda z, y, teacher: masked_mean(flat(z, y, reduction="none").view_as(y), y),
     "class weights": lambda z, y, teacher: flat(z, ignoring(y), weight=class_weights(z)),
     "smoothed": lambda z, y, teacher: flat(z, ignoring(y), label_smoothing=0.1),

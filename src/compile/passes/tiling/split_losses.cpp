@@ -38,6 +38,18 @@ Op with_reduction(const Op& loss, at::Reduction::Reduction reduction) {
   return changed;
 }
 
+/// With no reduction, nll_loss's backward ignores the total weight. Reading it all the same would
+/// make each row's backward wait for the forward of all rows.
+bool waits_for_unused_weight(const Program& program, const Op& op, std::int64_t large_bytes) {
+  if ((op.name() != "aten::nll_loss_backward" && op.name() != "aten::nll_loss2d_backward") ||
+      argument_named(op, "reduction").toInt() != at::Reduction::None ||
+      program.values[op.made[0]].bytes <= large_bytes) {
+    return false;
+  }
+  const Op* forward = producer_of(program, op.operands.back().ref.value);
+  return forward != nullptr && forward->name().starts_with("aten::nll_loss");
+}
+
 }  // namespace
 
 void split_means(Program& program, std::int64_t large_bytes) {
@@ -66,6 +78,14 @@ void split_means(Program& program, std::int64_t large_bytes) {
 
 void split_nll_losses(Program& program, std::int64_t large_bytes) {
   replace_ops(program, [&](const Op& loss, std::vector<Op>& ops) {
+    if (waits_for_unused_weight(program, loss, large_bytes)) {
+      Op backward = loss;
+      TensorRef& total_weight = backward.operands.back().ref;
+      total_weight =
+          Replacement(program, loss, ops).allocate(total_weight.meta, /*has_zeros=*/true);
+      ops.push_back(std::move(backward));
+      return true;
+    }
     if ((loss.name() != "aten::nll_loss_forward" && loss.name() != "aten::nll_loss2d_forward") ||
         !reads_large_value(program, loss, large_bytes) || !axes_of(loss) ||
         argument_named(loss, "reduction").toInt() == at::Reduction::None) {

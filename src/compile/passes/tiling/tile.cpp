@@ -19,6 +19,8 @@ namespace {
 /// Past these, planning would take minutes.
 constexpr std::size_t kMaxPiecesPerOp = 12;
 constexpr std::size_t kPiecesAlwaysAllowed = 1000;
+/// Enough for a loss of 64 ops, in a program that has little else, to have the most tiles.
+constexpr std::size_t kLowestLimit = 64 * kMaxTiles;
 /// Adds a product of 16-bit matrices to a float32 sum.
 constexpr std::string_view kFloat32Product = "refleet::add_product_";
 
@@ -254,7 +256,8 @@ bool tile(Program& program, OpProfiler& profiler, std::int64_t large_bytes) {
   for (const std::optional<TiledOp>& op : tiled) {
     pieces += op ? op->tiles.size() : 0;
   }
-  if (pieces == 0 || pieces > kPiecesAlwaysAllowed + (kMaxPiecesPerOp * tiled.size())) {
+  if (pieces == 0 ||
+      pieces > std::max(kLowestLimit, kPiecesAlwaysAllowed + (kMaxPiecesPerOp * tiled.size()))) {
     return false;
   }
   Tiler(program, profiler).run(tiled);

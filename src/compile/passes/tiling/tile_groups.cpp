@@ -5,6 +5,7 @@
 #include <set>
 #include <utility>
 
+#include "compile/passes/tiling/connecting_ops.h"
 #include "compile/passes/tiling/row_sets.h"
 #include "ir/editing.h"
 
@@ -194,7 +195,9 @@ TileGroups find_groups(const Program& program, std::int64_t large_bytes) {
 }  // namespace
 
 std::vector<std::optional<TiledOp>> find_tiles(const Program& program, std::int64_t large_bytes) {
-  return find_groups(program, large_bytes).take_tiles();
+  std::vector<std::optional<TiledOp>> tiled = find_groups(program, large_bytes).take_tiles();
+  tile_connecting_ops(program, tiled);
+  return tiled;
 }
 
 std::vector<WholeValue> find_whole_values(const Program& program, std::int64_t large_bytes) {
