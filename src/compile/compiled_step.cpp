@@ -124,7 +124,16 @@ Returned CompiledStep::run_eagerly(const std::vector<at::Tensor>& arguments, Ste
     return loss;
   };
   try {
-    if (const std::shared_ptr<OptimizerCore>& optimizer = core_->options.optimizer.core) {
+    const std::shared_ptr<OptimizerCore>& optimizer = core_->options.optimizer.core;
+    if (!optimizer) {
+      require_unweighted(weight);
+    }
+    if (is_evaluating()) {
+      budget->run(function, [&] {
+        const std::shared_ptr<void> scope = optimizer ? optimizer->enter_forward(nullptr) : nullptr;
+        function.forward(arguments);
+      });
+    } else if (optimizer) {
       std::shared_ptr<void> scope = optimizer->enter_forward(budget);
       const at::Tensor loss = forward();
       scope.reset();
@@ -133,7 +142,6 @@ Returned CompiledStep::run_eagerly(const std::vector<at::Tensor>& arguments, Ste
       const auto clear = c10::make_scope_exit([&] { optimizer->zero_grad(); });
       optimizer->step({});
     } else {
-      require_unweighted(weight);
       budget->run(function, [&] { function.backward(forward()); });
     }
   } catch (...) {

@@ -17,6 +17,12 @@ namespace {
 
 constexpr int kCapturesInARowToWarnAt = 16;
 
+/// Forward alone has no saved tensors to do without, so a share of its peak may be out of reach. It
+/// then takes as little as it can.
+bool is_evaluating_under_share(const CompileOptions& options) {
+  return is_evaluating() && rule_of(options.memory_budget).kind == BudgetRule::Kind::kPercent;
+}
+
 /// `cause` is a clause, or "" if nothing in particular is to blame.
 void check_capture_peak(const FrontEnd& front_end, const CachedProgram& cached, std::int64_t peak,
                         const std::string& cause) {
@@ -119,7 +125,9 @@ std::vector<at::Tensor> ProgramRunner::make_ready(const Invocation& call, Cached
   // This is 0 unless there has been a capture or a new plan since the last call.
   const std::int64_t peak = std::exchange(cached.capture.peak_bytes, 0);
   cached.capture_peak_bytes = std::max(cached.capture_peak_bytes, peak);
-  check_capture_peak(call.function, cached, peak, cached.capture.hindrance);
+  if (!is_evaluating_under_share(options_)) {
+    check_capture_peak(call.function, cached, peak, cached.capture.hindrance);
+  }
   cached.use_counts = call.use_counts(inputs);
   return inputs;
 }
@@ -129,10 +137,18 @@ void ProgramRunner::update_plan(CachedProgram& cached, std::span<const at::Tenso
   const bool is_auto = rule.kind == BudgetRule::Kind::kAuto;
   const std::int64_t free_bytes = is_auto ? free_memory_for(cached, inputs) : 0;
   const std::int64_t plain_bytes = cached.capture.plain_peak_bytes;
-  const std::optional<std::int64_t> budget =
+  std::optional<std::int64_t> budget =
       resolve_budget(rule, plain_bytes, [&] { return free_bytes; });
   const auto build = [&](std::span<const PlannedProgram* const> earlier) {
-    cached.planned = build_program(cached.capture, inputs, budget, options_, training_, earlier);
+    try {
+      cached.planned = build_program(cached.capture, inputs, budget, options_, training_, earlier);
+    } catch (const BudgetError& error) {
+      if (!is_evaluating_under_share(options_)) {
+        throw;
+      }
+      budget = error.smallest_bytes;
+      cached.planned = build_program(cached.capture, inputs, budget, options_, training_, earlier);
+    }
     cached.layouts = {};
     if (is_auto) {
       cached.auto_plans.add(
@@ -192,7 +208,7 @@ void ProgramRunner::warn_after_step(const FrontEnd& front_end, const CachedProgr
                                     bool captured) {
   const bool is_first_step = captured && cached.runs == 1;
   if (const std::int64_t peak = cached.measured_peak_bytes + cached.planned->constant_bytes;
-      is_first_step && peak > cached.capture_peak_bytes &&
+      is_first_step && !is_evaluating_under_share(options_) && peak > cached.capture_peak_bytes &&
       cached.measured_peak_bytes <= cached.budget_bytes) {
     check_capture_peak(front_end, cached, peak, "the program's constants were made in this step");
   }

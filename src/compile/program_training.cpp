@@ -8,6 +8,7 @@
 #include <unordered_map>
 
 #include "base/format.h"
+#include "compile/capture/capture.h"
 #include "train/optimizer_core.h"
 #include "train/strategy/composition.h"
 #include "train/strategy/strategy_text.h"
@@ -118,6 +119,9 @@ Returned ProgramTraining::run(const StepCall& call, StepFunction& function, doub
     require_unweighted(weight);
     return action(call, function);
   }
+  if (is_evaluating()) {
+    return wrapped(call, function, action);
+  }
   optimizer_->begin(weight);
   Returned returned;
   try {
@@ -135,7 +139,9 @@ Returned ProgramTraining::run(const StepCall& call, StepFunction& function, doub
 void ProgramTraining::prepare(const StepCall& call, StepFunction& function,
                               const Action& action) const {
   if (optimizer_) {
-    optimizer_->begin(1);
+    if (!is_evaluating()) {
+      optimizer_->begin(1);
+    }
     std::ignore = wrapped(call, function, action);
   } else {
     action(call, function);
@@ -154,7 +160,7 @@ std::vector<int> ProgramTraining::weights_of(std::span<const at::Tensor> inputs)
 }
 
 void ProgramTraining::add_all_reduces(Schedule& schedule) const {
-  if (!optimizer_ || !optimizer_->reduces_gradients() || schedule.empty()) {
+  if (!optimizer_ || !optimizer_->reduces_gradients() || schedule.empty() || is_evaluating()) {
     return;
   }
   std::size_t place = schedule.size() - 1;

@@ -89,6 +89,7 @@ class Step(Generic[P, R]):
         """Acts as `loss_fn(*args, **kwargs).backward()`: gradients accumulate in `.grad`.
 
         With an optimizer, it acts as that optimizer's `minimize` of the loss, under its `autocast`.
+        Under `no_grad` or `inference_mode` it evaluates: forward runs alone, within the budget.
 
         Returns:
             What the loss function returns, detached.
@@ -167,7 +168,7 @@ class Step(Generic[P, R]):
         if weight is None:
             return None
         outputs, template = self._core.run_eagerly(eager, weight)
-        note_step(self._optimizer)
+        self._note_step()
         return trees.fill(template, outputs)
 
     def _run_program(self, arguments: Any, weight: float | None) -> Any:
@@ -193,7 +194,7 @@ class Step(Generic[P, R]):
             try:
                 if weight is not None:
                     result = self._finish(guards, arguments, *self._core.run(call, capture, weight))
-                    note_step(self._optimizer)
+                    self._note_step()
                 else:
                     self._core.prepare(call, capture)
             except (BudgetError, CaptureError):
@@ -207,6 +208,10 @@ class Step(Generic[P, R]):
         for message in capture.warnings:
             user_code.warn(message)
         return result
+
+    def _note_step(self) -> None:
+        if torch.is_grad_enabled():
+            note_step(self._optimizer)
 
     def _collect_guards(self, arguments: list[Any], tensors: list[torch.Tensor]) -> StateGuards:
         guards = StateGuards.collect(self._models, self._loss_fn, arguments, tensors, self._names)

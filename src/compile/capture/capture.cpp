@@ -171,8 +171,12 @@ class Capturer {
         evicts_saved_ ? function_.pack_saved_tensors(tracer.placeholders().packer()) : nullptr;
     CompositeOpFilter filter(tracer);
     const DispatchMode mode(filter, DispatchMode::Purpose::kCapture);
+    const bool trains = !is_evaluating();
     const at::Tensor loss = function_.forward(arguments);
     tracer.require_no_caught_error();
+    if (!trains) {
+      return;
+    }
     require_trainable(loss);
     tracer.before_backward(loss);
     in_backward_ = true;
@@ -231,11 +235,8 @@ void require_trainable(const at::Tensor& loss) {
   }
   if (!loss.requires_grad()) {
     throw std::invalid_argument(
-        c10::GradMode::is_enabled()
-            ? "the loss does not require a gradient: it is detached, or every weight that it "
-              "depends on is frozen"
-            : "the loss does not require a gradient, because gradients are off; call the step "
-              "outside no_grad, or call the loss function itself to evaluate");
+        "the loss does not require a gradient: it is detached, or every weight that it depends on "
+        "is frozen. To evaluate, call the step under no_grad");
   }
 }
 

@@ -1,6 +1,7 @@
 // Capturing: runs a step's forward and backward once, and records its ops as a program.
 #pragma once
 
+#include <c10/core/GradMode.h>
 #include <refleet/detail/step_function.h>
 
 #include <cstdint>
@@ -39,6 +40,11 @@ struct CaptureOptions {
   /// A program that this capture is likely to find again, which lets it skip kernels; or null.
   const Program* earlier = nullptr;
 };
+
+/// Whether a step that is called now runs forward alone, as under no_grad and inference mode.
+inline bool is_evaluating() {
+  return !c10::GradMode::is_enabled();
+}
 
 /// Throws std::invalid_argument for a loss that backward cannot start from.
 void require_trainable(const at::Tensor& loss);

@@ -142,8 +142,6 @@ def test_settings_change(budget):
         twins.check_step(rows())
     finally:
         handle.remove()
-    with torch.no_grad(), pytest.raises(ValueError, match="gradients are off"):
-        twins.step(rows())
     twins.check_step(rows())
 
 
