@@ -1,6 +1,7 @@
-// Finds the program for a call of a compiled step, and captures one if there is none. Programs are
-// cached by a key (shapes, plain arguments, settings). Those with one key differ in what their
-// guards expect, a guard being an op whose result the step's code saw, as it does that of item().
+// The programs of a compiled step. They are cached by a key: the shapes of the step's tensors,
+// torch's settings and, if the step's code does not run at every step, all that it may depend on.
+// A capture tells apart those with one key. So do their guards, a guard being an op whose result
+// the step's code saw, as it does that of item().
 #pragma once
 
 #include <refleet/options.h>
@@ -17,6 +18,7 @@
 #include "compile/auto_plans.h"
 #include "compile/capture/capture.h"
 #include "compile/execute/block_layout.h"
+#include "compile/program_training.h"
 #include "compile/schedule/plan_program.h"
 
 namespace refleet::detail {
@@ -24,12 +26,19 @@ namespace refleet::detail {
 /// What the programs with one key have in common.
 struct CacheEntry {
   std::string key;
+  /// The part of the key that does not depend on sizes.
+  std::string settings;
+  /// StepCall::key at the latest step.
+  std::string described;
   std::int64_t steps = 0;
-  /// The recent steps at which a guard had an outcome that no program expected.
+  /// The recent steps that needed a new program, although the caller had changed nothing.
   std::deque<std::int64_t> recompilations;
 };
 
 struct CachedProgram {
+  /// Roughly what it takes to keep the program, its constants included.
+  [[nodiscard]] std::int64_t bytes() const;
+
   std::shared_ptr<CacheEntry> entry;
   Capture capture;
   /// Null until the program is first made ready to run.
@@ -63,26 +72,38 @@ struct Invocation {
   std::shared_ptr<CacheEntry> entry;
 };
 
+/// Whether the step's code runs at every step.
+inline bool checks_every_step(const CompileOptions& options) {
+  return options.verify_every.value_or(1) == 1;
+}
+
 /// Throws the CaptureError for a guard whose outcome keeps changing.
 [[noreturn]] void refuse_unsettled(const std::string& guard);
 
 class ProgramLookup {
  public:
-  static constexpr std::size_t kCapacity = 32;
+  static constexpr std::size_t kMostPrograms = 256;
 
-  explicit ProgramLookup(const CompileOptions& options) : options_(options) {}
+  ProgramLookup(const CompileOptions& options, const ProgramTraining& training)
+      : options_(options), training_(training) {}
 
-  [[nodiscard]] Invocation begin(const StepCall& described, StepFunction& function) const;
+  [[nodiscard]] Invocation begin(const StepCall& described, StepFunction& function);
+  /// The programs with the call's key, the latest first.
+  std::vector<CachedProgram*> programs_for(const Invocation& call);
   /// The latest program with the call's key, or null. Invalidates those whose tensors have changed.
   CachedProgram* latest_valid(const Invocation& call);
   /// A program with the call's key whose first guards expect these outcomes, or null.
   CachedProgram* expecting(const Invocation& call, const std::vector<std::string>& outcomes);
   /// Whether the step must be captured again, to confirm the program.
   [[nodiscard]] bool is_due_for_check(const Invocation& call, const CachedProgram& program) const;
-  /// Captures the step, and returns the cached program that this confirms, or a new one.
-  CachedProgram& capture_and_match(const Invocation& call, const CachedProgram* expected);
-  /// Makes the program the latest, and returns its inputs for this call.
-  std::vector<at::Tensor> select(const Invocation& call, CachedProgram& cached);
+  /// Options for a capture of the call that use what the earlier programs know.
+  CaptureOptions capture_options_for(const Invocation& call);
+  /// The program that the capture has found again, or null.
+  CachedProgram* match(const Invocation& call, const CapturedCall& fresh);
+  /// Takes a capture that has no match. Throws CaptureError if the step's programs keep changing.
+  CachedProgram& add(const Invocation& call, CapturedCall& fresh);
+  /// Makes the program the latest, and forgets the oldest ones if all take too much memory.
+  void select(CachedProgram& cached);
 
   /// Throws std::runtime_error unless there is one, with a plan.
   [[nodiscard]] const CachedProgram& latest() const;
@@ -90,11 +111,13 @@ class ProgramLookup {
   void clear();
 
  private:
-  std::vector<CachedProgram*> programs_for(const Invocation& call);
+  /// Throws unless a step that skips its code may have a new program beside these.
+  void require_explained(const Invocation& call, const Capture& fresh);
   /// Forgets the program, but keeps its plan as a start for the one that replaces it.
   void invalidate(CachedProgram& program);
 
   const CompileOptions& options_;
+  const ProgramTraining& training_;
   /// The most recently used first.
   std::list<CachedProgram> programs_;
   std::shared_ptr<const PlannedProgram> invalidated_plan_;

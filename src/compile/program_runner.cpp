@@ -9,13 +9,14 @@
 #include "base/format.h"
 #include "compile/program_builder.h"
 #include "compile/program_summary.h"
+#include "interop/dispatch/dispatch_mode.h"
 #include "ir/printer.h"
 #include "report/plan_summary.h"
 
 namespace refleet::detail {
 namespace {
 
-constexpr int kCapturesInARowToWarnAt = 16;
+constexpr int kNewProgramsInARowToWarnAt = 16;
 
 /// Forward alone has no saved tensors to do without, so a share of its peak may be out of reach. It
 /// then takes as little as it can.
@@ -28,9 +29,9 @@ void check_capture_peak(const FrontEnd& front_end, const CachedProgram& cached, 
                         const std::string& cause) {
   if (const std::int64_t budget = cached.budget_bytes.value_or(kUnlimitedBytes); peak > budget) {
     front_end.warn(format(
-        "capturing the step took {} ({} bytes), over its budget of {} ({} bytes): {}. Steps that "
-        "do not capture keep the budget, but leave this much memory free for each new shape's "
-        "first two.",
+        "capturing the step took {} ({} bytes), over its budget of {} ({} bytes): {}. Other "
+        "steps keep the budget, but leave this much memory free for the first step, and "
+        "for each that needs a new program.",
         format_bytes(peak), peak, format_bytes(budget), budget,
         cause.empty() ? "a capture holds whatever the step's code does, and runs most ops whole"
                       : cause));
@@ -62,40 +63,154 @@ std::string describe_fusion(const FusionNotes& notes) {
 
 }  // namespace
 
+/// Starts a program's run while the step's code is still in a dry run, if that asks for a value.
+class ProgramRunner::EarlyRun final : public GuardRunner {
+ public:
+  EarlyRun(ProgramRunner& runner, const Invocation& call) : runner_(runner), call_(call) {}
+
+  std::optional<torch::jit::Stack> run_to_guard(const Capture& capture, int number,
+                                                std::span<const Source> sources) override {
+    if (!run_ || &run_->cached().capture != &capture) {
+      run_.reset();
+      const std::vector<CachedProgram*> programs = runner_.lookup_.programs_for(call_);
+      CachedProgram& cached = **std::ranges::find(
+          programs, &capture, [](const CachedProgram* program) { return &program->capture; });
+      // The code has yet to show some of the inputs, so the plan is for those of the last time.
+      std::vector<at::Tensor> inputs = call_.inputs.tensors;
+      for (const CapturedTensor& captured : capture.program.captured) {
+        const at::Tensor found = captured.lock();
+        inputs.push_back(found.defined() && found.requires_grad()
+                             ? found
+                             : make_dataless_tensor(capture.program.device, captured.meta));
+      }
+      const UnobservedScope unobserved;
+      const c10::AutoGradMode as_called(trains_);
+      runner_.update_plan(cached, inputs);
+      run_ = runner_.start_run(call_, cached, Execution::Check::kShapes, false);
+    }
+    return run_->run_to_guard(number, sources);
+  }
+
+  void drop_run() override { run_.reset(); }
+
+  /// The run, if it is one of this program that can go on with these inputs; and else null.
+  std::unique_ptr<ProgramRun> take(const CachedProgram* cached,
+                                   std::span<const at::Tensor> inputs) {
+    std::unique_ptr<ProgramRun> run = std::move(run_);
+    return run && &run->cached() == cached && run->planned().suits(inputs) ? std::move(run)
+                                                                           : nullptr;
+  }
+
+ private:
+  ProgramRunner& runner_;
+  const Invocation& call_;
+  bool trains_ = !is_evaluating();
+  std::unique_ptr<ProgramRun> run_;
+};
+
 Returned ProgramRunner::run(const StepCall& described, StepFunction& function) {
   const Invocation call = lookup_.begin(described, function);
-  CachedProgram* program = lookup_.latest_valid(call);
-  bool captured = false;
-  // Guards that differ between runs on the same data could otherwise keep this loop going for ever.
-  for (std::size_t tries = 0;; ++tries) {
-    if (program == nullptr || lookup_.is_due_for_check(call, *program) ||
-        tries > ProgramLookup::kCapacity) {
-      program = &lookup_.capture_and_match(call, program);
-      captured = true;
-    }
-    auto outcome = attempt(call, *program, captured);
-    if (auto* returned = std::get_if<Returned>(&outcome)) {
-      ++call.entry->steps;
-      // A program's many small objects lie between the tensors that its capture has freed, so each
-      // new shape would leave more holes in the heap.
-      if (captured) {
-        trim_heap_if_grown();
-      }
-      warn_after_step(function, *program, captured);
-      return std::move(*returned);
-    }
-    const GuardMiss& miss = std::get<GuardMiss>(outcome);
-    if (captured) {
-      refuse_unsettled(program->planned->program.ops[miss.op].label());
-    }
-    program = lookup_.expecting(call, miss.outcomes);
+  std::optional<Returned> returned = checks_every_step(options_) ? std::nullopt : replay(call);
+  if (!returned) {
+    returned = capture_and_run(call, /*only_prepares=*/false);
   }
+  ++call.entry->steps;
+  call.entry->described = described.key;
+  return std::move(*returned);
 }
 
 void ProgramRunner::prepare(const StepCall& described, StepFunction& function) {
   const Invocation call = lookup_.begin(described, function);
+  if (CachedProgram* program = checks_every_step(options_) ? nullptr : lookup_.latest_valid(call)) {
+    make_ready(call, *program, call.inputs.bind(program->capture.program).value());
+  } else {
+    capture_and_run(call, /*only_prepares=*/true);
+  }
+}
+
+void ProgramRunner::forget_programs() {
+  lookup_.clear();
+  kernel_registration_.reset();
+}
+
+std::optional<Returned> ProgramRunner::replay(const Invocation& call) {
   CachedProgram* program = lookup_.latest_valid(call);
-  make_ready(call, program != nullptr ? *program : lookup_.capture_and_match(call, nullptr));
+  // Guards that differ between runs on the same data could otherwise keep this loop going for ever.
+  for (std::size_t tries = 0; tries < ProgramLookup::kMostPrograms; ++tries) {
+    if (program == nullptr || lookup_.is_due_for_check(call, *program)) {
+      break;
+    }
+    const std::vector<at::Tensor> inputs = call.inputs.bind(program->capture.program).value();
+    make_ready(call, *program, inputs);
+    RunOutcome outcome = finish_run(
+        call, start_run(call, *program, Execution::Check::kShapesAndNumbers, false), inputs);
+    if (auto* outputs = std::get_if<std::vector<at::Tensor>>(&outcome)) {
+      warn_after_step(call, *program, /*is_new=*/false);
+      outputs->resize(program->capture.returned_outputs);
+      return Returned{.tensors = std::move(*outputs), .layout = program->capture.layout};
+    }
+    program = lookup_.expecting(call, std::get<GuardMiss>(outcome).outcomes);
+  }
+  return std::nullopt;
+}
+
+Returned ProgramRunner::capture_and_run(const Invocation& call, bool only_prepares) {
+  if (checks_every_step(options_) && !kernel_registration_) {
+    kernel_registration_ = DispatchMode::keep_registered();
+  }
+  EarlyRun early(*this, call);
+  CaptureOptions options = lookup_.capture_options_for(call);
+  options.guard_runner = &early;
+  CapturedCall fresh = capture(call.function, call.inputs, options);
+  const bool is_dry = fresh.capture.is_dry;
+  Returned returned{.layout = fresh.capture.layout};
+  std::vector<at::Tensor> inputs = call.inputs.tensors;
+  std::ranges::move(fresh.found_inputs, std::back_inserter(inputs));
+
+  CachedProgram* cached = nullptr;
+  std::unique_ptr<ProgramRun> run;
+  // This does nothing once the run has given the tensors their values.
+  const auto fill_caches = c10::make_scope_exit([&] {
+    run.reset();
+    early.drop_run();
+    fresh.kept.fill_caches((cached != nullptr ? cached->capture : fresh.capture).program,
+                           options.evaluate, options.inference.budget_bytes);
+  });
+  if (!std::ranges::all_of(inputs, &at::Tensor::defined)) {
+    throw Refusal("it rebinds or reshapes a tensor that it reads from its closure",
+                  "Leave out verify_every, write into that tensor with copy_()")
+        .at({});
+  }
+  cached = lookup_.match(call, fresh);
+  run = early.take(cached, inputs);
+  const bool is_new = cached == nullptr;
+  if (is_new) {
+    cached = &lookup_.add(call, fresh);
+  }
+  // Its literals and constants would count against the budget.
+  fresh.capture = {};
+  make_ready(call, *cached, inputs, /*has_plan=*/run != nullptr);
+  if (only_prepares) {
+    return returned;
+  }
+  fresh.kept.free_memory();
+  if (!run) {
+    run = start_run(call, *cached, Execution::Check::kShapes, /*follows_kernels=*/!is_dry);
+  }
+  RunOutcome outcome = finish_run(call, std::move(run), inputs);
+  if (const auto* miss = std::get_if<GuardMiss>(&outcome)) {
+    refuse_unsettled(cached->planned->program.ops[miss->op].label());
+  }
+  returned.tensors = std::move(std::get<std::vector<at::Tensor>>(outcome));
+  fresh.kept.fill(cached->capture.program.outputs, returned.tensors);
+  returned.tensors.resize(cached->capture.returned_outputs);
+  // A program's many small objects lie between the tensors that its capture has freed, so each new
+  // shape would leave more holes in the heap.
+  if (is_new || !is_dry) {
+    trim_heap_if_grown();
+  }
+  warn_after_step(call, *cached, is_new);
+  return returned;
 }
 
 Report ProgramRunner::report() const {
@@ -119,9 +234,13 @@ std::string ProgramRunner::listing() const {
   return print_program(planned.program, planned.schedule);
 }
 
-std::vector<at::Tensor> ProgramRunner::make_ready(const Invocation& call, CachedProgram& cached) {
-  std::vector<at::Tensor> inputs = lookup_.select(call, cached);
-  update_plan(cached, inputs);
+void ProgramRunner::make_ready(const Invocation& call, CachedProgram& cached,
+                               std::span<const at::Tensor> inputs, bool has_plan) {
+  call.inputs.require_separate_writes(cached.capture.program, inputs);
+  lookup_.select(cached);
+  if (!has_plan) {
+    update_plan(cached, inputs);
+  }
   // This is 0 unless there has been a capture or a new plan since the last call.
   const std::int64_t peak = std::exchange(cached.capture.peak_bytes, 0);
   cached.capture_peak_bytes = std::max(cached.capture_peak_bytes, peak);
@@ -129,7 +248,6 @@ std::vector<at::Tensor> ProgramRunner::make_ready(const Invocation& call, Cached
     check_capture_peak(call.function, cached, peak, cached.capture.hindrance);
   }
   cached.use_counts = call.use_counts(inputs);
-  return inputs;
 }
 
 void ProgramRunner::update_plan(CachedProgram& cached, std::span<const at::Tensor> inputs) {
@@ -170,55 +288,48 @@ void ProgramRunner::update_plan(CachedProgram& cached, std::span<const at::Tenso
   }
 }
 
-std::variant<Returned, GuardMiss> ProgramRunner::attempt(const Invocation& call,
-                                                         CachedProgram& cached,
-                                                         bool follows_capture) {
-  const std::vector<at::Tensor> inputs = make_ready(call, cached);
+std::unique_ptr<ProgramRun> ProgramRunner::start_run(const Invocation& call, CachedProgram& cached,
+                                                     Execution::Check check, bool follows_kernels) {
   const PlannedProgram& planned = *cached.planned;
-  const Program& program = planned.program;
-  const bool is_fresh = follows_capture || cached.runs == 0;
+  const c10::Device device = planned.program.device;
+  const bool is_fresh = follows_kernels || cached.runs == 0;
   if (is_fresh || !call.has_gradients()) {
-    backend_for(program.device).reserve(program.device, planned.segments, is_fresh);
+    backend_for(device).reserve(device, planned.segments, is_fresh);
   }
-  // A device's meter gets no limit, since it would wait for the device to give segments back.
   const std::int64_t limit =
       cached.budget_bytes.value_or(std::max(resident_bytes_for(options_), planned.plan.peak));
-  BlockLayout& layout = cached.layouts.at(call.has_gradients() ? 1 : 0);
-  bool has_succeeded = false;
-  const auto end_run = c10::make_scope_exit([&] { layout.end_run(has_succeeded); });
-  const auto meter =
-      program.device.is_cpu()
-          ? MemoryMeter::start(program.device, limit, layout.begin_run(planned.plan.peak))
-          : MemoryMeter::start(program.device, kUnlimitedBytes);
-  has_added_gradients_ = options_.optimizer.core || call.has_gradients();
-  auto outcome = execute(program, planned.schedule, inputs, training_.sink(), *meter);
-  has_added_gradients_ = false;
-  if (auto* miss = std::get_if<GuardMiss>(&outcome)) {
-    return std::move(*miss);
-  }
-  has_succeeded = true;
-  call.inputs.update_originals(program, inputs);
-  ++cached.runs;
-  cached.measured_peak_bytes = meter->peak();
-  return Returned{.tensors = std::move(std::get<std::vector<at::Tensor>>(outcome)),
-                  .layout = cached.capture.layout};
+  return std::make_unique<ProgramRun>(cached, call.has_gradients(), limit, training_.sink(), check);
 }
 
-void ProgramRunner::warn_after_step(const FrontEnd& front_end, const CachedProgram& cached,
-                                    bool captured) {
-  const bool is_first_step = captured && cached.runs == 1;
+RunOutcome ProgramRunner::finish_run(const Invocation& call, std::unique_ptr<ProgramRun> run,
+                                     std::span<const at::Tensor> inputs) {
+  has_added_gradients_ = !is_evaluating() && (options_.optimizer.core || call.has_gradients());
+  RunOutcome outcome = run->finish(inputs);
+  has_added_gradients_ = false;
+  if (!std::holds_alternative<GuardMiss>(outcome)) {
+    call.inputs.update_originals(run->planned().program, inputs);
+  }
+  return outcome;
+}
+
+void ProgramRunner::warn_after_step(const Invocation& call, const CachedProgram& cached,
+                                    bool is_new) {
+  const FrontEnd& front_end = call.function;
   if (const std::int64_t peak = cached.measured_peak_bytes + cached.planned->constant_bytes;
-      is_first_step && !is_evaluating_under_share(options_) && peak > cached.capture_peak_bytes &&
+      is_new && !is_evaluating_under_share(options_) && peak > cached.capture_peak_bytes &&
       cached.measured_peak_bytes <= cached.budget_bytes) {
     check_capture_peak(front_end, cached, peak, "the program's constants were made in this step");
   }
-  captures_in_a_row_ = is_first_step ? captures_in_a_row_ + 1 : 0;
-  if (captures_in_a_row_ == kCapturesInARowToWarnAt) {
+  // A dry run at new sizes costs little.
+  const bool is_slow =
+      is_new && !(checks_every_step(options_) && cached.capture.is_dry && call.entry->steps == 0);
+  new_programs_in_a_row_ = is_slow ? new_programs_in_a_row_ + 1 : 0;
+  if (new_programs_in_a_row_ == kNewProgramsInARowToWarnAt) {
     front_end.warn(format(
         "refleet has captured a new program at each of the last {} steps, which is slow: a shape "
         "or a plain value keeps changing. Pad batches to a few shapes, and pass changing numbers "
         "as tensors.",
-        kCapturesInARowToWarnAt));
+        kNewProgramsInARowToWarnAt));
   }
   if (const auto& failures = cached.planned->fusion_notes.failures;
       !failures.empty() && !std::exchange(warned_of_kernels_, true)) {

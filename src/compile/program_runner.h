@@ -1,16 +1,19 @@
-// Runs one call of a compiled step: looks up its program, has a plan built if there is none, and
-// executes that. When a guard fails, it starts again with the program for the guard's new outcome.
+// Runs one call of a compiled step. The step's code runs first, in a capture, which is a dry run as
+// a rule. That shows which program it needs, and the program then does the work. With
+// `verify_every`, most calls skip the capture, and start again with another program if a guard
+// fails.
 #pragma once
 
 #include <refleet/report.h>
 
+#include <memory>
 #include <string>
 #include <utility>
 #include <variant>
 #include <vector>
 
-#include "compile/execute/executor.h"
 #include "compile/program_lookup.h"
+#include "compile/program_run.h"
 #include "compile/program_training.h"
 
 namespace refleet::detail {
@@ -23,7 +26,7 @@ class ProgramRunner {
 
   Returned run(const StepCall& described, StepFunction& function);
   void prepare(const StepCall& described, StepFunction& function);
-  void forget_programs() { lookup_.clear(); }
+  void forget_programs();
 
   /// Whether a run has failed midway since this was last asked, so that running the step again
   /// might count part of it twice.
@@ -34,19 +37,30 @@ class ProgramRunner {
   [[nodiscard]] std::string listing() const;
 
  private:
-  /// Gives the program a plan that suits the call, and returns its inputs.
-  std::vector<at::Tensor> make_ready(const Invocation& call, CachedProgram& cached);
+  class EarlyRun;
+
+  /// Runs a program without the step's code. Returns nothing if that needs a capture after all.
+  std::optional<Returned> replay(const Invocation& call);
+  /// Captures the step, and plans its program. Runs that unless `only_prepares`.
+  Returned capture_and_run(const Invocation& call, bool only_prepares);
+  /// Makes the program the latest, and gives it a plan that suits the call unless it `has_plan`.
+  void make_ready(const Invocation& call, CachedProgram& cached, std::span<const at::Tensor> inputs,
+                  bool has_plan = false);
   /// Chooses or builds the plan, and sets the budget.
   void update_plan(CachedProgram& cached, std::span<const at::Tensor> inputs);
-  std::variant<Returned, GuardMiss> attempt(const Invocation& call, CachedProgram& cached,
-                                            bool follows_capture);
-  void warn_after_step(const FrontEnd& front_end, const CachedProgram& cached, bool captured);
+  std::unique_ptr<ProgramRun> start_run(const Invocation& call, CachedProgram& cached,
+                                        Execution::Check check, bool follows_kernels);
+  RunOutcome finish_run(const Invocation& call, std::unique_ptr<ProgramRun> run,
+                        std::span<const at::Tensor> inputs);
+  void warn_after_step(const Invocation& call, const CachedProgram& cached, bool is_new);
 
   const CompileOptions& options_;
   const ProgramTraining& training_;
-  ProgramLookup lookup_{options_};
+  ProgramLookup lookup_{options_, training_};
+  /// Registering takes longer than a small step does.
+  std::shared_ptr<void> kernel_registration_;
   bool has_added_gradients_ = false;
-  int captures_in_a_row_ = 0;
+  int new_programs_in_a_row_ = 0;
   bool warned_of_overrun_ = false;
   bool warned_of_kernels_ = false;
 };

@@ -104,8 +104,6 @@ CompileOptions resolve_options(CompileOptions options) {
 Returned ProgramTraining::wrapped(const StepCall& call, StepFunction& function,
                                   const Action& action) const {
   StepCall extended = call;
-  extended.key += format(" {} weights, {}", optimizer_->weights().all().size(),
-                         optimizer_->reduces_gradients());
   if (const std::optional<LossScaler>& scaler = optimizer_->updater().scaler()) {
     extended.state.push_back(scaler->tensor());
   }
@@ -146,6 +144,12 @@ void ProgramTraining::prepare(const StepCall& call, StepFunction& function,
   } else {
     action(call, function);
   }
+}
+
+std::string ProgramTraining::key() const {
+  return optimizer_ ? format("{} weights, {}", optimizer_->weights().all().size(),
+                             optimizer_->reduces_gradients())
+                    : "";
 }
 
 std::vector<int> ProgramTraining::weights_of(std::span<const at::Tensor> inputs) const {

@@ -37,6 +37,8 @@ class ProgramTraining {
                              const Action& action) const;
   void prepare(const StepCall& call, StepFunction& function, const Action& action) const;
 
+  /// All that a plan depends on here, as part of a cache key.
+  [[nodiscard]] std::string key() const;
   /// The value for ProblemOptions::weight_of_input.
   [[nodiscard]] std::vector<int> weights_of(std::span<const at::Tensor> inputs) const;
   /// Puts each bucket's all-reduce after its last gradient and after the bucket before it. So all

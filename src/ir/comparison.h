@@ -25,7 +25,20 @@ struct Comparison {
 /// Whether the ops have the same operator, operands, literals and mode.
 bool same_call(const Op& left, const Op& right);
 
-/// Compares ops, constants, and the identity of captured tensors and generators.
-Comparison compare(const Program& earlier, const Program& later);
+/// Whether the results have the layouts that were recorded for the op.
+bool has_recorded_results(const Op& op, const std::vector<c10::IValue>& results);
+
+bool same_bytes(const c10::Storage& left, const c10::Storage& right);
+
+enum class Sameness : std::uint8_t {
+  /// The earlier program can run in place of the later one, with the later one's inputs.
+  kOps,
+  /// It also expects the same of its guards, and has captured the very same tensors.
+  kOpsAndData,
+};
+
+/// Compares ops, constants and generators. The earlier program may have more outputs at the end.
+Comparison compare(const Program& earlier, const Program& later,
+                   Sameness sameness = Sameness::kOpsAndData);
 
 }  // namespace refleet::detail

@@ -3,7 +3,7 @@
 import functools
 import traceback
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -53,7 +53,7 @@ class EagerCall(FrontEnd):
 
 
 class Capture(EagerCall):
-    """A call that is traced into a program. What it changes in Python is noted, and undone."""
+    """A call that is traced into a program. What it changes in Python stays, unless it fails."""
 
     def __init__(
         self,
@@ -69,11 +69,10 @@ class Capture(EagerCall):
         self._originals = tensors
         self._guards = guards
         self._before: tuple[changes.Snapshot, host_rng.States] | None = None
-        self.unrepeated: list[changes.Change] = []
         self.warnings: list[str] = []
 
     def forward(self, tensors: list[torch.Tensor]) -> torch.Tensor:
-        self.undo_stored_tensors()
+        self.undo()
         # The core passes most arguments as new tensors on the same memory.
         for tensor, original in zip(tensors, self._originals, strict=True):
             tensor.__class__, tensor.__dict__ = type(original), vars(original)
@@ -91,33 +90,9 @@ class Capture(EagerCall):
             torch.autograd.backward(loss)
 
     def finish(self) -> tuple[list[torch.Tensor], Any, str]:
-        result = self._result
-        undone, generator = self._undo()
-        if generator:
-            raise refusal(
-                f"it draws from {generator} random generator, and a program would use the "
-                "same numbers at every step",
-                "Draw with torch, or outside the step and pass the numbers as tensors",
-            )
-        outputs: list[torch.Tensor] = []
-        structure: list[object] = []
-        template = trees.split(result, outputs, structure, _refuse_result)
-        assignments = [
-            changes.to_assignment(change, self._guards, outputs, structure)
-            for change in undone
-            if change.is_repeated
-        ]
-        return outputs, (template, assignments), repr(structure)
-
-    def abandon(self) -> None:
-        self._undo()
-
-    def undo_stored_tensors(self) -> None:
-        """For an attempt that has failed: the tensors that it logged may hold made-up values."""
-        for change in self.unrepeated:
-            if change.stores_tensors:
-                change.place.write(change.key, change.before)
-        self.unrepeated = [change for change in self.unrepeated if not change.stores_tensors]
+        finished = super().finish()
+        self._result = None
+        return finished
 
     def warn(self, message: str) -> None:
         self.warnings.append(message)
@@ -125,14 +100,76 @@ class Capture(EagerCall):
     def location_of(self, trace: types.TracebackType) -> str:
         return user_code.location_in(reversed(list(traceback.walk_tb(trace))))
 
-    def _undo(self) -> tuple[list[changes.Change], str | None]:
-        before, self._before, self._result = self._before, None, None
+    def complete(self, arguments: Any, outputs: list[torch.Tensor], layout: Any) -> Any:
+        """Call when the program has run. Returns the step's result."""
+        # The code was given copies of the arguments' containers.
+        if self._before and (made := self._before[0].changes(len(self._guards.places))):
+            places = changes.places_of(self._guards, arguments)
+            for change in made:
+                places[change.place_index].write(change.key, change.after)
+        self._before = None
+        return trees.fill(layout, outputs)
+
+    def undo(self, keeps_logs: bool = False) -> None:
+        """Takes back what the code has changed in Python, since its tensors will get no values.
+
+        With `keeps_logs`, counters and lists of plain values outside the model stay as they are.
+        """
+        before, self._before = self._before, None
         if before is None:
-            return [], None
-        snapshot, states = before
-        undone = snapshot.undo()
-        self.unrepeated += [change for change in undone if not change.is_repeated]
-        return undone, states.restore()
+            return
+        for change in before[0].changes():
+            if not keeps_logs or change.is_repeated or change.stores_tensors:
+                change.undo()
+        if not keeps_logs:
+            before[1].restore()
+
+
+class OccasionalCapture(Capture):
+    """For a step with `verify_every`, whose programs also run without its code.
+
+    Its assignments in Python are noted and undone, and each run repeats them.
+    """
+
+    # The changes that only a capture makes.
+    unrepeated: Sequence[changes.Change] = ()
+    # An attribute of the model that the step has given another plain value.
+    changed_attribute: str | None = None
+
+    def finish(self) -> tuple[list[torch.Tensor], Any, str]:
+        assert self._before is not None
+        result, self._result = self._result, None
+        snapshot, states = self._before
+        made = snapshot.changes()
+        repeated = [change for change in made if change.is_repeated]
+        self.unrepeated = [change for change in made if not change.is_repeated]
+        for change in repeated:
+            change.undo()
+        if generator := states.restore():
+            raise refusal(
+                f"it draws from {generator} random generator, and a program would use the "
+                "same numbers at every step",
+                "Leave out verify_every, draw with torch",
+            )
+        outputs: list[torch.Tensor] = []
+        structure: list[object] = []
+        template = trees.split(result, outputs, structure, _refuse_result)
+        assignments = [
+            changes.to_assignment(change, self._guards, outputs, structure) for change in repeated
+        ]
+        return outputs, (template, assignments), repr(structure)
+
+    def complete(self, arguments: Any, outputs: list[torch.Tensor], layout: Any) -> Any:
+        template, assignments = layout
+        self._before = None
+        if assignments:
+            places = changes.places_of(self._guards, arguments)
+            tensors = [*outputs, *reversed(self._guards.tensors)]
+            for each in assignments:
+                places[each.place_index].write(each.key, trees.fill(each.template, tensors))
+                if not each.only_swaps_tensors and each.place_index < len(self._guards.places):
+                    self.changed_attribute = each.label
+        return trees.fill(template, outputs)
 
 
 def _refuse_result(value: object) -> None:

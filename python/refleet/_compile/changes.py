@@ -1,6 +1,7 @@
 """Finds what a step assigns in Python, such as `self.mean = ...`, by comparing snapshots.
 
-A capture undoes these assignments, and each run of the program repeats them with its own tensors.
+An attempt that fails undoes these assignments. With `verify_every` each capture does, and each run
+of the program repeats them with its own tensors.
 """
 
 import types
@@ -46,6 +47,9 @@ class Change(NamedTuple):
     def stores_tensors(self) -> bool:
         return bool(trees.tensors_in(self.after))
 
+    def undo(self) -> None:
+        self.place.write(self.key, self.before)
+
 
 class Assignment(NamedTuple):
     """A change as each run repeats it, in whichever place then has this index."""
@@ -70,17 +74,16 @@ class Snapshot:
         self._places = places
         self._entries = [place.read() for place in places]
 
-    def undo(self) -> list[Change]:
-        """Returns every change since the snapshot, and undoes those that a program repeats."""
+    def changes(self, first_place: int = 0) -> list[Change]:
+        """Every change since the snapshot, in the places from this index on."""
         changes = []
-        for index, (place, before) in enumerate(zip(self._places, self._entries, strict=True)):
+        for index in range(first_place, len(self._places)):
+            place, before = self._places[index], self._entries[index]
             after = place.read()
             for key in {**before, **after}:
                 was, now = before.get(key, MISSING), after.get(key, MISSING)
                 if not _same(was, now):
-                    changes.append(change := Change(index, place, key, was, now))
-                    if change.is_repeated:
-                        place.write(key, was)
+                    changes.append(Change(index, place, key, was, now))
         return changes
 
 

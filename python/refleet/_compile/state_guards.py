@@ -1,7 +1,8 @@
 """Records the Python state that a step can depend on.
 
-A program runs no Python, so it is valid only while that state is as it was at the capture. Every
-call walks the state again and describes it as tokens. Other tokens select another program.
+Every call walks the state again. That finds the step's weights and generators, and the places to
+restore if it fails. It also describes the state as tokens. With `verify_every` a program runs
+without the step's code, and so other tokens select another program.
 """
 
 import collections
@@ -82,6 +83,8 @@ class StateGuards:
     ) -> None:
         self.tokens: list[object] = []
         self.tensors: list[torch.Tensor] = []
+        # The parameters and buffers among those.
+        self.weights: list[torch.Tensor] = []
         self.generators: list[torch.Generator] = []
         self.host_generators: list[Any] = []
         self.places: list[Place] = []
@@ -171,6 +174,10 @@ class StateGuards:
 
     def _tensor(self, tensor: torch.Tensor, path: Path) -> None:
         self.tensors.append(tensor)
+        if isinstance(tensor, torch.nn.Parameter) or (
+            path and path[0] and path[0][1] == "_buffers"
+        ):
+            self.weights.append(tensor)
         if type(tensor) is not torch.Tensor and torch.nn.parameter.is_lazy(tensor):
             self.has_lazy_tensors = True
             return

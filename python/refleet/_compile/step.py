@@ -10,8 +10,8 @@ from typing import Any, Generic, NamedTuple, ParamSpec, Self, SupportsFloat, Typ
 import torch
 
 from refleet import _native
-from refleet._compile import changes, copies
-from refleet._compile.capture import Capture, EagerCall
+from refleet._compile import copies
+from refleet._compile.capture import Capture, EagerCall, OccasionalCapture
 from refleet._compile.state_guards import CALLED_BY_TORCH, StateGuards
 from refleet._errors import BudgetError, CaptureError, refusal
 from refleet._fsdp import require_no_fsdp
@@ -186,25 +186,33 @@ class Step(Generic[P, R]):
         result = None
         with self._lock:
             guards = self._collect_guards(others, tensors)
-            key = self._key_for((*structure, *guards.tokens))
-            call = _native.StepCall(str(key), tensors, guards.tensors, guards.generators)
-            capture = Capture(
+            tokens = (*structure, *guards.tokens)
+            is_checked = self._options.verify_every in (None, 1)
+            key = self._key_for(tokens, 1 if is_checked else _MAX_KEYS)
+            # Code that runs shows by itself which other tensors it reads.
+            state = guards.weights if is_checked else guards.tensors
+            call = _native.StepCall(str(key), tensors, state, guards.generators)
+            capture = (Capture if is_checked else OccasionalCapture)(
                 self._loss_fn, self._models, template, tensors, guards, self._options.checkpoints
             )
             try:
                 if weight is not None:
-                    result = self._finish(guards, arguments, *self._core.run(call, capture, weight))
+                    result = capture.complete(arguments, *self._core.run(call, capture, weight))
                     self._note_step()
                 else:
                     self._core.prepare(call, capture)
-            except (BudgetError, CaptureError):
-                capture.undo_stored_tensors()
+                    capture.undo()
+            except BaseException as error:
+                # After these two, the code is likely to run again for the same batch.
+                capture.undo(keeps_logs=not isinstance(error, BudgetError | CaptureError))
                 raise
-            # The step's own counters and logs must not make a new key, or it would never repeat.
-            if self._warn_of_unrepeated(capture) and not self._changed_attribute:
-                self._keys.setdefault(
-                    (*structure, *self._collect_guards(others, tensors).tokens), key
-                )
+            if isinstance(capture, OccasionalCapture) and weight is not None:
+                self._changed_attribute = capture.changed_attribute
+                # The step's own counters and logs must not make a new key, or it would never repeat.
+                if self._warn_of_unrepeated(capture) and not self._changed_attribute:
+                    self._keys.setdefault(
+                        (*structure, *self._collect_guards(others, tensors).tokens), key
+                    )
         for message in capture.warnings:
             user_code.warn(message)
         return result
@@ -222,7 +230,7 @@ class Step(Generic[P, R]):
         self._names = guards.names
         return guards
 
-    def _key_for(self, tokens: tuple[object, ...]) -> int:
+    def _key_for(self, tokens: tuple[object, ...], most_keys: int) -> int:
         number = self._keys.pop(tokens, None)
         if number is None:
             require_no_fsdp(self._models)
@@ -236,25 +244,12 @@ class Step(Generic[P, R]):
             self._recompilations += 1
         else:
             self._recompilations = 0
-        self._keys[tokens] = next(self._key_numbers) if number is None else number
-        while len(self._keys) > _MAX_KEYS:
+        number = self._keys[tokens] = next(self._key_numbers) if number is None else number
+        while len(self._keys) > most_keys:
             del self._keys[next(iter(self._keys))]
-        return self._keys[tokens]
+        return number
 
-    def _finish(self, guards: StateGuards, arguments: Any, outputs: list[Any], layout: Any) -> Any:
-        """Repeats the step's Python assignments, and rebuilds its result from the outputs."""
-        template, assignments = layout
-        self._changed_attribute = None
-        if assignments:
-            places = changes.places_of(guards, arguments)
-            tensors = [*outputs, *reversed(guards.tensors)]
-            for each in assignments:
-                places[each.place_index].write(each.key, trees.fill(each.template, tensors))
-                if not each.only_swaps_tensors and each.place_index < len(guards.places):
-                    self._changed_attribute = each.label
-        return trees.fill(template, outputs)
-
-    def _warn_of_unrepeated(self, capture: Capture) -> bool:
+    def _warn_of_unrepeated(self, capture: OccasionalCapture) -> bool:
         """Warns of changes that programs will not repeat, and returns whether there were any.
 
         Stored tensors need no warning: they make a new key, and so another capture.
@@ -263,8 +258,8 @@ class Step(Generic[P, R]):
         for label in sorted(labels - self._warned_of):
             capture.warn(
                 f"the step changes `{label}`, which will happen only when refleet captures it, "
-                "since no Python runs otherwise. Return values from the loss function to get them "
-                "at every step."
+                "since no Python runs otherwise. Leave out verify_every, or return values from the "
+                "loss function, to get them at every step."
             )
         self._warned_of |= labels
         return bool(labels)
@@ -311,8 +306,10 @@ def compile(
             it out if you pass an optimizer, which has its own.
         optimizer: From `distributed_optimizer`. Each call then acts as its `minimize`: it runs
             backward, updates the weights if an update is due, and clears the gradients.
-        verify_every: The second call captures the step again, to check that its ops and constants
-            have not changed. This repeats that check every so many steps.
+        verify_every: By default `loss_fn` and its backward run at every step, on tensors without
+            data, to check that the program still does what they would. A step that is bound by the
+            host can ask for that only at its second call and then every so many steps. Its Python
+            does not run in between, and some changes of settings go unnoticed until the next check.
         fallback: Whether a step that cannot be captured runs eagerly under `memory_budget`, with
             one warning. If False, it raises CaptureError.
     """

@@ -58,14 +58,41 @@ void Buffer::back_up() {
   }
 }
 
+AllowedAccess::AllowedAccess(std::span<const Buffer* const> buffers)
+    : buffers_(buffers.begin(), buffers.end()) {
+  std::ranges::for_each(buffers_, &Buffer::allow_access);
+}
+
+AllowedAccess::AllowedAccess(TracedOperands operands) {
+  for (const TracedOperand& operand : operands) {
+    buffers_.emplace_back(operand.buffer)->allow_access();
+  }
+}
+
+AllowedAccess::~AllowedAccess() {
+  std::ranges::for_each(buffers_, &Buffer::forbid_access);
+}
+
+void forbid_use_without_values(c10::StorageImpl& storage) {
+  forbid_data_access(storage,
+                     "this tensor has no values, because the compiled step that made it did not "
+                     "run to its end");
+}
+
+void refuse_resize(const std::string& type_name) {
+  throw Refusal(format("it resizes a tensor ({}) that outlives the step", type_name),
+                "Give the tensor its final size before compiling");
+}
+
 // NOLINTNEXTLINE(bugprone-exception-escape): a copy between two live storages
 Buffers::~Buffers() {
   const KernelScope kernels;
   for (const Buffer& buffer : buffers_) {
     buffer.allow_access();
     if (const auto storage = buffer.storages.back().lock();
-        storage && buffer.kind == Buffer::Kind::kMade) {
-      materialize_fake_storage(*storage);
+        storage && !buffer.outlives_step() && storage->nbytes() > 0 &&
+        storage->_mutable_data_ptr_no_checks().get() == nullptr) {
+      forbid_use_without_values(*storage);
     }
     if (buffer.backup && buffer.held && buffer.needs_restoring) {
       copy_into(buffer.held, buffer.backup);
@@ -91,6 +118,7 @@ Buffer& Buffers::add(const at::Tensor& tensor, Buffer::Kind kind, Value::Origin 
   buffer.storages.push_back(tensor.storage().getWeakStorageImpl());
   if (buffer.outlives_step()) {
     buffer.held = tensor.storage();
+    outliving_.push_back(&buffer);
   }
   by_storage_[tensor.storage().unsafeGetStorageImpl()] = &buffer;
   return buffer;
@@ -124,6 +152,9 @@ Buffer& Buffers::add_made(const at::Tensor& tensor, bool is_uninitialized) {
                             storage.nbytes() <= kLargestHostFilledBytes;
   buffer.ops_only = !buffer.is_uninitialized;
   if (buffer.is_uninitialized) {
+    if (storage.data() == nullptr) {
+      storage.set_data_ptr_noswap(storage.allocator()->allocate(storage.nbytes()));
+    }
     std::memset(storage.mutable_data(), kBlankByte, storage.nbytes());
   }
   return buffer;
@@ -136,7 +167,9 @@ Buffer& Buffers::resolve(const at::Tensor& tensor) {
   Buffer& buffer = add(tensor, Buffer::Kind::kExternal, Value::Origin::kInput);
   buffer.external = CapturedTensor::of(tensor);
   // Borrowed memory may be gone by the time we know that it is a constant.
-  if (!tensor.storage().resizable()) {
+  const c10::Storage& storage = tensor.storage();
+  if (!storage.resizable() && (storage.nbytes() <= kLargestHostFilledBytes ||
+                               storage.data_ptr().get_context() == nullptr)) {
     buffer.back_up();
   }
   return buffer;
@@ -168,22 +201,20 @@ Write Buffers::record_write(Buffer& buffer, const at::Tensor& tensor) {
   if (before.bytes == after.bytes) {
     after.type_name = before.type_name;
   } else if (buffer.outlives_step()) {
-    throw Refusal(format("it resizes a tensor ({}) that outlives the step", before.type_name),
-                  "Give the tensor its final size before compiling");
+    refuse_resize(before.type_name);
   }
   return write;
 }
 
-c10::Storage Buffers::storage_or_placeholder(Buffer& buffer, Filling filling) {
+c10::Storage Buffers::storage_or_placeholder(Buffer& buffer, bool is_fake) {
   if (auto storage = buffer.storages.back().lock()) {
     return {std::move(storage)};
   }
   const KernelScope kernels;
   const Value& value = program_.values[buffer.current];
-  c10::Storage placeholder = filling == Filling::kFake
-                                 ? make_fake_storage(value.device, value.bytes)
-                                 : allocate_storage(value.device, value.bytes);
-  if (filling == Filling::kZeros) {
+  c10::Storage placeholder = is_fake ? make_fake_storage(value.device, value.bytes)
+                                     : allocate_storage(value.device, value.bytes);
+  if (!is_fake) {
     as_bytes(placeholder).zero_();
   }
   buffer.storages.push_back(placeholder.getWeakStorageImpl());
@@ -192,15 +223,35 @@ c10::Storage Buffers::storage_or_placeholder(Buffer& buffer, Filling filling) {
   return placeholder;
 }
 
-void Buffers::classify_externals() {
+std::vector<Source> Buffers::sources() const {
+  std::vector<Source> sources;
+  sources.reserve(outliving_.size());
+  for (const Buffer* buffer : outliving_) {
+    sources.push_back({.value = buffer->first, .storage = buffer->first_contents()});
+  }
+  return sources;
+}
+
+std::vector<at::Tensor> Buffers::classify_externals(bool takes_any) {
+  std::vector<at::Tensor> inputs;
   for (Buffer& buffer : buffers_) {
     if (!buffer.external) {
       continue;
     }
-    if (buffer.held.use_count() > 1) {
+    if (buffer.held.use_count() > 1 || (takes_any && buffer.held.resizable())) {
+      if (buffer.backup && !buffer.needs_restoring && buffer.held.device().is_cpu() &&
+          has_changed(buffer.held, buffer.backup)) {
+        throw Refusal(format("it changes a tensor ({}) without an op after an op has read it",
+                             program_.values[buffer.first].type_name),
+                      "Use a new array each time");
+      }
       CapturedTensor& captured = program_.captured.emplace_back(*buffer.external);
       if (captured.tensor && captured.tensor->expired()) {
         captured.tensor.reset();
+      }
+      inputs.push_back(captured.lock());
+      if (takes_any && !inputs.back().defined()) {
+        inputs.back() = as_bytes(buffer.held);
       }
       program_.inputs.push_back({.value = buffer.first,
                                  .final_value = buffer.current,
@@ -209,10 +260,11 @@ void Buffers::classify_externals() {
       buffer.allow_access();
       Value& value = program_.values[buffer.first];
       value.origin = Value::Origin::kConstant;
-      value.constant = buffer.backup ? buffer.backup : buffer.held;
+      value.constant = buffer.first_contents();
       buffer.held = {};
     }
   }
+  return inputs;
 }
 
 }  // namespace refleet::detail

@@ -42,6 +42,8 @@ struct Buffer {
   /// These two do nothing unless the buffer is `ops_only`.
   void allow_access() const;
   void forbid_access() const;
+  /// For a buffer that outlives the step.
+  [[nodiscard]] const c10::Storage& first_contents() const { return backup ? backup : held; }
   /// Copies the contents of a buffer that outlives the step, once.
   void back_up();
 
@@ -82,15 +84,37 @@ struct TracedOperand {
 };
 using TracedOperands = std::span<const TracedOperand>;
 
+/// Lets our own code use the buffers' memory while it lives.
+class AllowedAccess {
+ public:
+  explicit AllowedAccess(std::span<const Buffer* const> buffers);
+  explicit AllowedAccess(TracedOperands operands);
+  AllowedAccess(const AllowedAccess&) = delete;
+  AllowedAccess& operator=(const AllowedAccess&) = delete;
+  ~AllowedAccess();
+
+ private:
+  c10::SmallVector<const Buffer*, 8> buffers_;
+};
+
+/// A value that exists before the step, and its contents.
+struct Source {
+  ValueId value = kNone;
+  c10::Storage storage;
+};
+
+/// For a fake storage that outlives its capture.
+void forbid_use_without_values(c10::StorageImpl& storage);
+
+/// Throws the Refusal for a step that resizes a tensor of this type, which outlives it.
+[[noreturn]] void refuse_resize(const std::string& type_name);
+
 class Buffers {
  public:
-  enum class Filling : std::uint8_t { kZeros, kUninitialized, kFake };
-
   explicit Buffers(Program& program) : program_(program) {}
   Buffers(const Buffers&) = delete;
   Buffers& operator=(const Buffers&) = delete;
-  /// Allows all access again, gives memory to fake storages that are still held, and restores what
-  /// the step wrote.
+  /// Restores what the step wrote, and allows all access again, but to fake storages.
   ~Buffers();
 
   Buffer& add_input(const at::Tensor& tensor, bool ops_only);
@@ -105,12 +129,15 @@ class Buffers {
   /// Starts a new version, made by the op that is being recorded.
   Write record_write(Buffer& buffer, const at::Tensor& tensor);
 
-  /// The buffer's storage, or a new placeholder if that has been freed.
-  c10::Storage storage_or_placeholder(Buffer& buffer, Filling filling);
+  /// The buffer's storage, or if that has been freed a new placeholder: zeros, or a fake storage.
+  c10::Storage storage_or_placeholder(Buffer& buffer, bool is_fake);
 
   /// Call once the step has released everything. External buffers that someone still holds become
-  /// inputs of the program, and the others constants.
-  void classify_externals();
+  /// inputs of the program, and the others constants. If `takes_any`, only borrowed memory does.
+  /// Returns the new inputs.
+  std::vector<at::Tensor> classify_externals(bool takes_any);
+  [[nodiscard]] std::span<const Buffer* const> outliving() const { return outliving_; }
+  [[nodiscard]] std::vector<Source> sources() const;
   [[nodiscard]] const std::deque<Buffer>& all() const { return buffers_; }
 
  private:
@@ -119,6 +146,7 @@ class Buffers {
 
   Program& program_;
   std::deque<Buffer> buffers_;
+  std::vector<const Buffer*> outliving_;
   std::unordered_map<const c10::StorageImpl*, Buffer*> by_storage_;
 };
 

@@ -1,5 +1,6 @@
 #include "compile/capture/call_inputs.h"
 
+#include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/variable.h>
 
@@ -20,7 +21,7 @@ void require_usable(const at::Tensor& argument, std::size_t position) {
                   "Pass a dense torch.Tensor")
         .at({});
   }
-  if (!argument.is_leaf()) {
+  if (!argument.is_leaf() && c10::GradMode::is_enabled()) {
     throw Refusal(format("tensor {} of its arguments has an autograd history, ending in {}",
                          position, argument.grad_fn()->name()),
                   "Compute it inside the step, or detach it")
@@ -105,9 +106,6 @@ std::string CallInputs::describe() const {
 }
 
 std::optional<std::vector<at::Tensor>> CallInputs::bind(const Program& program) const {
-  if (!std::ranges::all_of(std::views::values(program.custom_ops), &CustomOp::is_still_defined)) {
-    return std::nullopt;
-  }
   std::vector<at::Tensor> inputs = tensors;
   for (const CapturedTensor& captured : program.captured) {
     inputs.push_back(captured.lock());

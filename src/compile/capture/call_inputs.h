@@ -21,8 +21,8 @@ struct CallInputs {
     return place < tensors.size() && !tensors[place].is_same(originals[place]);
   }
 
-  /// The program's inputs: these tensors, then the ones that it captured. Nothing if one of those,
-  /// or a custom op, is gone or has changed.
+  /// The program's inputs: these tensors, then the ones that it captured. Nothing if one of those
+  /// is gone or has changed.
   [[nodiscard]] std::optional<std::vector<at::Tensor>> bind(const Program& program) const;
   /// Throws CaptureError if the program writes an argument that shares memory with another input,
   /// since it would treat the two as independent.

@@ -19,7 +19,6 @@
 #include "compile/capture/tracer.h"
 #include "interop/dispatch/dispatch_mode.h"
 #include "interop/dispatch/op_mode.h"
-#include "ir/verifier.h"
 
 namespace refleet::detail {
 namespace {
@@ -31,14 +30,14 @@ bool mentions(const std::exception& error, std::string_view text) {
   return std::string_view(error.what()).find(text) != std::string_view::npos;
 }
 
-/// Repeats a capture, with fewer savings each time, until neither placeholders nor shape inference
-/// can have affected its result.
+/// Repeats a capture, with fewer savings each time, until neither a dry run, placeholders nor shape
+/// inference can have affected its result.
 class Capturer {
  public:
   Capturer(StepFunction& function, const CallInputs& inputs, CaptureOptions options)
       : function_(function), inputs_(inputs), options_(std::move(options)) {}
 
-  Capture run() {
+  CapturedCall run() {
     try {
       return attempt_until_done();
     } catch (const CaptureError& error) {
@@ -53,27 +52,43 @@ class Capturer {
   }
 
  private:
-  Capture attempt_until_done() {
+  CapturedCall attempt_until_done() {
     for (attempts_ = 1;; ++attempts_) {
-      if (std::optional<Capture> result = attempt()) {
-        verify(result->program);
-        result->peak_bytes = peak_bytes_;
-        result->small_bytes = options_.inference.small_bytes;
-        result->hindrance = hindrance_;
-        return std::move(*result);
+      CapturedCall call;
+      Capture& result = call.capture;
+      const auto fill_caches = [&] {
+        call.kept.fill_caches(result.program, options_.evaluate, options_.inference.budget_bytes);
+      };
+      try {
+        if (attempt(call)) {
+          result.peak_bytes = peak_bytes_;
+          result.small_bytes = options_.inference.small_bytes;
+          result.hindrance = hindrance_;
+          result.is_dry = is_dry_;
+          result.needs_kernels =
+              (options_.similar != nullptr && !is_dry_) || !result.program.custom_ops.empty();
+          return call;
+        }
+      } catch (...) {
+        fill_caches();
+        throw;
       }
+      fill_caches();
     }
   }
 
-  /// Returns nothing if another attempt is needed.
-  std::optional<Capture> attempt() {
-    Capture result;
+  /// Returns false if another attempt is needed.
+  bool attempt(CapturedCall& call) {
+    Capture& result = call.capture;
     result.program.device = inputs_.device;
-    const FreshAutocastCache casts;
-    const auto meter = MemoryMeter::start(inputs_.device, options_.resident_bytes);
-    const auto note_peak =
-        c10::make_scope_exit([&] { peak_bytes_ = std::max(peak_bytes_, meter->peak()); });
-    Tracer tracer(result.program, function_, *meter, keep_real_, options_);
+    const auto meter =
+        is_dry_ ? nullptr : MemoryMeter::start(inputs_.device, options_.resident_bytes);
+    Tracer tracer(result, function_, meter.get(), keep_real_, options_);
+    const DryRunner* dry = tracer.dry_runner();
+    const auto note_what_is_left = c10::make_scope_exit([&] {
+      peak_bytes_ = std::max(peak_bytes_, dry != nullptr ? dry->peak_bytes() : meter->peak());
+      call.kept = tracer.kept_tensors();
+    });
     try {
       Returned returned = run_step(tracer);
       if (tracer.refusal()) {
@@ -83,21 +98,35 @@ class Capturer {
         keep_real_.insert(needed.begin(), needed.end());
         evicts_saved_ = attempts_ < kMostAttemptsWithPlaceholders;
         hindrance_ = "backward looks at values that depend on saved tensors, so it kept those";
-        return std::nullopt;
+        return false;
       }
-      tracer.finish(std::move(returned.tensors));
+      result.returned_outputs = returned.tensors.size();
+      call.found_inputs = tracer.finish(std::move(returned.tensors));
       result.layout = std::move(returned.layout);
       result.signature = std::move(returned.signature);
       result.plain_peak_bytes = tracer.plain_peak_bytes();
-      return result;
+      return true;
     } catch (const std::exception& error) {
       if (function_.is_interruption(error)) {
         throw;
       }
-      if (may_blame_inference(error, tracer)) {
-        infer_less(error, tracer);
+      if (dry != nullptr) {
+        if (dry->error()) {
+          std::rethrow_exception(dry->error());
+        }
+        if (!dry->has_given_up()) {
+          explain(error, tracer);
+          throw;
+        }
+        options_.guard_runner->drop_run();
+        is_dry_ = false;
         --attempts_;
-        return std::nullopt;
+        return false;
+      }
+      if (may_blame_inference(error, tracer)) {
+        infer_less(tracer);
+        --attempts_;
+        return false;
       }
       explain(error, tracer);
       const bool blames_placeholders =
@@ -108,7 +137,7 @@ class Capturer {
       }
       evicts_saved_ = false;
       hindrance_ = "the step failed without the tensors that autograd saves, so it kept them all";
-      return std::nullopt;
+      return false;
     }
   }
 
@@ -124,18 +153,14 @@ class Capturer {
     return !tracer.refusal() && !mentions(error, kForbiddenAccessText) && !is_raised_on_true_values;
   }
 
-  void infer_less(const std::exception& error, const Tracer& tracer) {
+  void infer_less(const Tracer& tracer) {
     std::int64_t& small_bytes = options_.inference.small_bytes;
     const std::int64_t needed = tracer.runner().needed_bytes();
     // At least twice as much each time, so that there are few attempts.
     small_bytes = needed > 0 ? std::max(needed, 2 * small_bytes) : kUnlimitedBytes;
-    const bool keeps_tensor =
-        dynamic_cast<const Refusal*>(&error) != nullptr && !tracer.has_failed_op();
     hindrance_ = needed > 0 ? format("{} needs the values of large tensors, so it computed them",
                                      tracer.runner().needed_by())
-                            : format("{}, so it computed every tensor whole",
-                                     keeps_tensor ? "the step keeps a tensor from backward"
-                                                  : "an op failed without true values");
+                            : "an op failed without true values, so it computed every tensor whole";
   }
 
   Returned run_step(Tracer& tracer) {
@@ -161,6 +186,7 @@ class Capturer {
 
   void run_traced(Tracer& tracer, const std::vector<at::Tensor>& arguments) {
     in_backward_ = false;
+    const FreshAutocastCache casts;
     // Backward then runs on this thread, on any device, and its ops come in one order.
     c10::AutogradState& autograd = c10::AutogradState::get_tls_state();
     const bool was_threaded = autograd.get_multithreading_enabled();
@@ -168,7 +194,8 @@ class Capturer {
         c10::make_scope_exit([&] { autograd.set_multithreading_enabled(was_threaded); });
     autograd.set_multithreading_enabled(false);
     const std::shared_ptr<void> packing =
-        evicts_saved_ ? function_.pack_saved_tensors(tracer.placeholders().packer()) : nullptr;
+        evicts_saved_ && !is_dry_ ? function_.pack_saved_tensors(tracer.placeholders().packer())
+                                  : nullptr;
     CompositeOpFilter filter(tracer);
     const DispatchMode mode(filter, DispatchMode::Purpose::kCapture);
     const bool trains = !is_evaluating();
@@ -210,6 +237,7 @@ class Capturer {
   const CallInputs& inputs_;
   CaptureOptions options_;
   std::string hindrance_;
+  bool is_dry_ = options_.similar != nullptr;
   int attempts_ = 0;
   bool evicts_saved_ = true;
   bool in_backward_ = false;
@@ -240,7 +268,8 @@ void require_trainable(const at::Tensor& loss) {
   }
 }
 
-Capture capture(StepFunction& function, const CallInputs& inputs, const CaptureOptions& options) {
+CapturedCall capture(StepFunction& function, const CallInputs& inputs,
+                     const CaptureOptions& options) {
   // The capturing DispatchMode and the default generators are process-wide.
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);

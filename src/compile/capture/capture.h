@@ -10,14 +10,25 @@
 #include <vector>
 
 #include "compile/capture/call_inputs.h"
+#include "compile/capture/follower.h"
 #include "compile/capture/inference_rule.h"
+#include "compile/capture/kept_tensors.h"
 #include "compile/capture/real_values.h"
+#include "compile/capture/result_layouts.h"
 #include "ir/program.h"
 
 namespace refleet::detail {
 
 struct Capture {
+  /// Its outputs are the tensors that the step returns, and then those that its code keeps.
   Program program;
+  std::size_t returned_outputs = 0;
+  /// By op.
+  std::vector<std::shared_ptr<const ResultLayouts>> layouts;
+  /// It comes from a dry run, so most of its costs are those of another program, scaled.
+  bool is_dry = false;
+  /// A dry run would not get through this step at other sizes.
+  bool needs_kernels = false;
   /// As in Returned.
   std::shared_ptr<const void> layout;
   std::string signature;
@@ -37,8 +48,23 @@ struct CaptureOptions {
   std::int64_t resident_bytes = 0;
   InferenceRule inference;
   Evaluator evaluate;
-  /// A program that this capture is likely to find again, which lets it skip kernels; or null.
-  const Program* earlier = nullptr;
+  /// The program will run only after the step's code has, so that code may do more.
+  bool checks_every_step = false;
+  /// The programs that this capture may find again, the likeliest first.
+  std::vector<const Capture*> candidates;
+  /// A program of the step, at any sizes. Unless it is null, the capture first tries a dry run,
+  /// which needs `guard_runner`.
+  const Capture* similar = nullptr;
+  GuardRunner* guard_runner = nullptr;
+};
+
+/// A capture, and what belongs to the one call that it was made in.
+struct CapturedCall {
+  /// Its program has no outputs for `kept` yet.
+  Capture capture;
+  /// The tensors for Program::captured. One that a program could not find again is undefined.
+  std::vector<at::Tensor> found_inputs;
+  KeptTensors kept;
 };
 
 /// Whether a step that is called now runs forward alone, as under no_grad and inference mode.
@@ -51,6 +77,7 @@ void require_trainable(const at::Tensor& loss);
 
 /// Runs forward and backward, and leaves tensors, gradients and generators as they were, also when
 /// it throws.
-Capture capture(StepFunction& function, const CallInputs& inputs, const CaptureOptions& options);
+CapturedCall capture(StepFunction& function, const CallInputs& inputs,
+                     const CaptureOptions& options);
 
 }  // namespace refleet::detail

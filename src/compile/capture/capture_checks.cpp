@@ -21,29 +21,35 @@ std::size_t storage_checksum(const at::Tensor& tensor) {
                          : 0;
 }
 
+}  // namespace
+
 std::optional<c10::Stream> current_stream_of(c10::Device device) {
   return device.is_cpu() ? std::optional<c10::Stream>()
                          : c10::impl::VirtualGuardImpl(device.type()).getStream(device);
 }
 
-}  // namespace
-
-void require_plain(const at::Tensor& tensor, const std::string& role) {
+void require_plain(const at::Tensor& tensor, std::string_view subject, std::string_view verb) {
   if (const char* kind = unusual_kind(tensor)) {
-    throw Refusal(format("{} a {} tensor, and a program holds only plain dense ones", role, kind),
-                  kind == std::string_view("sparse")
-                      ? "Use dense tensors (for an embedding, sparse=False)"
-                      : "Use plain tensors, with no tracing or forward-mode transform");
+    throw Refusal(
+        format("{} {} a {} tensor, and a program holds only plain dense ones", subject, verb, kind),
+        kind == std::string_view("sparse")
+            ? "Use dense tensors (for an embedding, sparse=False)"
+            : "Use plain tensors, with no tracing or forward-mode transform");
+  }
+}
+
+void require_no_borrowed_write(TracedOperands operands) {
+  for (const auto& [tensor, buffer, is_written] : operands) {
+    if (is_written && buffer->kind == Buffer::Kind::kConstant && !tensor.storage().resizable()) {
+      throw Refusal("it writes into a tensor that borrows its memory, as from_numpy() gives",
+                    "Clone the tensor first");
+    }
   }
 }
 
 std::vector<std::size_t> back_up_operands(const OpInfo& info, TracedOperands operands) {
   std::vector<std::size_t> checksums;
   for (const auto& [tensor, buffer, is_written] : operands) {
-    if (is_written && buffer->kind == Buffer::Kind::kConstant && !tensor.storage().resizable()) {
-      throw Refusal("it writes into a tensor that borrows its memory, as from_numpy() gives",
-                    "Clone the tensor first");
-    }
     // A device gives no checksum, so assume that a custom op writes its operands there. Weights are
     // the exception, since a copy of each would take too much memory.
     const bool may_be_written =

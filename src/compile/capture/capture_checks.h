@@ -12,8 +12,12 @@
 
 namespace refleet::detail {
 
-/// Refuses all but dense tensors. `role` starts the message, as in "aten::mm takes".
-void require_plain(const at::Tensor& tensor, const std::string& role);
+/// Nothing for the CPU.
+std::optional<c10::Stream> current_stream_of(c10::Device device);
+
+/// Refuses all but dense tensors. The two words start the message, as in "aten::mm takes".
+void require_plain(const at::Tensor& tensor, std::string_view subject, std::string_view verb);
+void require_no_borrowed_write(TracedOperands operands);
 
 /// Call before an op runs. Backs up the operands that the op may write, and returns a checksum of
 /// each operand of a custom op, whose schema may hide a write.

@@ -10,7 +10,6 @@
 #include "interop/tensor/fake_storage.h"
 #include "interop/tensor/generators.h"
 #include "ir/axes.h"
-#include "ir/comparison.h"
 #include "ir/editing.h"
 #include "ir/replay.h"
 
@@ -79,8 +78,29 @@ bool has_default_strides(const Operand& operand) {
   return true;
 }
 
-/// A sample may give a dimension of size 1 another stride than the whole op would. Kernels choose
-/// their memory format by those strides, and so their rounding.
+}  // namespace
+
+bool may_leak_values(const Op& op) {
+  const auto is_tensors = [](const c10::Argument& result) {
+    return result.type()->isSubtypeOf(*c10::OptionalType::ofTensor()) ||
+           result.type()->isSubtypeOf(*c10::ListType::ofTensors());
+  };
+  return !std::ranges::all_of(op.call().handle.schema().returns(), is_tensors) &&
+         !op.has(OpFact::kFusedAttention);
+}
+
+bool holds_only_tensors(const c10::IValue& result) {
+  return result.isTensor() || result.isTensorList() || result.isNone();
+}
+
+bool draws_depend_on_values(const Op& op) {
+  return std::ranges::count(kOpsWithVaryingDraws, op.name()) > 0;
+}
+
+bool can_be_sampled(const Op& op, c10::Device device) {
+  return returns_single_tensors(op) && stays_on_device(op, device);
+}
+
 bool shows_exact_strides(const Op& op, const OpProfile& profile) {
   const auto has_size_one = [](const auto& tensor) {
     return std::ranges::count(tensor.meta.sizes, 1) > 0;
@@ -90,24 +110,24 @@ bool shows_exact_strides(const Op& op, const OpProfile& profile) {
           std::ranges::none_of(profile.results, has_size_one));
 }
 
-/// Whether each result is a new floating-point tensor, or undefined. Integers might be indices.
-bool only_makes_floats(const Op& op) {
-  std::size_t made = 0;
-  for (const auto& [value, meta] : op.results) {
-    if (value == kNone) {
-      continue;
+bool may_assert_on_dummies(const Op& op, c10::function_ref<bool(int)> is_dummy) {
+  bool has_dummy = false;
+  bool has_dummy_integers = false;
+  for (int index = 0; index < std::ssize(op.operands); ++index) {
+    if (is_dummy(index)) {
+      has_dummy = true;
+      has_dummy_integers |=
+          c10::isIntegralType(op.operands[index].ref.meta.dtype, /*includeBool=*/false);
     }
-    if (made == op.made.size() || value != op.made[made] || !c10::isFloatingType(meta.dtype)) {
-      return false;
-    }
-    ++made;
   }
-  return op.writes.empty() && !op.guard && !op.rng() && !op.made.empty() &&
-         returns_single_tensors(op);
+  if (!has_dummy || op.has(OpFact::kAssertsOnValues)) {
+    return has_dummy;
+  }
+  const bool takes_any_integers = (axes_of(op) && !op.name().starts_with("aten::nll_loss")) ||
+                                  op.has(OpFact::kTakesAnyIntegers);
+  return has_dummy_integers && !takes_any_integers;
 }
 
-/// A device's first call of a kernel loads it, tries algorithms and allocates workspaces that stay.
-/// No later call pays that time or memory, so it goes to an extra run that changes nothing.
 void warm_up_kernel(const Op& op, TracedOperands operands, const at::Generator& generator,
                     c10::DispatchKeySet keys) {
   torch::jit::Stack stack = bind_operands(op, [&](const Operand& operand) {
@@ -123,27 +143,21 @@ void warm_up_kernel(const Op& op, TracedOperands operands, const at::Generator& 
   }
 }
 
-}  // namespace
-
-OpRunner::OpRunner(const Program& program, MemoryMeter& meter, RngStates& rng_states,
-                   const PlainMemory& plain_memory, const Program* earlier,
-                   const InferenceRule& rule)
+OpRunner::OpRunner(const Program& program, MemoryMeter* meter, RngStates& rng_states,
+                   const PlainMemory& plain_memory, const InferenceRule& rule, bool is_careful)
     : program_(program),
       meter_(meter),
       rng_states_(rng_states),
       plain_memory_(plain_memory),
       rule_(rule),
-      // Only a first capture's times go into a plan.
-      profiler_(program, {}, kUnlimitedBytes, kUnlimitedBytes, /*is_careful=*/earlier == nullptr),
-      earlier_(earlier) {}
+      profiler_(program, {}, kUnlimitedBytes, kUnlimitedBytes, is_careful) {}
 
-void OpRunner::run(Op& op, const OpInfo& info, TracedOperands operands, bool reads_placeholders,
-                   c10::DispatchKeySet keys, torch::jit::Stack& stack) {
+void OpRunner::run(Op& op, const OpInfo& info, TracedOperands operands, c10::DispatchKeySet keys,
+                   torch::jit::Stack& stack) {
   const c10::Device device = device_of_call(std::span(stack).last(op.call().arguments.size()));
   op.call().mode = OpMode::current(device.type(), keys);
   const bool is_trusted = std::exchange(trusts_operands_, false);
-  if (is_trusted ||
-      (!infer_shapes(op, operands, stack) && (!reads_placeholders || !dry_run(op, stack)))) {
+  if (is_trusted || !infer_shapes(op, operands, stack)) {
     if (!is_trusted) {
       require_safe_operands(op, operands);
     }
@@ -161,37 +175,30 @@ void OpRunner::run(Op& op, const OpInfo& info, TracedOperands operands, bool rea
       turn_into_fake_storage(*storage);
     }
   }
-  meter_.look();
+  meter_->look();
 }
 
 void OpRunner::run_kernel(Op& op, const OpInfo& info, TracedOperands operands, c10::Device device,
                           c10::DispatchKeySet keys, torch::jit::Stack& stack) {
   Call& call = op.call();
-  at::Generator generator;
-  if (info.may_use_rng && !device.is_meta() && !has_dropout_off(call.handle, call.arguments)) {
-    const int position = info.generator_argument;
-    const bool is_named = position != kNone && call.arguments[position].isGenerator();
-    generator = is_named ? call.arguments[position].toGenerator() : default_generator(device);
-    call.rng = rng_states_.before_op(generator);
-    call.rng->argument = position;
-  }
+  const at::Generator generator = rng_states_.before_op(call, info, device);
   if (!device.is_cpu() && !info.is_custom && !info.ignores_data) {
     warm_up_kernel(op, operands, generator, keys);
   }
-  meter_.take_recent_peak();
-  const std::int64_t live_before = meter_.live();
+  meter_->take_recent_peak();
+  const std::int64_t live_before = meter_->live();
   // The device is still busy with the warm-up, so the time leaves out that of the launch.
   const c10::Device timed = device.is_meta() ? c10::kCPU : device;
   op.cost.seconds =
       backend_for(timed).time(timed, [&] { call.handle.redispatchBoxed(keys, &stack); });
-  op.cost.temporary_bytes = meter_.take_recent_peak() - live_before;
+  op.cost.temporary_bytes = meter_->take_recent_peak() - live_before;
   if (call.rng) {
     rng_states_.after_op(generator, *call.rng);
   }
 }
 
 std::int64_t OpRunner::inference_threshold(const Op& op, TracedOperands operands) const {
-  std::int64_t bytes = meter_.live() + largest_tensor_bytes(program_, op, /*counts_inputs=*/false);
+  std::int64_t bytes = meter_->live() + largest_tensor_bytes(program_, op, /*counts_inputs=*/false);
   for (const TracedOperand& operand : operands) {
     bytes += operand.is_fake() ? static_cast<std::int64_t>(operand.tensor.storage().nbytes()) : 0;
   }
@@ -203,12 +210,11 @@ std::int64_t OpRunner::inference_threshold(const Op& op, TracedOperands operands
 }
 
 std::int64_t OpRunner::spare_bytes() const {
-  return std::max<std::int64_t>(rule_.limit(plain_memory_.peak()) - meter_.live(), 1);
+  return std::max<std::int64_t>(rule_.limit(plain_memory_.peak()) - meter_->live(), 1);
 }
 
 bool OpRunner::infer_shapes(Op& op, TracedOperands operands, torch::jit::Stack& stack) {
-  if (rule_.small_bytes == kUnlimitedBytes || !returns_single_tensors(op) ||
-      !stays_on_device(op, program_.device)) {
+  if (rule_.small_bytes == kUnlimitedBytes || !can_be_sampled(op, program_.device)) {
     return false;
   }
   const std::int64_t threshold = inference_threshold(op, operands);
@@ -251,33 +257,6 @@ bool OpRunner::infer_shapes(Op& op, TracedOperands operands, torch::jit::Stack& 
   return true;
 }
 
-bool OpRunner::dry_run(Op& op, torch::jit::Stack& stack) const {
-  const Op* known = earlier_counterpart(op);
-  if (known == nullptr || !only_makes_floats(*known)) {
-    return false;
-  }
-  torch::jit::drop(stack, op.call().arguments.size());
-  op.cost = {.seconds = known->cost.seconds, .temporary_bytes = known->cost.temporary_bytes};
-  for (const TensorRef& result : known->results) {
-    if (result.value == kNone) {
-      stack.emplace_back(at::Tensor());
-      continue;
-    }
-    const Value& value = earlier_->values[result.value];
-    stack.emplace_back(make_tensor(allocate_storage(value.device, value.bytes), result.meta));
-    op.cost.temporary_bytes += earlier_->counted_bytes(result.value);
-  }
-  return true;
-}
-
-/// The op that the earlier program has at this place, if that is the same call.
-const Op* OpRunner::earlier_counterpart(const Op& op) const {
-  const std::size_t id = program_.ops.size();
-  const bool matches =
-      earlier_ != nullptr && id < earlier_->ops.size() && same_call(earlier_->ops[id], op);
-  return matches ? &earlier_->ops[id] : nullptr;
-}
-
 void OpRunner::note_recorded(const Op& op) {
   std::int64_t bytes = inferred_bytes_behind(op);
   if (op.is_inferred) {
@@ -285,7 +264,7 @@ void OpRunner::note_recorded(const Op& op) {
   }
   if (op.rng() != nullptr) {
     bytes = std::max(bytes, inferred_bytes_of_states_);
-    if (std::ranges::count(kOpsWithVaryingDraws, op.name()) > 0) {
+    if (draws_depend_on_values(op)) {
       inferred_bytes_of_states_ = bytes;
     }
   }
@@ -293,15 +272,6 @@ void OpRunner::note_recorded(const Op& op) {
   for (const ValueId value : op.made) {
     inferred_bytes_[value] = bytes;
   }
-  if (const Op* known = earlier_counterpart(op); known == nullptr || known->guard != op.guard) {
-    earlier_ = nullptr;
-  }
-}
-
-Buffers::Filling OpRunner::filling_for(ValueId value) const {
-  using enum Buffers::Filling;
-  const Buffers::Filling usual = earlier_ != nullptr ? kUninitialized : kZeros;
-  return program_.counted_bytes(value) > fake_bytes_ ? kFake : usual;
 }
 
 std::int64_t OpRunner::inferred_bytes_behind(ValueId value) const {
@@ -327,20 +297,10 @@ void OpRunner::refuse_dummies(const Op& op, TracedOperands operands) {
   throw Refusal("it needs values that were not computed", "Capture it in full");
 }
 
-/// Dummy values must not fail an assertion in a device's kernel, since the process could not use
-/// the device again.
 void OpRunner::require_safe_operands(const Op& op, TracedOperands operands) {
-  if (program_.device.is_cpu() || inferred_bytes_behind(op) == 0) {
-    return;
-  }
-  const auto may_be_index = [&](const Operand& operand) {
-    return is_dummy(operand.ref.value) &&
-           c10::isIntegralType(operand.ref.meta.dtype, /*includeBool=*/false);
-  };
-  const bool takes_any_integers = (axes_of(op) && !op.name().starts_with("aten::nll_loss")) ||
-                                  op.has(OpFact::kTakesAnyIntegers);
-  if (op.has(OpFact::kAssertsOnValues) ||
-      (!takes_any_integers && std::ranges::any_of(op.operands, may_be_index))) {
+  if (!program_.device.is_cpu() && may_assert_on_dummies(op, [&](int index) {
+        return is_dummy(op.operands[index].ref.value);
+      })) {
     refuse_dummies(op, operands);
   }
 }

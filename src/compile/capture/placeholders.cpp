@@ -46,7 +46,7 @@ class Placeholders::SavedTensor {
     TORCH_CHECK(owner, "this graph was built while refleet captured a step, and cannot run again");
     const PausedDispatchMode paused;
     buffer_->unpacked = owner->buffers_.storage_or_placeholder(
-        *buffer_, owner->runner_.filling_for(buffer_->current));
+        *buffer_, owner->runner_.is_too_large(buffer_->current));
     owner->handed_out_ = owner->handed_out_ || buffer_->storages.size() > 1;
     return make_tensor(buffer_->unpacked, meta_);
   }

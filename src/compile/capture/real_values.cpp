@@ -1,7 +1,5 @@
 #include "compile/capture/real_values.h"
 
-#include <c10/util/ScopeExit.h>
-
 #include <algorithm>
 #include <ranges>
 #include <utility>
@@ -11,8 +9,14 @@
 namespace refleet::detail {
 namespace {
 
+/// Computing true values starts from the step's inputs, so doing it for every layer would take
+/// quadratic time.
+constexpr int kMostPartialRuns = 4;
+constexpr std::int64_t kLargestScalarBytes = 16;
+
 /// The ops that the values need, as a program that has no inputs yet and changes nothing.
-Program part_that_makes(const Program& whole, std::span<const DummyTensor> dummies) {
+Program part_that_makes(const Program& whole, std::span<const ValueId> values,
+                        const ComputedValues& known) {
   Program part{.values = whole.values,
                .custom_ops = whole.custom_ops,
                .generators = whole.generators,
@@ -23,15 +27,28 @@ Program part_that_makes(const Program& whole, std::span<const DummyTensor> dummi
   }
   std::vector<bool> needs_value(whole.values.size());
   std::vector<bool> needs_state(whole.generator_states);
-  for (const DummyTensor& dummy : dummies) {
-    part.outputs.push_back(dummy.ref);
-    needs_value[dummy.ref.value] = true;
+  for (const ValueId value : values) {
+    part.outputs.push_back(whole_value(whole, value));
+    needs_value[value] = true;
   }
+  const auto is_known = [&](ValueId value) { return known.contains(value); };
   std::vector<Op> ops;
   for (const Op& op : std::views::reverse(whole.ops)) {
-    if (std::ranges::none_of(op.made, [&](ValueId value) { return needs_value[value]; }) &&
-        (op.rng() == nullptr || !needs_state[op.rng()->state_after])) {
+    const bool draws = op.rng() != nullptr && needs_state[op.rng()->state_after];
+    if (!draws && std::ranges::none_of(op.made, [&](ValueId made) { return needs_value[made]; })) {
       continue;
+    }
+    if (!draws && std::ranges::all_of(op.made, is_known)) {
+      for (const ValueId value : op.made) {
+        part.values[value].origin = Value::Origin::kConstant;
+        part.values[value].constant = known.at(value);
+      }
+      continue;
+    }
+    for (const ValueId value : op.made) {
+      if (whole.values[value].bytes <= kLargestScalarBytes) {
+        part.outputs.push_back(whole_value(whole, value));
+      }
     }
     for (const Operand& operand : op.operands) {
       if (operand.ref.value != kNone) {
@@ -51,31 +68,68 @@ Program part_that_makes(const Program& whole, std::span<const DummyTensor> dummi
 
 }  // namespace
 
-bool RealValues::fill(std::span<const DummyTensor> dummies, std::int64_t budget) {
-  ++runs_;
+TensorRef whole_value(const Program& program, ValueId value) {
+  return {.value = value,
+          .meta = {.dtype = at::kByte, .sizes = {program.values[value].bytes}, .strides = {1}}};
+}
+
+std::optional<ComputedValues> compute_values(const Program& program,
+                                             std::span<const Source> sources,
+                                             std::span<const ValueId> values,
+                                             const Evaluator& evaluate, std::int64_t budget,
+                                             const ComputedValues& known) {
   const KernelScope kernels;
-  std::ranges::for_each(buffers_.all(), &Buffer::allow_access);
-  const auto forbid =
-      c10::make_scope_exit([&] { std::ranges::for_each(buffers_.all(), &Buffer::forbid_access); });
-  Program part = part_that_makes(program_, dummies);
+  Program part = part_that_makes(program, values, known);
   std::vector<at::Tensor> inputs;
-  for (const Buffer& buffer : buffers_.all()) {
-    if (buffer.outlives_step()) {
-      part.inputs.push_back({.value = buffer.first, .final_value = buffer.first});
-      inputs.push_back(as_bytes(buffer.backup ? buffer.backup : buffer.held));
+  for (const auto& [value, storage] : sources) {
+    if (program.values[value].origin == Value::Origin::kInput) {
+      part.inputs.push_back({.value = value, .final_value = value});
+      inputs.push_back(as_bytes(storage));
     }
   }
-  std::optional<std::vector<at::Tensor>> outputs;
-  rng_states_.from_start([&] { outputs = evaluate_(part, inputs, budget); });
-  for (std::size_t index = 0; outputs && index < dummies.size(); ++index) {
-    const c10::Storage& target = dummies[index].storage;
-    const c10::Storage& source = (*outputs)[index].storage();
-    if (target.nbytes() != source.nbytes()) {
-      return false;
-    }
-    copy_into(target, source);
+  const std::optional<std::vector<at::Tensor>> outputs = evaluate(part, inputs, budget);
+  if (!outputs) {
+    return std::nullopt;
   }
-  return outputs.has_value();
+  ComputedValues computed;
+  for (std::size_t index = 0; index < outputs->size(); ++index) {
+    const ValueId value = part.outputs[index].value;
+    const c10::Storage& storage = (*outputs)[index].storage();
+    if (std::cmp_equal(storage.nbytes(), program.values[value].bytes)) {
+      computed.emplace(value, storage);
+    } else if (index < values.size()) {
+      return std::nullopt;
+    }
+  }
+  return computed;
+}
+
+std::optional<ComputedValues> RealValues::compute(std::span<const ValueId> values,
+                                                  std::int64_t budget) {
+  if (std::ranges::all_of(values, [&](ValueId value) { return scalars_.contains(value); })) {
+    return scalars_;
+  }
+  // What follows from known numbers alone, as `loss > 5` does, takes no time.
+  const bool is_cheap =
+      std::ranges::all_of(part_that_makes(program_, values, scalars_).ops, [&](const Op& op) {
+        return std::ranges::all_of(op.operands, [&](const Operand& operand) {
+          return operand.ref.meta.numel() <= kLargestScalarBytes;
+        });
+      });
+  if (!is_cheap && runs_++ >= kMostPartialRuns) {
+    return std::nullopt;
+  }
+  const AllowedAccess access(buffers_.outliving());
+  std::optional<ComputedValues> computed;
+  rng_states_.from_start([&] {
+    computed = compute_values(program_, buffers_.sources(), values, evaluate_, budget, scalars_);
+  });
+  if (computed) {
+    std::ranges::copy_if(*computed, std::inserter(scalars_, scalars_.end()), [](const auto& entry) {
+      return entry.second.nbytes() <= kLargestScalarBytes;
+    });
+  }
+  return computed;
 }
 
 }  // namespace refleet::detail

@@ -11,7 +11,9 @@ namespace refleet::detail {
 
 RngStates::~RngStates() {
   for (const Tracked& entry : tracked_) {
-    assign_state(entry.generator, entry.original);
+    if (matters(entry)) {
+      assign_state(entry.generator, entry.original);
+    }
   }
 }
 
@@ -37,7 +39,14 @@ int RngStates::current_state(const Tracked& entry) {
   return state->second;
 }
 
-RngUse RngStates::before_op(const at::Generator& generator) {
+at::Generator RngStates::before_op(Call& call, const OpInfo& info, c10::Device device) {
+  if (!info.may_use_rng || device.is_meta() || has_dropout_off(call.handle, call.arguments)) {
+    return {};
+  }
+  const int position = info.generator_argument;
+  const bool is_named = position != kNone && call.arguments[position].isGenerator();
+  const at::Generator generator =
+      is_named ? call.arguments[position].toGenerator() : default_generator(device);
   Tracked& entry = tracked(generator);
   if (entry.use == kNone) {
     const int initial = program_.generator_states++;
@@ -45,35 +54,39 @@ RngUse RngStates::before_op(const at::Generator& generator) {
     entry.states.begin()->second = initial;
     program_.generators.push_back({.generator = generator, .initial_state = initial});
   }
-  return {.generator = entry.use, .state_before = current_state(entry)};
+  call.rng = {.generator = entry.use, .state_before = current_state(entry), .argument = position};
+  return generator;
 }
 
 void RngStates::after_op(const at::Generator& generator, RngUse& use) {
   // Even an op that drew nothing gets a state of its own, as it may draw on other data.
   use.state_after = program_.generator_states++;
   const auto [state, is_new] = tracked(generator).states.try_emplace(state_bytes(generator), kNone);
-  if (is_new || state->second == use.state_before) {
+  has_latest_drawn_ = state->second != use.state_before;
+  if (is_new || !has_latest_drawn_) {
     state->second = use.state_after;
   }
 }
 
 void RngStates::from_start(c10::function_ref<void()> action) {
-  std::vector<at::Generator> latest;
+  std::vector<std::pair<at::Generator, at::Generator>> latest;
   const auto restore = c10::make_scope_exit([&] {
-    for (std::size_t index = 0; index < latest.size(); ++index) {
-      assign_state(tracked_[index].generator, latest[index]);
+    for (const auto& [generator, state] : latest) {
+      assign_state(generator, state);
     }
   });
   for (const Tracked& entry : tracked_) {
-    latest.push_back(copy_of(entry.generator));
-    assign_state(entry.generator, entry.original);
+    if (matters(entry)) {
+      latest.emplace_back(entry.generator, copy_of(entry.generator));
+      assign_state(entry.generator, entry.original);
+    }
   }
   action();
 }
 
 void RngStates::finish() {
   for (const Tracked& entry : tracked_) {
-    const int state = current_state(entry);
+    const int state = matters(entry) ? current_state(entry) : kNone;
     if (entry.use != kNone) {
       program_.generators[entry.use].final_state = state;
     }

@@ -15,7 +15,9 @@ namespace refleet::detail {
 
 class RngStates {
  public:
-  explicit RngStates(Program& program) : program_(program) {}
+  /// If `ignores_unused`, anything may happen to a generator that no op draws from.
+  RngStates(Program& program, bool ignores_unused)
+      : program_(program), ignores_unused_(ignores_unused) {}
   RngStates(const RngStates&) = delete;
   RngStates& operator=(const RngStates&) = delete;
   /// Puts every generator back as it was found.
@@ -23,10 +25,13 @@ class RngStates {
 
   /// Notes the generator's state now, so that reseeding before its first use is noticed.
   void track(const at::Generator& generator) { tracked(generator); }
-  /// Refuses a state that the step has not passed through: rewinding is fine, reseeding is not.
-  RngUse before_op(const at::Generator& generator);
+  /// If the call may draw, sets its `rng` and returns the generator. Refuses a state that the step
+  /// has not passed through: rewinding is fine, reseeding is not.
+  at::Generator before_op(Call& call, const OpInfo& info, c10::Device device);
   /// Sets `use.state_after`.
   void after_op(const at::Generator& generator, RngUse& use);
+  /// Whether the latest op that might have drawn has changed its generator.
+  [[nodiscard]] bool has_latest_drawn() const { return has_latest_drawn_; }
   /// Runs `action` with the generators as the step found them, and then puts them back.
   void from_start(c10::function_ref<void()> action);
   /// Notes where the step leaves each generator.
@@ -43,9 +48,14 @@ class RngStates {
   };
 
   Tracked& tracked(const at::Generator& generator);
+  [[nodiscard]] bool matters(const Tracked& entry) const {
+    return entry.use != kNone || !ignores_unused_;
+  }
   static int current_state(const Tracked& entry);
 
   Program& program_;
+  bool ignores_unused_;
+  bool has_latest_drawn_ = false;
   std::vector<Tracked> tracked_;
 };
 

@@ -36,12 +36,14 @@ class SourceTracker final : public CheckpointListener {
 
   /// The source of the op that is running. If the front end knows no module, the op gets the name
   /// of its NameScope, or in backward the module of its forward op.
-  OpSource source_of_op(const FrontEnd& front_end, bool in_backward) {
-    OpSource source{.location = front_end.location(),
-                    .module = front_end.module(),
-                    .in_backward = in_backward,
-                    .recompute_id = in_backward ? kNone : region_,
-                    .excluded_from_recompute = exclusion_depth_ > 0};
+  /// Asking the front end is slow, so the op takes both from `earlier` unless that is null.
+  OpSource source_of_op(const FrontEnd& front_end, bool in_backward, const Op* earlier) {
+    OpSource source{
+        .location = earlier != nullptr ? earlier->source.location : front_end.location(),
+        .module = earlier != nullptr ? earlier->source.module : front_end.module(),
+        .in_backward = in_backward,
+        .recompute_id = in_backward ? kNone : region_,
+        .excluded_from_recompute = exclusion_depth_ > 0};
     const auto node = torch::autograd::get_current_node();
     if (node && source.location.empty()) {
       source.location = node->name();

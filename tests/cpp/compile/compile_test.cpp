@@ -125,7 +125,7 @@ TEST(Compile, TakesAndReturnsTheCallablesOwnTypes) {
     EXPECT_FALSE(value.requires_grad() || outputs[1].defined());
     EXPECT_EQ(seven, 7);
   }
-  EXPECT_EQ(calls, 3);
+  EXPECT_EQ(calls, 5);
   EXPECT_TRUE(first->weight.grad().defined());
 }
 
@@ -169,11 +169,41 @@ TEST(Compile, RefusesWithTheCauseAndChangesNothing) {
                              "modified by an inplace operation");
 }
 
+TEST(Compile, FollowsPlainCapturesReboundTensorsAndLogs) {
+  double scale = 1;
+  std::map<const void*, at::Tensor> means;
+  std::map<const void*, std::vector<float>> logs;
+  Twins twins(
+      [&](nn::Sequential& model, const at::Tensor& x) {
+        at::Tensor& mean = means.try_emplace(model.get(), at::Tensor()).first->second;
+        mean = mean.defined() ? mean + x.mean(0) : x.mean(0);
+        const at::Tensor loss = squared(model, x - mean) * scale;
+        logs[model.get()].push_back(loss.item<float>());
+        return loss;
+      },
+      {.fallback = false});
+  twins.train();
+  scale = 3;
+  twins.train();
+  EXPECT_EQ(logs.at(twins.model.get()), logs.at(twins.plain.get()));
+}
+
+TEST(Compile, EvaluatesWithoutGradients) {
+  nn::Sequential model = make_mlp();
+  model->eval();
+  auto step = compile([&](const at::Tensor& x) { return squared(model, x); }, model);
+  const torch::NoGradGuard no_grad;
+  for (const at::Tensor& x : {rows(), rows(), rows(100)}) {
+    EXPECT_TRUE(step(x).equal(squared(model, x)));
+  }
+  EXPECT_FALSE(model->parameters().front().grad().defined());
+}
+
 TEST(Compile, SecondCaptureFindsChangingPlainValuesAndReboundTensors) {
   nn::Sequential model = make_mlp();
   double scale = 1;
   auto counting = compile([&](const at::Tensor& x) { return squared(model, x) * scale++; }, model,
-                          {.fallback = false});
+                          {.verify_every = 100, .fallback = false});
   counting(rows());
   EXPECT_THAT([&] { counting(rows()); }, ThrowsMessage<CaptureError>(HasSubstr("two captures")));
 
@@ -183,7 +213,7 @@ TEST(Compile, SecondCaptureFindsChangingPlainValuesAndReboundTensors) {
         mean = mean + x.mean(0);
         return squared(model, x - mean);
       },
-      model, {.fallback = false});
+      model, {.verify_every = 100, .fallback = false});
   rebinding(rows());
   EXPECT_THAT([&] { rebinding(rows()); }, ThrowsMessage<CaptureError>(HasSubstr("two captures")));
 }

@@ -43,7 +43,7 @@ def test_a_tensor_in_an_attribute_needs_no_new_capture():
         return (model(x) * x.mask).sum()
 
     model = nn.Linear(32, 32)
-    step = fleet.compile(loss, model, fallback=False)
+    step = fleet.compile(loss, model, fallback=False, verify_every=100)
     for _ in range(5):
         x = rows()
         x.mask = torch.rand(256, 32) < 0.5

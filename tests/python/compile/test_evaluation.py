@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 
 import pytest
 import torch
@@ -73,9 +74,10 @@ def test_after_a_fallback(mode, budget):
 
 
 @pytest.mark.parametrize("loss_fn", [squared, bypassing])
-@pytest.mark.filterwarnings("ignore:the step will run eagerly")
 @on_ranks(2)
 def test_one_rank_evaluates_in_the_middle_of_an_accumulation(world, loss_fn):
+    warnings.filterwarnings("ignore", "the step will run eagerly")
+
     def train(evaluates):
         torch.manual_seed(0)
         model = mlp(dropout=0).eval()

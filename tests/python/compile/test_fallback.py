@@ -15,7 +15,7 @@ from refused_steps import REFUSED_AT_ONCE
 from training import optimize
 
 
-@pytest.mark.parametrize("name", sorted(set(REFUSED_AT_ONCE) - {"subclass", "returned object"}))
+@pytest.mark.parametrize("name", sorted(set(REFUSED_AT_ONCE) - {"subclass"}))
 def test_what_a_program_refuses_runs_with_one_warning(name):
     head, cause = REFUSED_AT_ONCE[name]
     model = mlp(depth=8)
@@ -37,7 +37,7 @@ def test_what_a_program_refuses_runs_with_one_warning(name):
 
 def unsettled(model, x):
     loss = squared(model, x)
-    return loss, {"logged": loss.item(), "rows": x[:2] * loss}
+    return loss, {"logged": loss.item(), "rows": x[:2] * loss.item()}
 
 
 def test_guards_that_never_settle_fall_back_midway_until_a_reset():
@@ -136,6 +136,8 @@ def test_ctrl_c_while_a_failed_step_is_cleaned_up(monkeypatch):
 
     model = mlp()
     step = fleet.compile(functools.partial(bypassing, model), model, 1)
+    with pytest.warns(RuntimeWarning, match="run eagerly"), pytest.raises(fleet.BudgetError):
+        step(rows())
     monkeypatch.setattr("refleet._compile.capture.EagerCall.abandon", interrupted)
-    with pytest.warns(RuntimeWarning, match="run eagerly"), pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt):
         step(rows())

@@ -1,4 +1,7 @@
-"""Whatever changes between steps, no old program is used by mistake, and none is made in vain."""
+"""Whatever changes between steps, no old program is used by mistake, and none is made in vain.
+
+Most of these steps have `verify_every`, so that their Python does not run and cannot help.
+"""
 
 import collections
 import dataclasses
@@ -12,8 +15,13 @@ import pytest
 import torch
 from torch import nn
 
+import harness
 import refleet as fleet
-from harness import Twins, assert_same, mlp, rows, squared
+from harness import assert_same, mlp, rows, squared
+
+Twins = functools.partial(harness.Twins, verify_every=100)
+compile_unchecked = functools.partial(fleet.compile, verify_every=100)
+either_way = pytest.mark.parametrize("every", [None, 100], ids=["checked", "unchecked"])
 
 
 class Captures:
@@ -35,7 +43,7 @@ class Captures:
 
 def counted(model, budget=None, loss_fn=squared):
     captures = Captures(loss_fn)
-    return captures, fleet.compile(functools.partial(captures, model), model, budget)
+    return captures, compile_unchecked(functools.partial(captures, model), model, budget)
 
 
 def test_python_runs_only_for_the_first_two_steps():
@@ -65,9 +73,12 @@ def test_cache_keeps_recent_shapes_and_is_bounded():
     step(rows(40))
     step(rows(40))
     assert captures.count() == 41
+    for count in range(41, 300):
+        step(rows(count))
     step(rows(1))
     step(rows(1))
-    assert captures.count() == 43
+    step(rows(1))
+    assert captures.count() == 302
 
 
 def replace_parameter(model):
@@ -118,23 +129,26 @@ CHANGES = [
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_model_changes(change, budget):
-    twins = Twins(mlp, squared, budget).train(rows, steps=3)
+@either_way
+def test_model_changes(change, every):
+    twins = Twins(mlp, squared, verify_every=every).train(rows, steps=3)
     for model in twins.models:
         change(model)
     twins.train(rows, steps=3)
 
 
-def test_batches_change(budget):
-    twins = Twins(mlp, squared, budget)
+@either_way
+def test_batches_change(budget, every):
+    twins = Twins(mlp, squared, budget, verify_every=every)
     for _ in range(3):
         for batch in (rows(), rows(77), rows(32, 256).t(), rows(512)[::2]):
             twins.check_step(batch)
             twins.update()
 
 
-def test_settings_change(budget):
-    twins = Twins(mlp, squared, budget).train(rows, steps=3)
+@either_way
+def test_settings_change(budget, every):
+    twins = Twins(mlp, squared, budget, verify_every=every).train(rows, steps=3)
     with torch.autocast("cpu", torch.bfloat16):
         twins.check_step(rows())
     handle = nn.modules.module.register_module_forward_hook(lambda module, args, y: 2 * y)
@@ -145,14 +159,20 @@ def test_settings_change(budget):
     twins.check_step(rows())
 
 
-def test_plain_arguments_are_told_apart():
-    twins = Twins(mlp, lambda model, x, scale: (squared(model, x) * scale, torch.tensor(scale)))
+@either_way
+def test_plain_arguments_are_told_apart(every):
+    twins = Twins(
+        mlp,
+        lambda model, x, scale: (squared(model, x) * scale, torch.tensor(scale)),
+        verify_every=every,
+    )
     for scale in [1, 1, 1, 1.0, True, 0.0, 0.0, 0.0, -0.0, 2]:
         twins.check_step(rows(), scale=scale)
 
 
-def test_same_tensor_twice_and_then_two():
-    twins = Twins(mlp, lambda model, x, y: (model(x) * y).sum())
+@either_way
+def test_same_tensor_twice_and_then_two(every):
+    twins = Twins(mlp, lambda model, x, y: (model(x) * y).sum(), verify_every=every)
     for _ in range(3):
         twins.check_step(*[rows()] * 2)
     twins.check_step(rows(), rows())
@@ -250,14 +270,15 @@ def test_unrelated_state_of_a_trainer_causes_no_capture():
             return self.captures(self.model, x)
 
     trainer = Trainer()
-    step = fleet.compile(trainer.loss, trainer.model)
+    step = compile_unchecked(trainer.loss, trainer.model)
     for trainer.number in range(6):
         trainer.history.append(step(rows()))
     assert trainer.captures.count() == 2
 
 
 @pytest.mark.parametrize("where", ["forward", "backward"])
-def test_branch_on_a_value(where, budget):
+@either_way
+def test_branch_on_a_value(where, budget, every):
     def loss(model, x):
         hidden = model(x)
         if where == "backward":
@@ -266,7 +287,7 @@ def test_branch_on_a_value(where, budget):
             return (early * model[4](hidden)).mean()
         return hidden.square().mean() if x[0, 0] > 0 else model(hidden).mean()
 
-    twins = Twins(mlp, loss, budget)
+    twins = Twins(mlp, loss, budget, verify_every=every)
     # Gradients are never cleared, so a failed guard that had applied anything would show.
     for sign in [1, 1, 1, -1, 1, -1, -1, 1, 1, -1]:
         x = rows()
@@ -298,8 +319,9 @@ class Remembering(nn.Module):
         return y
 
 
-def test_attributes_that_forward_rebinds(budget):
-    twins = Twins(Remembering, squared, budget)
+@either_way
+def test_attributes_that_forward_rebinds(budget, every):
+    twins = Twins(Remembering, squared, budget, verify_every=every)
     twins.step.prepare(rows())
     assert twins.model.table is None
     for _ in range(12):
@@ -314,7 +336,7 @@ def test_tensor_that_the_step_stores_in_its_closure_stays_current():
         stats["mean"] = x.mean()
         return squared(model, x)
 
-    step = fleet.compile(loss, model)
+    step = compile_unchecked(loss, model)
     for _ in range(5):
         x = rows()
         step(x)
@@ -328,7 +350,7 @@ def test_log_in_the_closure_warns_once_and_causes_no_capture():
         calls.append(len(x))
         return squared(model, x)
 
-    step = fleet.compile(loss, model)
+    step = compile_unchecked(loss, model)
     with pytest.warns(RuntimeWarning, match="changes `calls`") as caught:
         for _ in range(6):
             step(rows())
@@ -344,13 +366,14 @@ class Extra:
 Pair = collections.namedtuple("Pair", "x y")
 
 
-def test_nested_arguments_and_results(budget):
+@either_way
+def test_nested_arguments_and_results(budget, every):
     def loss(model, batch, *, extra):
         output = model(batch["pair"].x) * extra.weight
         metrics = {"top": output.argmax(1), "parts": [output[:2], None, extra.label]}
         return (output - batch["pair"].y).abs().mean(), metrics, batch["pair"], torch.tensor([1, 2])
 
-    twins = Twins(mlp, loss, budget)
+    twins = Twins(mlp, loss, budget, verify_every=every)
     for _ in range(4):
         batch = collections.UserDict(pair=Pair(rows(), rows()), unused=[3, "text"])
         result = twins.check_step(batch, extra=Extra(torch.randn(32), "name"))
@@ -359,26 +382,28 @@ def test_nested_arguments_and_results(budget):
         result[3].zero_()
 
 
-def test_list_of_models_and_a_parameter_outside_them():
+@either_way
+def test_list_of_models_and_a_parameter_outside_them(every):
     first, second, scale = mlp(dropout=0), mlp(dropout=0), nn.Parameter(torch.ones(32))
 
     def loss(x):
         return squared(second, first(x) * scale)
 
-    step = fleet.compile(loss, [first, second], "min")
+    step = compile_unchecked(loss, [first, second], "min", verify_every=every)
     for _ in range(4):
         x, scale.grad = rows(), None
         step(x)
         assert_same(scale.grad, torch.autograd.grad(loss(x), scale)[0])
 
 
-def test_two_steps_on_two_threads():
+@either_way
+def test_two_steps_on_two_threads(every):
     models, data = [mlp(dropout=0) for _ in range(2)], rows(4096)
     failures = []
 
     def train(model):
         try:
-            step = fleet.compile(lambda x: squared(model, x), model, "min")
+            step = compile_unchecked(lambda x: squared(model, x), model, "min", verify_every=every)
             for count in [256, 300, 400] * 4:
                 model.zero_grad()
                 step(data[:count])
@@ -395,13 +420,14 @@ def test_two_steps_on_two_threads():
     assert not failures
 
 
-def test_changes_to_an_arguments_containers_reach_the_caller(budget):
+@either_way
+def test_changes_to_an_arguments_containers_reach_the_caller(budget, every):
     def loss(model, batch, memory):
         hidden = model(batch.pop("x") + memory["hidden"])
         memory["hidden"] = hidden.detach()
         return hidden.square().mean()
 
-    twins = Twins(mlp, loss, budget)
+    twins = Twins(mlp, loss, budget, verify_every=every)
     memory = {"hidden": rows()}
     for _ in range(5):
         batch, before = {"x": rows()}, memory["hidden"]
@@ -410,7 +436,8 @@ def test_changes_to_an_arguments_containers_reach_the_caller(budget):
         assert not torch.equal(memory["hidden"], before)
 
 
-def test_flag_that_the_step_resets_and_a_cache_that_it_fills():
+@either_way
+def test_flag_that_the_step_resets_and_a_cache_that_it_fills(every):
     flags = {}
 
     @functools.cache
@@ -422,7 +449,7 @@ def test_flag_that_the_step_resets_and_a_cache_that_it_fills():
         model.flags["boost"] = False
         return squared(model, x * table(model)) * scale
 
-    twins = Twins(mlp, loss)
+    twins = Twins(mlp, loss, verify_every=every)
     for number in range(12):
         for model in twins.models:
             model.flags = flags.setdefault(model, {"boost": False})
@@ -430,7 +457,8 @@ def test_flag_that_the_step_resets_and_a_cache_that_it_fills():
         twins.check_step(rows())
 
 
-def test_hook_that_fills_a_list_for_the_loss():
+@either_way
+def test_hook_that_fills_a_list_for_the_loss(every):
     model, features = mlp(dropout=0), []
     model[0].register_forward_hook(lambda module, args, y: features.append(y))
 
@@ -438,7 +466,7 @@ def test_hook_that_fills_a_list_for_the_loss():
         features.clear()
         return squared(model, x) + features[0].abs().mean()
 
-    step = fleet.compile(loss, model)
+    step = compile_unchecked(loss, model, verify_every=every)
     for _ in range(6):
         x = rows()
         assert_same(step(x), loss(x))
@@ -459,9 +487,12 @@ def test_batch_of_the_users_own_class_causes_no_capture():
     assert captures.count() == 2
 
 
-def test_custom_op_that_is_defined_again():
+@either_way
+def test_custom_op_that_is_defined_again(every):
     model = nn.Linear(32, 32)
-    step = fleet.compile(lambda x: squared(model, torch.ops.refleet_again.scale(x)), model)
+    step = compile_unchecked(
+        lambda x: squared(model, torch.ops.refleet_again.scale(x)), model, verify_every=every
+    )
     for factor in (2, 3):
         with torch.library._scoped_library("refleet_again", "DEF") as library:
             library.define("scale(Tensor x) -> Tensor")
@@ -543,6 +574,6 @@ def test_an_import_inside_the_function_is_followed(tmp_path, monkeypatch):
         return model(x).sum() * scale
 
     model = mlp(dropout=0)
-    step = fleet.compile(loss_fn, model, fallback=False)
+    step = compile_unchecked(loss_fn, model, fallback=False)
     for settings.scale in (1.0, 1.0, 1.0, 2.0):
         assert_same(step(x := rows()), loss_fn(x).detach())

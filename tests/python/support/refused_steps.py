@@ -92,13 +92,17 @@ REFUSED_AT_ONCE = {
     "numpy in forward": (lambda h, x: ThroughNumpy.apply(h).sum(), BYPASS),
     "numpy in backward": (lambda h, x: BackwardThroughPointer.apply(h).exp().sum(), BYPASS),
     "manual_seed": (reseeded, r"seeded or set.*refused_steps\.py:\d+"),
-    "python's generator": (lambda h, x: h.sum() * random.random(), "Python's random"),
-    "numpy's generator": (lambda h, x: h.sum() * np.random.rand(), "NumPy's random"),
     "sparse": (lambda h, x: torch.sparse.mm(x.T.to_sparse(), h).sum(), "sparse tensor"),
     "subclass": (lambda h, x: (h.sum(), Wrapper(x)), "subclassed tensor"),
-    "kept gradient": (keeps_a_gradient, "keeps a tensor .* from backward"),
     "own backward": (adversarial, r"calls backward\(\) itself"),
     "backend flags": (without_onednn, "process-wide setting"),
     "write to numpy": (lambda h, x: h.sum() * torch.from_numpy(np.ones(1)).add_(1), "borrows"),
+}
+
+# These need the step's code to run at every step, and are refused only with `verify_every`.
+REFUSED_IF_UNCHECKED = {
+    "python's generator": (lambda h, x: h.sum() * random.random(), "Python's random"),
+    "numpy's generator": (lambda h, x: h.sum() * np.random.rand(), "NumPy's random"),
+    "kept gradient": (keeps_a_gradient, "keeps a tensor .* from backward"),
     "returned object": (lambda h, x: (h.sum(), object()), "returns an object"),
 }

@@ -12,7 +12,7 @@ from torch import nn
 
 import refleet as fleet
 from harness import Twins, assert_same, mlp, rows, squared, state_of
-from refused_steps import REFUSED_AT_ONCE, Wrapper
+from refused_steps import REFUSED_AT_ONCE, REFUSED_IF_UNCHECKED, Wrapper
 
 compile_strictly = functools.partial(fleet.compile, fallback=False)
 
@@ -23,13 +23,14 @@ LIBRARY.define("count(Tensor counter) -> Tensor")
 LIBRARY.impl("count", lambda counter: counter.add_(1).clone(), "CPU")
 
 
-@pytest.mark.parametrize("name", REFUSED_AT_ONCE)
+@pytest.mark.parametrize("name", REFUSED_AT_ONCE | REFUSED_IF_UNCHECKED)
 def test_refused_at_once(name):
-    head, message = REFUSED_AT_ONCE[name]
+    head, message = (REFUSED_AT_ONCE | REFUSED_IF_UNCHECKED)[name]
+    every = 100 if name in REFUSED_IF_UNCHECKED else None
     model, x = mlp(), rows()
     before = state_of(model), random.getstate(), np.random.get_state()[1:3]
     with pytest.raises(fleet.CaptureError, match=message):
-        compile_strictly(lambda x: head(model(x), x), model)(x)
+        compile_strictly(lambda x: head(model(x), x), model, verify_every=every)(x)
     assert_same(state_of(model), before[0])
     assert random.getstate() == before[1]
     assert np.random.get_state()[2] == before[2][1]
@@ -86,7 +87,8 @@ def test_change_that_a_program_would_not_repeat(loss, message):
     squared(model, x).backward()
     before = state_of(model)
     with pytest.raises(fleet.CaptureError, match=message):
-        compile_strictly(lambda x: loss(model, x), model)(x)
+        every = 100 if loss is makes_a_parameter else None
+        compile_strictly(lambda x: loss(model, x), model, verify_every=every)(x)
     assert_same(state_of(model), before)
     assert all(p.requires_grad for p in model.parameters())
     assert not model.total.requires_grad
@@ -215,7 +217,7 @@ def test_lazy_module():
 
 def test_second_capture_finds_what_no_guard_can():
     model, counter = mlp(), itertools.count(1)
-    step = compile_strictly(lambda x: squared(model, x) * next(counter), model)
+    step = compile_strictly(lambda x: squared(model, x) * next(counter), model, verify_every=100)
     step(rows())
     x = rows()
     before = state_of(model)
@@ -255,15 +257,38 @@ def counts_its_calls(model, x):
 
 
 @pytest.mark.parametrize(
-    ("loss", "message"),
+    ("loss", "every", "message"),
     [
-        (logs_the_loss, r"do not settle.*test_refusals\.py:\d+.*log line, return the tensor"),
-        (lambda model, x: model(x)[x > 0].sum(), "do not settle.*aten::index"),
-        (counts_its_calls, "do not settle.*`model.calls`"),
+        (logs_the_loss, 100, r"do not settle.*test_refusals\.py:\d+.*log line, leave out verify"),
+        (counts_its_calls, 100, "do not settle.*`model.calls`"),
+        (lambda model, x: model(x)[x > 0].sum(), None, "do not settle.*aten::index"),
+        (lambda model, x: squared(model, x) * x.sum().item(), None, "do not settle.*_local_scalar"),
     ],
 )
-def test_guards_that_never_settle(loss, message):
-    Twins(mlp, loss).assert_refused(rows, message, steps=8)
+def test_guards_that_never_settle(loss, every, message):
+    Twins(mlp, loss, verify_every=every).assert_refused(rows, message, steps=8)
+
+
+def test_ops_that_never_settle():
+    model, counter = mlp(), itertools.count(1)
+    step = compile_strictly(lambda x: squared(model, x) * next(counter), model)
+    for _ in range(6):
+        step(rows())
+    with pytest.raises(fleet.CaptureError, match=r"ops do not settle.*aten::mul.*, 6\).*, 7\)"):
+        step(rows())
+
+
+def test_an_array_that_is_refilled_between_two_ops():
+    model, array = mlp(), np.zeros(32, "f")
+    staged = torch.from_numpy(array)
+
+    def loss(x):
+        for array[:] in (1, 2):
+            x = x + staged
+        return squared(model, x)
+
+    with pytest.raises(fleet.CaptureError, match="without an op after an op has read it"):
+        compile_strictly(loss, model)(rows())
 
 
 @pytest.mark.parametrize(
