@@ -8,6 +8,7 @@
 #include <unordered_map>
 
 #include "base/format.h"
+#include "compile/capture/capture.h"
 #include "train/optimizer_core.h"
 #include "train/strategy/composition.h"
 #include "train/strategy/strategy_text.h"
@@ -103,8 +104,6 @@ CompileOptions resolve_options(CompileOptions options) {
 Returned ProgramTraining::wrapped(const StepCall& call, StepFunction& function,
                                   const Action& action) const {
   StepCall extended = call;
-  extended.key += format(" {} weights, {}", optimizer_->weights().all().size(),
-                         optimizer_->reduces_gradients());
   if (const std::optional<LossScaler>& scaler = optimizer_->updater().scaler()) {
     extended.state.push_back(scaler->tensor());
   }
@@ -117,6 +116,9 @@ Returned ProgramTraining::run(const StepCall& call, StepFunction& function, doub
   if (!optimizer_) {
     require_unweighted(weight);
     return action(call, function);
+  }
+  if (is_evaluating()) {
+    return wrapped(call, function, action);
   }
   optimizer_->begin(weight);
   Returned returned;
@@ -135,11 +137,19 @@ Returned ProgramTraining::run(const StepCall& call, StepFunction& function, doub
 void ProgramTraining::prepare(const StepCall& call, StepFunction& function,
                               const Action& action) const {
   if (optimizer_) {
-    optimizer_->begin(1);
+    if (!is_evaluating()) {
+      optimizer_->begin(1);
+    }
     std::ignore = wrapped(call, function, action);
   } else {
     action(call, function);
   }
+}
+
+std::string ProgramTraining::key() const {
+  return optimizer_ ? format("{} weights, {}", optimizer_->weights().all().size(),
+                             optimizer_->reduces_gradients())
+                    : "";
 }
 
 std::vector<int> ProgramTraining::weights_of(std::span<const at::Tensor> inputs) const {
@@ -154,7 +164,7 @@ std::vector<int> ProgramTraining::weights_of(std::span<const at::Tensor> inputs)
 }
 
 void ProgramTraining::add_all_reduces(Schedule& schedule) const {
-  if (!optimizer_ || !optimizer_->reduces_gradients() || schedule.empty()) {
+  if (!optimizer_ || !optimizer_->reduces_gradients() || schedule.empty() || is_evaluating()) {
     return;
   }
   std::size_t place = schedule.size() - 1;
