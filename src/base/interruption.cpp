@@ -3,6 +3,8 @@
 #include <atomic>
 #include <chrono>
 
+#include "base/progress.h"
+
 namespace refleet::detail {
 namespace {
 
@@ -28,9 +30,12 @@ void allow_interruption() {
   // A check may have to wait for Python's GIL.
   constexpr std::chrono::milliseconds kInterval(100);
   thread_local Clock::time_point checked_at = Clock::now();
-  if (void (*check)() = interruption_check;
-      check != nullptr && !interruptions_held && Clock::now() - checked_at > kInterval) {
-    checked_at = Clock::now();
+  if (interruptions_held || Clock::now() - checked_at <= kInterval) {
+    return;
+  }
+  checked_at = Clock::now();
+  ProgressLine::refresh();
+  if (void (*check)() = interruption_check; check != nullptr) {
     check();
   }
 }

@@ -4,14 +4,19 @@
 #include <refleet/errors.h>
 
 #include <algorithm>
+#include <chrono>
+#include <cmath>
 #include <set>
 #include <string>
 #include <utility>
 
 #include "backend/memory_meter.h"
+#include "base/hasher.h"
 #include "base/interruption.h"
+#include "base/progress.h"
 #include "base/sizes.h"
 #include "compile/execute/executor.h"
+#include "compile/plan_files.h"
 #include "compile/program_summary.h"
 #include "report/plan_summary.h"
 
@@ -69,8 +74,8 @@ std::string in_bytes(std::int64_t bytes) {
 }
 
 /// Sentences on what the passes that are turned off would give, found by planning with them.
-std::string advice_on_passes(const PlannedProgram& failed, std::span<const at::Tensor> inputs,
-                             std::int64_t budget) {
+std::string advice_on_passes(const PlannedProgram& failed, const Program& captured,
+                             std::span<const at::Tensor> inputs, std::int64_t budget) {
   PassOptions passes = failed.source.passes;
   if (!passes.optimizes) {
     return " The passes that save memory are turned off by without_graph_optimization.";
@@ -80,7 +85,7 @@ std::string advice_on_passes(const PlannedProgram& failed, std::span<const at::T
   }
   passes.exact = false;
   passes.timing = Timing::kAsCaptured;
-  const PlannedProgram inexact = plan_program(failed.source.captured, inputs, budget, passes, {});
+  const PlannedProgram inexact = plan_program(captured, inputs, budget, passes, {});
   if (inexact.plan.peak <= budget) {
     return " With exact=False, which lets rounding differ, a plan fits this budget.";
   }
@@ -132,9 +137,110 @@ bool needs_more_than_plain_for_copies(const PlannedProgram& planned, std::int64_
       format("no plan fits the memory budget of {}. The smallest found needs {}, and the plain "
              "step {}.{} {}\n{}",
              in_bytes(budget), in_bytes(failed->needed_bytes()), format_bytes(plain_bytes),
-             advice_on_passes(*failed, inputs, budget), way_out,
-             describe_peak(ProgramSummary(failed))),
+             advice_on_passes(*failed, capture.program, inputs, budget), way_out,
+             describe_peak(ProgramSummary(failed, {}))),
       smallest);
+}
+
+std::uint64_t hash_of_settings(c10::Device device) {
+  Hasher hasher;
+  hasher.add(c10::DeviceTypeName(device.type()));
+  for (const int setting : current_kernel_settings(device.type())) {
+    hasher.add(setting);
+  }
+  return hasher.value();
+}
+
+/// Another budget gets a search of its own. "min" must give each shape the plan that a first start
+/// would, and "auto" comes out a little different at each start.
+std::uint64_t key_on_disk(const PlanHistory& history, const Program& captured,
+                          const BudgetRule& rule, std::optional<std::int64_t> budget) {
+  constexpr double kAutoBudgetsPerDoubling = 4;
+  Hasher hasher;
+  hasher.add(history.ops, history.settings, static_cast<int>(rule.kind), rule.bytes,
+             format("{}", rule.percent));
+  if (!budget) {
+    hasher.add(hash_of_sizes(captured));
+  } else if (rule.kind == BudgetRule::Kind::kAuto) {
+    hasher.add(std::lround(kAutoBudgetsPerDoubling * std::log2(*budget + 1)));
+  }
+  return hasher.value();
+}
+
+struct FoundHistory {
+  enum class Place : std::uint8_t { kNowhere, kEarlierPlan, kDisk };
+
+  std::shared_ptr<PlanHistory> history;
+  Place place = Place::kNowhere;
+};
+
+/// A history for new ops starts with what the step's other programs have measured.
+FoundHistory find_history(const Program& captured, const PassOptions& passes,
+                          const BudgetRule& rule, std::optional<std::int64_t> budget,
+                          std::span<const PlannedProgram* const> earlier) {
+  const auto fresh = std::make_shared<PlanHistory>(PlanHistory{
+      .ops = hash_of_ops(captured, passes), .settings = hash_of_settings(captured.device)});
+  const PlanHistory* other_ops = nullptr;
+  for (const PlannedProgram* planned : earlier) {
+    if (planned->history && planned->history->settings == fresh->settings) {
+      if (planned->history->ops == fresh->ops) {
+        return {.history = planned->history, .place = FoundHistory::Place::kEarlierPlan};
+      }
+      other_ops = other_ops == nullptr ? planned->history.get() : other_ops;
+    }
+  }
+  if (std::optional<PlanHistory> stored =
+          budget == kUnlimitedBytes
+              ? std::nullopt
+              : load_plan_history(key_on_disk(*fresh, captured, rule, budget), captured.device)) {
+    stored->ops = fresh->ops;
+    stored->settings = fresh->settings;
+    *fresh = std::move(*stored);
+    return {.history = fresh, .place = FoundHistory::Place::kDisk};
+  }
+  if (other_ops != nullptr) {
+    fresh->measurements = other_ops->measurements;
+  }
+  return {.history = fresh};
+}
+
+PlannedProgram plan_with_history(const Program& captured, std::span<const at::Tensor> inputs,
+                                 std::optional<std::int64_t> budget, PassOptions passes,
+                                 const std::shared_ptr<PlanHistory>& history) {
+  const bool recalls = !history->measurements.by_kind.empty();
+  const ProgressLine progress("timing the step's ops",
+                              /*is_long=*/!recalls && budget != kUnlimitedBytes);
+  if (recalls) {
+    passes.timing = Timing::kRecalled;
+    PlannedProgram planned = plan_program(captured, inputs, budget, passes, history);
+    if (planned.plan.peak <= budget.value_or(kUnlimitedBytes)) {
+      return planned;
+    }
+  }
+  // Recalled temporaries are upper bounds, so only measuring can show that no plan fits.
+  passes.timing = budget == kUnlimitedBytes ? Timing::kAsCaptured
+                  : recalls                 ? Timing::kQuick
+                                            : Timing::kCareful;
+  return plan_program(captured, inputs, budget, passes, history);
+}
+
+void log_plan(const PlannedProgram& planned, const Capture& capture,
+              std::optional<std::int64_t> budget, FoundHistory::Place place, double seconds) {
+  const bool is_routine = planned.is_adapted && place == FoundHistory::Place::kEarlierPlan;
+  const std::vector<Op>& ops = planned.program.ops;
+  const auto tiles =
+      std::ranges::count_if(ops, [](const Op& op) { return op.source.tile.group != kNone; });
+  write_log(
+      is_routine ? LogLevel::kDebug : LogLevel::kInfo,
+      format("{} in {:.2f} s: {} ops, {} on tiles, {} recomputed; peak {}{}, plain step {}; "
+             "predicted time {:.2f} of the plain step's",
+             is_routine                                                  ? "adapted an earlier plan"
+             : planned.is_adapted && place == FoundHistory::Place::kDisk ? "loaded a cached plan"
+                                                                         : "planned a step",
+             seconds, ops.size(), tiles, planned.schedule.size() - ops.size(),
+             format_bytes(planned.plan.peak),
+             budget && budget != kUnlimitedBytes ? ", budget " + format_bytes(*budget) : "",
+             format_bytes(capture.plain_peak_bytes), 1 + planned.overhead()));
 }
 
 }  // namespace
@@ -158,17 +264,19 @@ std::shared_ptr<const PlannedProgram> build_program(
     const CompileOptions& options, const ProgramTraining& training,
     std::span<const PlannedProgram* const> earlier) {
   const DistributedStrategy& strategy = options.strategy;
-  const Timing affordable = earlier.empty() ? Timing::kCareful : Timing::kQuick;
+  const auto start = std::chrono::steady_clock::now();
   const PassOptions passes{
       .recompute = strategy.recompute ? strategy.recompute_configs : RecomputeConfigs(),
       .optimizes = !strategy.without_graph_optimization,
       .exact = options.exact,
-      .timing = budget == kUnlimitedBytes ? Timing::kAsCaptured : affordable,
       .weight_of_input = training.weights_of(inputs)};
+  const BudgetRule& rule = rule_of(options.memory_budget);
+  const auto [history, place] = find_history(capture.program, passes, rule, budget, earlier);
+  const std::size_t choices_before = history->choices.size();
   // Passes run the ops that they make, to measure them.
   const auto meter = MemoryMeter::start(capture.program.device, resident_bytes_for(options));
   const auto planned = std::make_shared<PlannedProgram>(
-      plan_program(capture.program, inputs, budget, passes, earlier));
+      plan_with_history(capture.program, inputs, budget, passes, history));
   // The meter has seen the constants that passes folded, but not those from the capture.
   const std::int64_t unseen = std::max<std::int64_t>(planned->constant_bytes - meter->live(), 0);
   capture.peak_bytes = std::max(capture.peak_bytes, unseen + meter->peak());
@@ -176,6 +284,15 @@ std::shared_ptr<const PlannedProgram> build_program(
     throw_for_no_plan(planned, inputs, *budget, capture, options.fallback);
   }
   training.add_all_reduces(planned->schedule);
+  const bool is_new = place == FoundHistory::Place::kNowhere;
+  if (budget ? budget != kUnlimitedBytes &&
+                   (is_new || !planned->is_adapted || history->choices.size() > choices_before)
+             : is_new) {
+    store_plan_history(*history, key_on_disk(*history, capture.program, rule, budget),
+                       capture.program.device);
+  }
+  log_plan(*planned, capture, budget, place,
+           std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   return planned;
 }
 

@@ -20,7 +20,8 @@ std::int64_t resident_bytes_for(const CompileOptions& options);
 /// How a capture on this device saves memory. It keeps a reference to `options`.
 CaptureOptions capture_options(const CompileOptions& options, c10::Device device);
 
-/// Rewrites and schedules the captured program. `budget` and `earlier` are as for plan_program().
+/// Rewrites and schedules the captured program. `budget` is as for plan_program(). It starts from
+/// the step's `earlier` plans, the latest first, or from the plan cache on disk.
 /// Raises the capture's peak to what the passes took. If no plan fits, throws BudgetError, or
 /// CaptureError if the step would fit by falling back.
 std::shared_ptr<const PlannedProgram> build_program(Capture& capture,

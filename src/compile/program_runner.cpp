@@ -95,7 +95,7 @@ void ProgramRunner::prepare(const StepCall& described, StepFunction& function) {
 Report ProgramRunner::report() const {
   const CachedProgram& cached = lookup_.latest();
   const PlannedProgram& planned = *cached.planned;
-  const auto summary = std::make_shared<ProgramSummary>(cached.planned);
+  const auto summary = std::make_shared<ProgramSummary>(cached.planned, cached.capture.program);
   return {.budget_bytes = cached.budget_bytes,
           .peak_bytes = planned.plan.peak,
           .plain_peak_bytes = cached.capture.plain_peak_bytes,

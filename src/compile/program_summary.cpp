@@ -16,7 +16,7 @@ Tally ProgramSummary::recomputed(bool by_module) const {
   for (const Instruction& instruction : planned_->schedule) {
     if (const Op& op = planned_->program.ops[instruction.op]; ran[instruction.op]) {
       tally.add(by_module ? module_label(op.source.module) : op.name(),
-                planned_->graph.nodes[instruction.op].cost);
+                planned_->op_seconds[instruction.op]);
     }
     ran[instruction.op] = true;
   }
@@ -89,7 +89,7 @@ PlanSummary::Memory ProgramSummary::memory(bool of_plain_step) const {
 }
 
 PlanSummary::Prediction ProgramSummary::predict(std::optional<std::int64_t> budget) const {
-  const plan::Plan plan = plan_for_other_budget(*planned_, budget);
+  const plan::Plan plan = plan_for_other_budget(captured_, *planned_, budget);
   return {.peak_bytes = plan.peak, .time_ratio = plan.cost / planned_->plain_seconds};
 }
 

@@ -11,8 +11,9 @@ namespace refleet::detail {
 
 class ProgramSummary final : public PlanSummary {
  public:
-  explicit ProgramSummary(std::shared_ptr<const PlannedProgram> planned)
-      : planned_(std::move(planned)) {}
+  /// Only predict() reads `captured`, the program that was planned.
+  ProgramSummary(std::shared_ptr<const PlannedProgram> planned, Program captured)
+      : planned_(std::move(planned)), captured_(std::move(captured)) {}
 
   [[nodiscard]] Tally recomputed(bool by_module) const override;
   [[nodiscard]] Tally peak(bool by_module) const override;
@@ -24,6 +25,7 @@ class ProgramSummary final : public PlanSummary {
 
  private:
   std::shared_ptr<const PlannedProgram> planned_;
+  Program captured_;
 };
 
 }  // namespace refleet::detail

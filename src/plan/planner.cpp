@@ -181,18 +181,6 @@ constexpr Bytes kFarthestBudget = 3;
 /// How much more than the given order the last-resort plan may cost, in bytes touched.
 constexpr double kLastResortCostRatio = 6;
 
-std::int64_t move_count(const Graph& graph, double effort) {
-  constexpr double kMovesPerNode = 400;
-  constexpr double kMaxMoves = 2e6;
-  return static_cast<std::int64_t>(
-      std::min(effort * kMovesPerNode * static_cast<double>(graph.nodes.size()), kMaxMoves));
-}
-
-Plan refine(const Graph& graph, const Schedule& start, Bytes budget, std::int64_t moves) {
-  return anneal(graph, start,
-                {.budget = budget, .moves = moves, .temperature = kRefiningTemperature});
-}
-
 Plan shrink(const Graph& graph, const Schedule& start, double highest_cost, std::int64_t moves) {
   return anneal(graph, start,
                 {.budget = validate(graph, start).peak,
@@ -222,6 +210,18 @@ Plan last_resort(const Graph& graph, const Schedule& start, std::int64_t moves) 
 }
 
 }  // namespace
+
+std::int64_t move_count(const Graph& graph, double effort) {
+  constexpr double kMovesPerNode = 400;
+  constexpr double kMaxMoves = 2e6;
+  return static_cast<std::int64_t>(
+      std::min(effort * kMovesPerNode * static_cast<double>(graph.nodes.size()), kMaxMoves));
+}
+
+Plan refine(const Graph& graph, const Schedule& start, Bytes budget, std::int64_t moves) {
+  return anneal(graph, start,
+                {.budget = budget, .moves = moves, .temperature = kRefiningTemperature});
+}
 
 Plan fit_budget(const Graph& graph, Bytes budget, const SearchOptions& options) {
   check(graph);

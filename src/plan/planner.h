@@ -23,6 +23,13 @@ struct SearchOptions {
   bool tries_last_resort = true;
 };
 
+/// The moves of a full search.
+std::int64_t move_count(const Graph& graph, double effort = 1);
+
+/// The cheapest plan within `budget` that a short search near the valid schedule `start` finds, or
+/// else the smallest.
+Plan refine(const Graph& graph, const Schedule& start, Bytes budget, std::int64_t moves);
+
 /// The cheapest plan found whose peak is at most `budget`. If none is found, the plan returned is
 /// over the budget, and its peak is a budget for which this function succeeds whatever the costs.
 Plan fit_budget(const Graph& graph, Bytes budget, const SearchOptions& options = {});

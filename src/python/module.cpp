@@ -9,6 +9,7 @@
 
 #include "backend/memory_meter.h"
 #include "base/interruption.h"
+#include "base/progress.h"
 #include "interop/autocast/autocast_scope.h"
 #include "python/bindings.h"
 
@@ -44,6 +45,14 @@ void raise_if_interrupted() {
   }
 }
 
+void log_in_python(detail::LogLevel level, const std::string& line) {
+  const py::gil_scoped_acquire gil;
+  const py::object logger = py::module_::import("logging").attr("getLogger")("refleet");
+  // The line may quote a path that is not UTF-8.
+  logger.attr(level == detail::LogLevel::kInfo ? "info" : "debug")(
+      "%s", py::bytes(line).attr("decode")("utf-8", "backslashreplace"));
+}
+
 double memory_fraction(c10::Device device) {
   const py::gil_scoped_acquire gil;
   const py::object module = py::module_::import("torch").attr("get_device_module")(
@@ -66,6 +75,7 @@ PYBIND11_MODULE(_native, module) {
   using namespace refleet::python;
   py::register_local_exception_translator(&translate_error);
   refleet::detail::set_interruption_check(&raise_if_interrupted);
+  refleet::detail::set_log_sink(&log_in_python);
   refleet::detail::set_memory_fraction_source(&memory_fraction);
   module.def("hold_interruptions", &refleet::detail::hold_interruptions);
   module.def("holds_interruptions", &refleet::detail::holds_interruptions);

@@ -5,7 +5,7 @@ find_package(rapidcheck CONFIG REQUIRED)
 function(refleet_run name)
   add_test(NAME ${name} COMMAND ${ARGN})
   set_tests_properties(${name} PROPERTIES TIMEOUT 600
-    ENVIRONMENT "RC_PARAMS=seed=1;UCX_TLS=self,sm;FI_PROVIDER=shm")
+    ENVIRONMENT "RC_PARAMS=seed=1;REFLEET_PLAN_CACHE=off;UCX_TLS=self,sm;FI_PROVIDER=shm")
 endfunction()
 
 # Builds the program `name` from a batch of FOLDERS, or from one SOURCE.

@@ -21,6 +21,8 @@ pytest.register_assert_rewrite("command_line", "harness", "regions")
 def pytest_configure():
     """One thread is cheapest for small tensors. Tests of parallel kernels use `two_threads`."""
     torch.set_num_threads(int(os.environ.setdefault("OMP_NUM_THREADS", "1")))
+    # No test may see another's plans, or the user's. Those of the cache name a folder of their own.
+    os.environ["REFLEET_PLAN_CACHE"] = "off"
 
 
 @pytest.hookimpl(wrapper=True)

@@ -30,7 +30,7 @@ double multiply_adds_of(const Op& op) {
     return 0;
   }
   const auto numel = [](const TensorRef& ref) { return static_cast<double>(ref.meta.numel()); };
-  if (std::ranges::count(kMatrixProducts, op.name()) > 0) {
+  if (is_matrix_product(op)) {
     return numel(op.operands[op.operands.size() - 2].ref) *
            static_cast<double>(op.operands.back().ref.meta.sizes.back());
   }
@@ -66,6 +66,10 @@ const WorkRates& rates_of(c10::Device device) {
 }
 
 }  // namespace
+
+bool is_matrix_product(const Op& op) {
+  return std::ranges::count(kMatrixProducts, op.name()) > 0;
+}
 
 double estimated_seconds(const Op& op, c10::Device device) {
   const WorkRates& rates = rates_of(device);

@@ -7,6 +7,8 @@
 
 namespace refleet::detail {
 
+bool is_matrix_product(const Op& op);
+
 /// The op must have its results. `device` is the program's.
 double estimated_seconds(const Op& op, c10::Device device);
 double estimated_copy_seconds(std::int64_t bytes, c10::Device device);

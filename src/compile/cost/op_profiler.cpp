@@ -11,6 +11,8 @@
 
 #include "backend/backend.h"
 #include "backend/memory_meter.h"
+#include "base/hasher.h"
+#include "base/interruption.h"
 #include "compile/cost/op_estimate.h"
 #include "interop/dispatch/meta_call.h"
 #include "ir/comparison.h"
@@ -86,23 +88,20 @@ std::optional<OpProfile> profile_on_meta_device(const Op& op) {
   return profile;
 }
 
-/// By how much a temporary may grow from the sample to the whole op: as much as any tensor does.
-double largest_growth(const Op& whole, const OpSample& sample, const OpProfile& sampled) {
-  const auto ratio = [](const TensorMeta& large, const TensorMeta& small) {
-    return static_cast<double>(large.numel()) /
-           static_cast<double>(std::max<std::int64_t>(small.numel(), 1));
-  };
-  double growth = 1;
-  for (std::size_t index = 0; index < whole.operands.size(); ++index) {
-    growth =
-        std::max(growth, ratio(whole.operands[index].ref.meta, sample.op.operands[index].ref.meta));
+/// The op with the results that the profile shows, which are no values of a program.
+Op with_results(Op op, const OpProfile& profile) {
+  op.results.clear();
+  for (const OpProfile::Result& result : profile.results) {
+    op.results.push_back({.value = result.bytes > 0 ? 0 : kNone, .meta = result.meta});
   }
-  for (std::size_t index = 0; index < sampled.results.size(); ++index) {
-    if (const OpProfile::Result& result = sampled.results[index]; result.bytes > 0) {
-      growth = std::max(growth, ratio(sample.whole_result(index, result.meta), result.meta));
-    }
-  }
-  return growth;
+  return op;
+}
+
+/// A sample may give a dimension of size 1 another stride than the whole op would.
+bool has_certain_layout(const Operand& operand) {
+  const TensorMeta& meta = operand.ref.meta;
+  return std::ranges::count(meta.sizes, 1) == 0 ||
+         meta.strides == contiguous_meta(meta.dtype, meta.sizes).strides;
 }
 
 double time_reference_product() {
@@ -121,6 +120,15 @@ double time_reference_product() {
 
 }  // namespace
 
+bool can_run_on_dummies(const Op& op) {
+  const auto holds_numbers = [](const Operand& operand) {
+    return c10::isFloatingType(operand.ref.meta.dtype);
+  };
+  return is_pure(op) && !OpInfo(op.call().handle).is_custom &&
+         (axes_of(op) || fused_kernel_of(op) != nullptr || op.has(OpFact::kTakesAnyIntegers) ||
+          (!op.has(OpFact::kAssertsOnValues) && std::ranges::all_of(op.operands, holds_numbers)));
+}
+
 OpProfiler::OpProfiler(const Program& program, std::span<const at::Tensor> inputs,
                        std::int64_t resident_bytes, std::int64_t most_bytes, bool is_careful)
     : device_(program.device),
@@ -136,50 +144,54 @@ OpProfiler::OpProfiler(const Program& program, std::span<const at::Tensor> input
 
 OpProfiler OpProfiler::estimating(c10::Device device) {
   OpProfiler profiler({.device = device}, {}, kUnlimitedBytes, kUnlimitedBytes);
-  profiler.estimates_ = true;
+  profiler.mode_ = Mode::kEstimates;
   return profiler;
 }
 
-OpProfile OpProfiler::estimate(const Op& op) {
-  OpProfile whole;
-  if (const std::optional<OpSample> sample = OpSample::of(op, kTinySampleBytes)) {
-    whole = profile(*sample);
-    if (whole.temporary_bytes > kFixedTemporaryBytes) {
-      whole.temporary_bytes =
-          static_cast<std::int64_t>(static_cast<double>(whole.temporary_bytes) *
-                                    largest_growth(op, *sample, look_up(sample->op, {})));
+void OpProfiler::share(Measurements& measurements, bool recalls) {
+  measurements_ = &measurements;
+  mode_ = recalls ? Mode::kRecalls : mode_;
+}
+
+void OpProfiler::exchange_cost(Op& op) {
+  if (measurements_ == nullptr) {
+    return;
+  }
+  const RecalledCost recalled =
+      mode_ == Mode::kRecalls ? measurements_->recall(op, device_) : RecalledCost();
+  // A single cold run says less about the time than a careful one at another size.
+  op.cost.seconds = recalled.seconds.value_or(op.cost.seconds);
+  if (!op.cost.is_estimated) {
+    if (!recalled.temporary_bytes || *recalled.temporary_bytes < op.cost.temporary_bytes) {
+      measurements_->add(op, op.cost, device_);
     }
-  } else if (axes_of(op) && std::ranges::all_of(op.operands, [](const Operand& operand) {
-               return operand.ref.meta.numel() <= kTinySampleBytes;
-             })) {
-    whole = look_up(op, {});
-  } else {
-    const std::optional<OpProfile> inferred = profile_on_meta_device(op);
-    whole = inferred ? *inferred : look_up(op, {});
+  } else if (recalled.temporary_bytes) {
+    op.cost.temporary_bytes = *recalled.temporary_bytes;
+    op.cost.is_estimated = false;
   }
-  Op completed = op;
-  completed.results.clear();
-  for (const OpProfile::Result& result : whole.results) {
-    completed.results.push_back({.value = result.bytes > 0 ? 0 : kNone, .meta = result.meta});
-  }
-  whole.seconds = estimated_seconds(completed, device_);
-  return whole;
 }
 
 OpProfile OpProfiler::look_up(const Op& op, const InputStorages& inputs) {
-  Op call = op;
-  std::string key = op.name();
+  Op call{.kind = op.kind, .operands = op.operands};
+  Hasher key;
+  key.add(op.name());
   for (Operand& operand : call.operands) {
     operand.ref.value = operand.ref.meta.offset = 0;
-    key += operand.ref.meta.type_name();
+    key.add(operand.ref.meta.sizes);
   }
-  const auto [first, last] = known_.equal_range(key);
+  const auto [first, last] = known_.equal_range(key.value());
   auto found = std::find_if(first, last,
                             [&](const auto& entry) { return same_call(entry.second.call, call); });
   if (found == last) {
-    // A device's first run also leaves workspaces behind.
-    const OpProfile fresh = run(op, inputs, /*needs_warming=*/is_careful_ || !device_.is_cpu());
-    found = known_.emplace(key, Known{.call = std::move(call), .profile = fresh});
+    allow_interruption();
+    std::optional<OpProfile> fresh = mode_ == Mode::kEstimates ? estimate(op)
+                                     : mode_ == Mode::kRecalls ? recall(op)
+                                                               : std::nullopt;
+    if (!fresh) {
+      // A device's first run also leaves workspaces behind.
+      fresh = run_and_note(op, inputs, /*needs_warming=*/is_careful_ || !device_.is_cpu());
+    }
+    found = known_.emplace(key.value(), Known{.call = std::move(call), .profile = *fresh});
   }
   Known& known = found->second;
   ++known.asked;
@@ -187,9 +199,86 @@ OpProfile OpProfiler::look_up(const Op& op, const InputStorages& inputs) {
   if (known.asked >= kAsksBeforeRetiming && std::has_single_bit(known.asked) && is_careful_ &&
       device_.is_cpu()) {
     known.profile.seconds =
-        std::min(known.profile.seconds, run(op, inputs, /*needs_warming=*/false).seconds);
+        std::min(known.profile.seconds, run_and_note(op, inputs, /*needs_warming=*/false).seconds);
   }
   return known.profile;
+}
+
+OpProfile OpProfiler::estimate(const Op& op) {
+  const auto is_tiny = [](const Operand& operand) {
+    return operand.ref.meta.numel() <= kTinySampleBytes;
+  };
+  std::optional<OpProfile> whole;
+  if (const std::optional<OpSample> sample = OpSample::of(op, kTinySampleBytes)) {
+    whole = run_tiny(op, *sample);
+  } else if (!axes_of(op) || !std::ranges::all_of(op.operands, is_tiny)) {
+    whole = profile_on_meta_device(op);
+  }
+  if (!whole) {
+    whole = run(op, {}, 1, 0);
+  }
+  whole->seconds = estimated_seconds(with_results(op, *whole), device_);
+  return *whole;
+}
+
+std::optional<OpProfile> OpProfiler::recall(const Op& op) {
+  const std::optional<OpSample> sample = std::ranges::all_of(op.operands, has_certain_layout)
+                                             ? OpSample::of(op, kTinySampleBytes)
+                                             : std::nullopt;
+  if (!sample) {
+    return std::nullopt;
+  }
+  OpProfile whole = run_tiny(op, *sample);
+  const auto [seconds, temporary_bytes] = measurements_->recall(with_results(op, whole), device_);
+  if (!seconds || !temporary_bytes) {
+    return std::nullopt;
+  }
+  whole.seconds = *seconds;
+  whole.temporary_bytes = *temporary_bytes;
+  return whole;
+}
+
+OpProfile OpProfiler::run_and_note(const Op& op, const InputStorages& inputs, bool needs_warming) {
+  OpProfile profile =
+      run(op, inputs, needs_warming ? 2 : 1, mode_ == Mode::kRecalls ? 1 : kMostRuns);
+  if (measurements_ != nullptr) {
+    const Op completed = with_results(op, profile);
+    if (mode_ == Mode::kRecalls && !needs_warming) {
+      profile.seconds =
+          std::min(profile.seconds,
+                   measurements_->recall(completed, device_).seconds.value_or(profile.seconds));
+    }
+    measurements_->add(completed,
+                       {.seconds = profile.seconds, .temporary_bytes = profile.temporary_bytes},
+                       device_);
+  }
+  return profile;
+}
+
+OpProfile OpProfiler::run_tiny(const Op& whole, const OpSample& sample) {
+  const auto ratio = [](const TensorMeta& large, const TensorMeta& small) {
+    return static_cast<double>(large.numel()) /
+           static_cast<double>(std::max<std::int64_t>(small.numel(), 1));
+  };
+  OpProfile profile = run(sample.op, {}, 1, 0);
+  // A temporary may grow as much as any of the op's tensors does.
+  double growth = 1;
+  for (std::size_t index = 0; index < whole.operands.size(); ++index) {
+    growth =
+        std::max(growth, ratio(whole.operands[index].ref.meta, sample.op.operands[index].ref.meta));
+  }
+  for (std::size_t index = 0; index < profile.results.size(); ++index) {
+    if (OpProfile::Result& result = profile.results[index]; result.bytes > 0) {
+      const TensorMeta small = std::exchange(result.meta, sample.whole_result(index, result.meta));
+      result.bytes = result.meta.extent_bytes();
+      growth = std::max(growth, ratio(result.meta, small));
+    }
+  }
+  if (profile.temporary_bytes > kFixedTemporaryBytes) {
+    profile.temporary_bytes =
+        static_cast<std::int64_t>(growth * static_cast<double>(profile.temporary_bytes));
+  }
+  return profile;
 }
 
 OpProfile OpProfiler::profile(const OpSample& sample) {
@@ -205,7 +294,8 @@ OpProfile OpProfiler::profile(const OpSample& sample) {
   return whole;
 }
 
-OpProfile OpProfiler::run(const Op& op, const InputStorages& inputs, bool needs_warming) {
+OpProfile OpProfiler::run(const Op& op, const InputStorages& inputs, int fewest_runs,
+                          int most_runs) {
   const KernelScope kernels;
   const Backend& backend = backend_for(device_);
   backend.trim_cache(device_, bytes_of(op), resident_bytes_);
@@ -218,15 +308,12 @@ OpProfile OpProfiler::run(const Op& op, const InputStorages& inputs, bool needs_
                                                : make_tensor(input->second, operand.ref.meta);
   });
   OpProfile profile{.seconds = std::numeric_limits<double>::infinity()};
-  const int fewest_runs = needs_warming ? 2 : 1;
-  const int most_runs = estimates_ ? 1 : kMostRuns;
   for (int run = 0;
        run < fewest_runs || (run < most_runs && run * profile.seconds < kEnoughSeconds); ++run) {
     torch::jit::Stack stack = arguments;
     meter->take_recent_peak();
     const auto work = [&] { invoke(op.call(), stack); };
-    // Taking the time would wait for the device.
-    if (estimates_) {
+    if (most_runs == 0) {
       work();
       profile.seconds = 0;
     } else {
@@ -259,13 +346,20 @@ double OpProfiler::calibrated(double seconds) {
 }
 
 void OpProfiler::measure(Op& op) {
-  if (estimates_) {
+  if (mode_ == Mode::kEstimates) {
     if (axes_of(op)) {
-      op.cost.temporary_bytes = estimate(op).temporary_bytes;
+      op.cost.temporary_bytes = profile(op).temporary_bytes;
     }
     op.cost.seconds = estimated_seconds(op, device_);
     op.cost.is_estimated = true;
     return;
+  }
+  if (mode_ == Mode::kRecalls && !op.results.empty()) {
+    if (const auto [seconds, temporary_bytes] = measurements_->recall(op, device_);
+        seconds && temporary_bytes) {
+      op.cost = {.seconds = *seconds, .temporary_bytes = *temporary_bytes};
+      return;
+    }
   }
   // A generated kernel has no temporaries, and a plan may fit it by writing over an operand.
   const bool is_over_budget = fused_kernel_of(op) != nullptr && !device_.is_cpu() &&
@@ -285,17 +379,6 @@ TensorRef OpProfiler::complete(Program& program, Op& op) {
   op.results.clear();
   op.made.clear();
   op.writes.clear();
-  const std::int64_t most_bytes =
-      device_.is_cpu() ? kUnlimitedBytes
-                       : std::max(resident_bytes_ / kBudgetPerSampleByte, kSmallestSampleBytes);
-  const std::optional<OpSample> sample = estimates_ ? std::nullopt : OpSample::of(op, most_bytes);
-  const OpProfile scaled = sample ? profile(*sample) : OpProfile();
-  if (sample) {
-    op.cost.seconds = scaled.seconds;
-    op.cost.is_estimated = true;
-  } else if (!estimates_ && (!is_in_place || bytes_of(op) <= most_bytes)) {
-    measure(op);
-  }
   const auto add = [&](const Value& value, const TensorMeta& meta) {
     op.made.push_back(static_cast<ValueId>(program.values.size()));
     op.results.push_back({.value = op.made.back(), .meta = meta});
@@ -305,13 +388,26 @@ TensorRef OpProfiler::complete(Program& program, Op& op) {
     const TensorRef& written = op.operands[0].ref;
     add(Value(program.values[written.value]), written.meta);
     op.writes.push_back({.before = written.value, .after = op.made[0]});
-    if (estimates_) {
-      measure(op);
-    }
+  }
+  const std::int64_t most_bytes =
+      device_.is_cpu() || mode_ == Mode::kEstimates
+          ? kUnlimitedBytes
+          : std::max(resident_bytes_ / kBudgetPerSampleByte, kSmallestSampleBytes);
+  const std::optional<OpSample> sample =
+      most_bytes == kUnlimitedBytes ? std::nullopt : OpSample::of(op, most_bytes);
+  const OpProfile scaled = sample ? profile(*sample) : OpProfile();
+  const std::int64_t result_bytes = is_in_place ? op.results[0].meta.extent_bytes() : 0;
+  if (sample) {
+    op.cost.seconds = scaled.seconds;
+    op.cost.is_estimated = true;
+  } else if (is_in_place ? bytes_of(op) - result_bytes <= most_bytes : mode_ != Mode::kEstimates) {
+    measure(op);
+  }
+  if (is_in_place) {
     return op.results[0];
   }
   const OpProfile found = sample ? scaled : profile(op);
-  if (estimates_) {
+  if (mode_ == Mode::kEstimates) {
     op.cost = {
         .seconds = found.seconds, .temporary_bytes = found.temporary_bytes, .is_estimated = true};
   }

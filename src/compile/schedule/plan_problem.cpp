@@ -1,11 +1,9 @@
 #include "compile/schedule/plan_problem.h"
 
-#include <c10/util/StringUtil.h>
-
 #include <algorithm>
-#include <string>
 #include <unordered_map>
 
+#include "base/hasher.h"
 #include "interop/tensor/generators.h"
 #include "ir/editing.h"
 
@@ -23,17 +21,19 @@ constexpr plan::Bytes kMessageBytes = 2048;
 /// A capture times each op once, with cold caches and page faults. Calls that look alike share the
 /// best of their times.
 std::vector<double> steady_seconds(const Program& program) {
-  std::unordered_map<std::string, double> best;
+  std::unordered_map<std::uint64_t, double> best;
   std::vector<const double*> best_of_op;
   for (const Op& op : program.ops) {
-    std::string call = op.name();
+    Hasher call;
+    call.add(op.name());
     for (const Operand& operand : op.operands) {
-      call += operand.ref.meta.type_name() + c10::Join(",", operand.ref.meta.strides);
+      const TensorMeta& meta = operand.ref.meta;
+      call.add(static_cast<int>(meta.dtype), meta.sizes, meta.strides);
     }
     for (const TensorRef& result : op.results) {
-      call += result.meta.type_name();
+      call.add(static_cast<int>(result.meta.dtype), result.meta.sizes);
     }
-    double& seconds = best.try_emplace(call, op.cost.seconds).first->second;
+    double& seconds = best.try_emplace(call.value(), op.cost.seconds).first->second;
     seconds = std::min(seconds, op.cost.seconds);
     best_of_op.push_back(&seconds);
   }

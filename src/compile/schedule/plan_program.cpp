@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "backend/memory_meter.h"
+#include "base/progress.h"
 #include "compile/passes/tiling/tile_order.h"
 #include "compile/schedule/clone_segments.h"
 #include "compile/schedule/estimated_costs.h"
@@ -16,8 +17,18 @@
 namespace refleet::detail {
 namespace {
 
-/// Refining an earlier plan gets about a quarter of a plain step's time.
-constexpr double kRefiningMovesPerSecond = 80'000;
+/// For each second of the plain step. An earlier schedule is refined for about a twentieth of that
+/// time, or for a quarter where the plan is likely to serve many steps.
+constexpr double kBriefRefiningMoves = 16'000;
+constexpr double kLongRefiningMoves = 80'000;
+/// An earlier schedule that fits is refined only if it leaves this share of the budget unused, and
+/// its repeats take this share of the plain step's time.
+constexpr double kWastedShareOfBudget = 0.06;
+constexpr double kNotableShareOfTime = 0.02;
+/// Where costs are recalled, this part of the budget is left for a temporary that none foresaw.
+constexpr plan::Bytes kBudgetPerMarginByte = 256;
+/// The fastest variant is tried up to this factor above a pressure at which it has fitted.
+constexpr double kAmplePressureFactor = 1.1;
 /// In plain steps. A variant that costs more leaves "min" too little time for recomputation.
 constexpr double kSlowestVariant = 1.5;
 /// "min" may double the time. It goes by estimates, so it doubles only this share of them.
@@ -36,31 +47,13 @@ constexpr int kMostLowerings = 6;
 /// would slow down every step for the sake of one.
 constexpr std::int64_t kMostRoomForConstants = 128 << 10;
 
-bool same_sizes(const plan::Graph& left, const plan::Graph& right) {
-  return std::ranges::equal(left.values, right.values, {}, &plan::Value::bytes,
-                            &plan::Value::bytes);
-}
-
-/// Starts the search from an earlier plan for a graph of the same structure, if there is one.
-plan::SearchOptions search_options(const PlannedProgram& planned,
-                                   std::span<const PlannedProgram* const> earlier,
-                                   double plain_seconds) {
-  plan::SearchOptions options;
-  for (const PlannedProgram* other : earlier) {
-    if (!plan::same_structure(other->graph, planned.graph)) {
-      continue;
-    }
-    if (same_sizes(other->graph, planned.graph)) {
-      return {.start = other->plan.schedule, .refining_moves = 0};
-    }
-    if (options.start.size() < other->plan.schedule.size() &&
-        options.start.size() <= planned.graph.nodes.size()) {
-      options.start = other->plan.schedule;
-    }
-  }
-  options.refining_moves = static_cast<std::int64_t>(kRefiningMovesPerSecond * plain_seconds);
-  return options;
-}
+/// A variant, with a plan.
+struct Candidate {
+  int variant = Variants::kFastest;
+  Program program;
+  plan::Graph graph;
+  plan::Plan plan;
+};
 
 double estimated_cost(const plan::Graph& graph, const Program& program) {
   return plan::validated(with_estimated_costs(graph, program), plan::given_order(graph)).cost;
@@ -68,11 +61,12 @@ double estimated_cost(const plan::Graph& graph, const Program& program) {
 
 void describe_peak(PlannedProgram& planned, const PlanProblem& problem,
                    const plan::Simulation& simulation) {
+  const plan::Graph& graph = problem.graph();
   const plan::NodeId node = planned.plan.schedule[simulation.peak_step];
-  planned.peak_op = node + 1 == std::ssize(planned.graph.nodes) ? kNone : node;
-  planned.temporary_bytes_at_peak = planned.graph.nodes[node].temporary;
+  planned.peak_op = node + 1 == std::ssize(graph.nodes) ? kNone : node;
+  planned.temporary_bytes_at_peak = graph.nodes[node].temporary;
   for (const plan::ValueId value : simulation.live_at_peak) {
-    const plan::Bytes bytes = planned.graph.values[value].bytes;
+    const plan::Bytes bytes = graph.values[value].bytes;
     if (problem.value_of(value) == kNone) {
       planned.gradient_bytes_at_peak += bytes;
     } else if (bytes > 0) {
@@ -81,25 +75,43 @@ void describe_peak(PlannedProgram& planned, const PlanProblem& problem,
   }
 }
 
+OpProfiler make_profiler(const Program& captured, std::span<const at::Tensor> inputs,
+                         std::optional<std::int64_t> budget, Timing timing, PlanHistory* history,
+                         std::int64_t most_bytes) {
+  if (timing == Timing::kEstimated) {
+    return OpProfiler::estimating(captured.device);
+  }
+  OpProfiler profiler(captured, inputs, budget.value_or(0), most_bytes, timing == Timing::kCareful);
+  if (history != nullptr) {
+    profiler.share(history->measurements, timing == Timing::kRecalled);
+  }
+  return profiler;
+}
+
 /// Searches the variants of a program for the fastest plan that fits.
 class VariantSearch {
  public:
   VariantSearch(const Program& captured, std::span<const at::Tensor> inputs,
-                std::optional<std::int64_t> budget, const PassOptions& passes,
-                std::span<const PlannedProgram* const> earlier, std::int64_t most_profiled_bytes)
+                std::optional<std::int64_t> budget, const PassOptions& passes, PlanHistory* history,
+                std::int64_t most_profiled_bytes)
       : inputs_(inputs),
         budget_(budget),
         options_{.weight_of_input = passes.weight_of_input, .reuses_buffers = passes.optimizes},
-        earlier_(earlier),
+        history_(history),
+        recalls_(history != nullptr && passes.timing == Timing::kRecalled),
         is_on_device_(!captured.device.is_cpu()),
-        profiler_(passes.timing == Timing::kEstimated
-                      ? OpProfiler::estimating(captured.device)
-                      : OpProfiler(captured, inputs, budget.value_or(0), most_profiled_bytes,
-                                   passes.timing == Timing::kCareful)),
-        variants_(captured, passes, profiler_, budget) {
+        captured_values_(captured.values.size()),
+        profiler_(
+            make_profiler(captured, inputs, budget, passes.timing, history, most_profiled_bytes)),
+        variants_(captured, passes, profiler_, budget),
+        choices_{.sizes = hash_of_sizes(captured)} {
     const plan::Graph plain = PlanProblem(variants_.plain(), inputs, options_).graph();
-    plain_seconds_ = plan::validated(plain, plan::given_order(plain)).cost;
-    plain_estimate_ = estimated_cost(plain, variants_.plain());
+    const plan::Plan in_order = plan::validated(plain, plan::given_order(plain));
+    plain_seconds_ = in_order.cost;
+    plain_estimate_ = budget ? 0 : estimated_cost(plain, variants_.plain());
+    choices_.searched_pressure = choices_.pressure =
+        static_cast<double>(std::max<plan::Bytes>(in_order.peak, 1)) /
+        static_cast<double>(std::max<plan::Bytes>(budget.value_or(1), 1));
     plan::Bytes lasting_bytes = 0;
     for (const plan::Value& value : plain.values) {
       lasting_bytes += value.pinned ? value.bytes : 0;
@@ -111,42 +123,141 @@ class VariantSearch {
   }
 
   PlannedProgram run() {
-    PlannedProgram planned = budget_ ? fit_beside_constants(*budget_)
-                                     : searched(finest(kSlowestVariant * plain_estimate_));
-    if (is_on_device_ && budget_ != kUnlimitedBytes) {
-      allow_for_fragmentation(planned);
+    const std::optional<std::int64_t> budget = budget_;
+    std::optional<Candidate> found = recalls_ ? adapted() : std::nullopt;
+    const bool is_adapted = found.has_value();
+    if (!found) {
+      found = budget ? fit_beside_constants(*budget - margin())
+                     : searched(finest(kSlowestVariant * plain_estimate_));
     }
-    return completed(std::move(planned));
+    budget_ = budget;
+    std::vector<plan::Bytes> segments;
+    if (is_on_device_ && budget != kUnlimitedBytes) {
+      segments = allow_for_fragmentation(*found);
+    }
+    if (history_ != nullptr && found->plan.peak <= budget.value_or(kUnlimitedBytes)) {
+      note_choices(*found);
+    }
+    PlannedProgram planned = completed(std::move(*found));
+    planned.segments = std::move(segments);
+    planned.is_adapted = is_adapted;
+    return planned;
   }
 
  private:
-  PlannedProgram fit_beside_constants(std::int64_t budget) {
-    const std::int64_t room = std::min(variants_.constant_bytes(), kMostRoomForConstants);
+  [[nodiscard]] std::int64_t room_for_constants() const {
+    return std::min(variants_.constant_bytes(), kMostRoomForConstants);
+  }
+
+  [[nodiscard]] std::int64_t margin() const {
+    return recalls_ && budget_ && budget_ != kUnlimitedBytes ? *budget_ / kBudgetPerMarginByte : 0;
+  }
+
+  /// Follows the nearest earlier choices. Nothing if there are none, or if they do not fit.
+  std::optional<Candidate> adapted() {
+    const std::int64_t limit = budget_.value_or(0) - room_for_constants() - margin();
+    if (budget_ &&
+        choices_.pressure <= kAmplePressureFactor * std::max(history_->ample_pressure, 1.0)) {
+      if (std::optional<Candidate> fastest = unplanned(Variants::kFastest, *budget_);
+          fastest && fastest->plan.peak <= limit) {
+        return searched(std::move(*fastest));
+      }
+    }
+    const PlanChoices* earlier = history_->nearest(choices_.sizes, choices_.pressure);
+    std::optional<Candidate> found =
+        earlier == nullptr ? std::nullopt
+                           : unplanned(earlier->variant, budget_.value_or(kUnlimitedBytes));
+    if (!found) {
+      return std::nullopt;
+    }
+    const plan::Plan in_order = std::move(found->plan);
+    const plan::Graph& graph = found->graph;
+    found->plan = plan::validated(
+        graph,
+        plan::transfer(graph, label_nodes(found->program, captured_values_), earlier->steps));
+    const bool has_same_sizes = earlier->sizes == choices_.sizes;
+    if (!budget_) {
+      if (!has_same_sizes) {
+        found->plan = smallest_plan(
+            *found,
+            {.start = found->plan.schedule,
+             .refining_moves = static_cast<std::int64_t>(kLongRefiningMoves * plain_estimate_)});
+      }
+    } else if (in_order.peak <= limit) {
+      found->plan = in_order;
+    } else if (!has_same_sizes || earlier->pressure != choices_.pressure ||
+               found->plan.peak > limit + margin()) {
+      found->plan = refitted(*found, in_order.cost, limit, has_same_sizes);
+      if (found->plan.peak > limit) {
+        return std::nullopt;
+      }
+    }
+    choices_.searched_pressure = earlier->searched_pressure;
+    choices_.is_searched = false;
+    return found;
+  }
+
+  /// Refines the candidate's plan, if that is over the limit or clearly slow.
+  [[nodiscard]] plan::Plan refitted(const Candidate& found, double unrepeated_seconds,
+                                    std::int64_t limit, bool takes_long) const {
+    const auto refined = [&](const plan::Plan& start, double moves_per_second) {
+      return plan::refine(found.graph, start.schedule, limit,
+                          std::min(static_cast<std::int64_t>(moves_per_second * plain_seconds_),
+                                   plan::move_count(found.graph)));
+    };
+    const bool is_slow =
+        static_cast<double>(limit - found.plan.peak) >
+            kWastedShareOfBudget * static_cast<double>(limit) &&
+        found.plan.cost - unrepeated_seconds > kNotableShareOfTime * plain_seconds_;
+    plan::Plan plan = found.plan;
+    if (plan.peak > limit || is_slow) {
+      plan = refined(plan, takes_long ? kLongRefiningMoves : kBriefRefiningMoves);
+    }
+    return plan.peak > limit ? refined(plan, kLongRefiningMoves) : plan;
+  }
+
+  void note_choices(const Candidate& found) {
+    const bool is_ample =
+        budget_ && found.variant == Variants::kFastest &&
+        (budget_ == kUnlimitedBytes || found.plan.schedule == plan::given_order(found.graph));
+    if (is_ample) {
+      history_->ample_pressure = std::max(history_->ample_pressure, choices_.pressure);
+      return;
+    }
+    const std::vector<plan::Label> labels = label_nodes(found.program, captured_values_);
+    choices_.variant = found.variant;
+    for (const plan::NodeId node : found.plan.schedule) {
+      choices_.steps.push_back(labels[node]);
+    }
+    history_->add(std::move(choices_));
+  }
+
+  Candidate fit_beside_constants(std::int64_t budget) {
+    const std::int64_t room = room_for_constants();
     if (budget != kUnlimitedBytes && budget > room) {
-      PlannedProgram planned = fit(budget - room);
-      if (planned.plan.peak <= budget - room || planned.plan.peak > budget) {
-        budget_ = budget;
-        return planned;
+      Candidate found = fit(budget - room);
+      if (found.plan.peak <= budget - room || found.plan.peak > budget) {
+        return found;
       }
     }
     return fit(budget);
   }
 
-  PlannedProgram fit(std::int64_t budget) {
+  Candidate fit(std::int64_t budget) {
     budget_ = budget;
-    std::optional<PlannedProgram> best = unplanned(Variants::kFastest, budget);
+    std::optional<Candidate> best = unplanned(Variants::kFastest, budget);
     if (best && best->plan.peak <= budget) {
       return searched(std::move(*best));
     }
     best.reset();
     const auto consider = [&](int variant) {
-      std::optional<PlannedProgram> planned = unplanned(variant, budget);
-      if (!planned || (best && planned->plan.cost >= best->plan.cost)) {
+      std::optional<Candidate> found = unplanned(variant, budget);
+      if (!found || (best && found->plan.cost >= best->plan.cost)) {
         return;
       }
-      planned = searched(std::move(*planned), /*tries_last_resort=*/false);
-      if (planned->plan.peak <= budget && (!best || planned->plan.cost < best->plan.cost)) {
-        best = std::move(planned);
+      found = searched(std::move(*found), /*tries_last_resort=*/false);
+      if (found->plan.peak <= budget && (!best || found->plan.cost < best->plan.cost)) {
+        best = std::move(found);
       }
     };
     if (variants_.may_tile()) {
@@ -166,98 +277,121 @@ class VariantSearch {
   }
 
   /// These variants do not depend on the budget, so the peak that a BudgetError names will fit.
-  PlannedProgram smallest(std::int64_t budget) {
-    PlannedProgram planned = searched(finest(std::numeric_limits<double>::infinity()));
-    if (planned.plan.peak <= budget || !variants_.may_tile()) {
-      return planned;
+  Candidate smallest(std::int64_t budget) {
+    Candidate found = searched(finest(std::numeric_limits<double>::infinity()));
+    if (found.plan.peak <= budget || !variants_.may_tile()) {
+      return found;
     }
     // Tiles can take more than they save, as with float32 sums of half-precision gradients.
-    if (std::optional<PlannedProgram> whole = unplanned(Variants::kCompact, planned.plan.peak);
-        whole && plan::lowest_peak(whole->graph) < planned.plan.peak &&
-        !plan::same_structure(whole->graph, planned.graph)) {
-      if (whole = searched(std::move(*whole)); whole->plan.peak < planned.plan.peak) {
-        planned = std::move(*whole);
+    if (std::optional<Candidate> whole = unplanned(Variants::kCompact, found.plan.peak);
+        whole && plan::lowest_peak(whole->graph) < found.plan.peak &&
+        !plan::same_structure(whole->graph, found.graph)) {
+      if (whole = searched(std::move(*whole)); whole->plan.peak < found.plan.peak) {
+        found = std::move(*whole);
       }
     }
-    if (planned.plan.peak > budget) {
-      planned.whole_values = variants_.describe_whole_values(planned.plan.peak / kPeakPerNamedByte);
+    if (found.plan.peak > budget) {
+      whole_values_ = variants_.describe_whole_values(found.plan.peak / kPeakPerNamedByte);
     }
-    return planned;
+    return found;
   }
 
   /// The variant with its ops in their own order.
-  std::optional<PlannedProgram> unplanned(int variant, std::int64_t most_bytes) {
+  std::optional<Candidate> unplanned(int variant, std::int64_t most_bytes) {
+    ProgressLine::set_stage(variant > Variants::kCompact ? "tiling the step's ops"
+                                                         : "rewriting the step's ops");
     std::optional<Program> program = variants_.make(variant, most_bytes);
     if (!program) {
       return std::nullopt;
     }
-    PlannedProgram planned{.program = std::move(*program), .plain_seconds = plain_seconds_};
-    planned.graph = PlanProblem(planned.program, inputs_, options_).graph();
-    planned.plan = plan::validated(planned.graph, plan::given_order(planned.graph));
-    return planned;
+    Candidate found{.variant = variant, .program = std::move(*program)};
+    found.graph = PlanProblem(found.program, inputs_, options_).graph();
+    found.plan = plan::validated(found.graph, plan::given_order(found.graph));
+    return found;
   }
 
-  PlannedProgram finest(double highest_estimate) {
+  Candidate finest(double highest_estimate) {
     for (int variant = variants_.finest();; --variant) {
-      std::optional<PlannedProgram> planned = unplanned(variant, kUnlimitedBytes);
-      if (planned && (variant <= Variants::kCompact ||
-                      estimated_cost(planned->graph, planned->program) <= highest_estimate)) {
-        return std::move(*planned);
+      std::optional<Candidate> found = unplanned(variant, kUnlimitedBytes);
+      if (found && (variant <= Variants::kCompact ||
+                    estimated_cost(found->graph, found->program) <= highest_estimate)) {
+        return std::move(*found);
       }
     }
   }
 
-  [[nodiscard]] PlannedProgram searched(PlannedProgram planned,
-                                        bool tries_last_resort = true) const {
-    plan::Schedule marked = clone_segments(planned.program);
-    marked.push_back(static_cast<plan::NodeId>(planned.program.ops.size()));
-    plan::SearchOptions options =
-        search_options(planned, earlier_, budget_ ? plain_seconds_ : plain_estimate_);
-    if (options.start.empty() && marked.size() > planned.graph.nodes.size()) {
-      options = {.start = marked, .refining_moves = std::numeric_limits<std::int64_t>::max()};
-    }
-    options.tries_last_resort = tries_last_resort;
-    options.low_memory_start = repeat_tiles(planned.program);
-    options.low_memory_start.push_back(marked.back());
-    if (budget_ == kUnlimitedBytes) {
-      planned.plan = plan::validated(planned.graph, std::move(marked));
-    } else if (budget_) {
-      planned.plan = plan::fit_budget(planned.graph, *budget_, options);
-    } else {
-      // With measured times, the peak would differ from run to run.
-      const plan::Graph estimated = with_estimated_costs(planned.graph, planned.program);
-      planned.plan = plan::validated(
-          planned.graph,
-          plan::minimize_peak(estimated, kTrustedShareOfEstimates * plain_estimate_, options)
-              .schedule);
-    }
-    return planned;
+  static plan::Schedule with_final_node(plan::Schedule ops, const Program& program) {
+    ops.push_back(static_cast<plan::NodeId>(program.ops.size()));
+    return ops;
   }
 
-  /// Asks for two segments: a single one would raise the peak in the allocator's statistics.
-  void allow_for_fragmentation(PlannedProgram& planned) const {
-    const plan::Bytes peak = planned.plan.peak;
-    planned.segments = {peak / kPeakPerGapByte, peak};
+  [[nodiscard]] Candidate searched(Candidate found, bool tries_last_resort = true) const {
+    ProgressLine::set_stage(format("searching for a plan of {} ops", found.program.ops.size()));
+    plan::Schedule marked = with_final_node(clone_segments(found.program), found.program);
+    plan::SearchOptions options{.tries_last_resort = tries_last_resort};
+    if (marked.size() > found.graph.nodes.size()) {
+      options.start = marked;
+      options.refining_moves = std::numeric_limits<std::int64_t>::max();
+    }
+    if (budget_ == kUnlimitedBytes) {
+      found.plan = plan::validated(found.graph, std::move(marked));
+    } else if (budget_) {
+      options.low_memory_start = with_final_node(repeat_tiles(found.program), found.program);
+      found.plan = plan::fit_budget(found.graph, *budget_, options);
+    } else {
+      found.plan = smallest_plan(found, std::move(options));
+    }
+    return found;
+  }
+
+  /// Goes by estimates. With measured times, the peak would differ from run to run.
+  [[nodiscard]] plan::Plan smallest_plan(const Candidate& found,
+                                         plan::SearchOptions options) const {
+    options.low_memory_start = with_final_node(repeat_tiles(found.program), found.program);
+    const plan::Graph estimated = with_estimated_costs(found.graph, found.program);
+    return plan::validated(
+        found.graph,
+        plan::minimize_peak(estimated, kTrustedShareOfEstimates * plain_estimate_, options)
+            .schedule);
+  }
+
+  /// Returns two segments to reserve: a single one would raise the peak in the allocator's
+  /// statistics.
+  std::vector<plan::Bytes> allow_for_fragmentation(Candidate& found) const {
+    const plan::Bytes peak = found.plan.peak;
+    std::vector<plan::Bytes> segments{peak / kPeakPerGapByte, peak};
     if (!budget_ || peak > *budget_) {
-      return;
+      return segments;
     }
     const auto fits_when_fragmented = [&](const plan::Plan& plan) {
-      return plan::reserved_bytes(planned.graph, plan.schedule, planned.segments) <=
+      return plan::reserved_bytes(found.graph, plan.schedule, segments) <=
              *budget_ + (*budget_ / kBudgetPerSpareByte) + kSpareBytes;
     };
-    plan::Plan lower = planned.plan;
+    const auto moves =
+        static_cast<std::int64_t>(recalls_ ? kLongRefiningMoves * plain_seconds_ : 0);
+    plan::Plan lower = found.plan;
     for (int tries = 1; !fits_when_fragmented(lower); ++tries) {
       const plan::Bytes limit = lower.peak - (peak / kPeakPerLoweredByte);
-      lower = plan::fit_budget(planned.graph, limit,
-                               {.start = lower.schedule, .tries_last_resort = false});
+      lower = plan::fit_budget(
+          found.graph, limit,
+          {.start = lower.schedule, .refining_moves = moves, .tries_last_resort = false});
       if (tries > kMostLowerings || lower.peak > limit) {
-        return;
+        return segments;
       }
     }
-    planned.plan = std::move(lower);
+    found.plan = std::move(lower);
+    return segments;
   }
 
-  [[nodiscard]] PlannedProgram completed(PlannedProgram planned) const {
+  [[nodiscard]] PlannedProgram completed(Candidate found) const {
+    PlannedProgram planned{.program = std::move(found.program),
+                           .plan = std::move(found.plan),
+                           .plain_seconds = plain_seconds_,
+                           .constant_bytes = variants_.constant_bytes(),
+                           .fusion_notes = variants_.fusion_notes(),
+                           .whole_values = whole_values_,
+                           .plain_memory = plain_memory_};
+    planned.program.ops.shrink_to_fit();
     const std::vector<int>& weights = options_.weight_of_input;
     planned.may_lack_gradient.assign(inputs_.size(), true);
     for (const Op& op : planned.program.ops) {
@@ -266,14 +400,14 @@ class VariantSearch {
       }
     }
     const PlanProblem problem(planned.program, inputs_, options_);
-    const plan::Simulation simulation = plan::validate(planned.graph, planned.plan.schedule);
+    const plan::Simulation simulation = plan::validate(found.graph, planned.plan.schedule);
     planned.schedule = problem.to_schedule(planned.plan.schedule, simulation);
     describe_peak(planned, problem, simulation);
-    planned.constant_bytes = variants_.constant_bytes();
-    planned.fusion_notes = variants_.fusion_notes();
-    planned.plain_memory = plain_memory_;
+    for (const plan::Node& node : found.graph.nodes) {
+      planned.op_seconds.push_back(node.cost);
+    }
     for (std::size_t step = 0; const plan::NodeId node : planned.plan.schedule) {
-      planned.memory.emplace_back(planned.graph.nodes[node].cost, simulation.bytes[step++]);
+      planned.memory.emplace_back(planned.op_seconds[node], simulation.bytes[step++]);
     }
     return planned;
   }
@@ -281,13 +415,18 @@ class VariantSearch {
   std::span<const at::Tensor> inputs_;
   std::optional<std::int64_t> budget_;
   ProblemOptions options_;
-  std::span<const PlannedProgram* const> earlier_;
+  PlanHistory* history_;
+  bool recalls_;
   bool is_on_device_;
+  std::size_t captured_values_;
   OpProfiler profiler_;
   Variants variants_;
+  /// This plan's, as far as they are known.
+  PlanChoices choices_;
   double plain_seconds_ = 0;
   double plain_estimate_ = 0;
   MemoryOverTime plain_memory_;
+  std::string whole_values_;
 };
 
 }  // namespace
@@ -307,20 +446,21 @@ bool PlannedProgram::suits(std::span<const at::Tensor> inputs) const {
 
 PlannedProgram plan_program(const Program& captured, std::span<const at::Tensor> inputs,
                             std::optional<std::int64_t> budget, const PassOptions& passes,
-                            std::span<const PlannedProgram* const> earlier) {
+                            const std::shared_ptr<PlanHistory>& history) {
   PlannedProgram planned =
-      VariantSearch(captured, inputs, budget, passes, earlier, kUnlimitedBytes).run();
-  planned.source = {.captured = captured, .passes = passes};
+      VariantSearch(captured, inputs, budget, passes, history.get(), kUnlimitedBytes).run();
+  planned.history = history;
+  planned.source = {.passes = passes};
   for (const at::Tensor& input : inputs) {
     planned.source.inputs.push_back(make_dataless_tensor(input.device(), TensorMeta::of(input)));
   }
   return planned;
 }
 
-plan::Plan plan_for_other_budget(const PlannedProgram& planned,
+plan::Plan plan_for_other_budget(const Program& captured, const PlannedProgram& planned,
                                  std::optional<std::int64_t> budget) {
-  const auto& [captured, inputs, passes] = planned.source;
-  return VariantSearch(captured, inputs, budget, passes, {}, planned.plan.peak).run().plan;
+  const auto& [inputs, passes] = planned.source;
+  return VariantSearch(captured, inputs, budget, passes, nullptr, planned.plan.peak).run().plan;
 }
 
 }  // namespace refleet::detail

@@ -2,12 +2,14 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "compile/schedule/plan_history.h"
 #include "compile/schedule/variants.h"
 #include "ir/program.h"
 #include "ir/schedule.h"
@@ -19,20 +21,23 @@ namespace refleet::detail {
 using MemoryOverTime = std::vector<std::pair<double, std::int64_t>>;
 
 struct PlannedProgram {
-  /// What the plan was made from. The inputs have no data.
+  /// What the plan was made from, beside the captured program. The inputs have no data.
   struct Source {
-    Program captured;
     std::vector<at::Tensor> inputs;
     PassOptions passes;
   };
 
   Source source;
+  /// Shared by the step's plans for the same ops. It may be null.
+  std::shared_ptr<PlanHistory> history;
+  /// Whether it follows earlier choices, with no full search.
+  bool is_adapted = false;
   /// The captured program after every pass.
   Program program;
   Schedule schedule;
-  /// The planner's view, from which a similar program's search can start.
-  plan::Graph graph;
   plan::Plan plan;
+  /// By op: the time that the planner went by.
+  std::vector<double> op_seconds;
   /// The time of the captured ops in their own order.
   double plain_seconds = 0;
   /// By input: whether the plan still holds if the input has no gradient yet.
@@ -63,15 +68,18 @@ struct PlannedProgram {
 };
 
 /// With no `budget`, finds the smallest peak that about doubles the work, from shapes alone. A plan
-/// over the budget means that none fits. `earlier` are other plans of the same step, the latest
-/// first. Marked segments are recomputed as marked if the budget is unlimited, and else are the
-/// search's start.
+/// over the budget means that none fits. Marked segments are recomputed as marked if the budget is
+/// unlimited, and else are the search's start.
+///
+/// The plan adds its measurements and choices to `history`, unless that is null. Timing::kRecalled
+/// needs one, and starts from it.
 PlannedProgram plan_program(const Program& captured, std::span<const at::Tensor> inputs,
                             std::optional<std::int64_t> budget, const PassOptions& passes,
-                            std::span<const PlannedProgram* const> earlier);
+                            const std::shared_ptr<PlanHistory>& history);
 
 /// The plan that another budget would give, starting with no gradients. Ops too large for this
 /// plan's memory keep their estimated times.
-plan::Plan plan_for_other_budget(const PlannedProgram& planned, std::optional<std::int64_t> budget);
+plan::Plan plan_for_other_budget(const Program& captured, const PlannedProgram& planned,
+                                 std::optional<std::int64_t> budget);
 
 }  // namespace refleet::detail

@@ -15,7 +15,6 @@
 namespace refleet::detail {
 namespace {
 
-constexpr int kLastVariant = 6;
 constexpr std::int64_t kLargeValuesPerFloor = 12;
 constexpr std::int64_t kSmallestLargeBytes = 16 << 10;
 constexpr std::int64_t kSmallestSampledBytes = 64 << 10;
@@ -61,10 +60,11 @@ Variants::Variants(Program captured, const PassOptions& passes, OpProfiler& prof
   }
   measuring_bytes_ = budget.value_or(2 * largest_bytes_);
   for (Op& op : plain_.ops) {
+    profiler.exchange_cost(op);
     // Without tiling, the estimated ops will run at full size anyway.
     if (passes.timing == Timing::kEstimated
             ? op.cost.seconds == 0
-            : op.cost.is_estimated && !may_tile() &&
+            : op.cost.is_estimated && !may_tile() && can_run_on_dummies(op) &&
                   bytes_to_measure(plain_, op) <= measuring_bytes_) {
       profiler.measure(op);
     }
@@ -110,7 +110,7 @@ std::int64_t Variants::large_bytes(int variant) const {
 
 int Variants::finest() const {
   int variant = kCompact + 1;
-  while (variant < kLastVariant && large_bytes(variant + 1) < large_bytes(variant)) {
+  while (variant < kLast && large_bytes(variant + 1) < large_bytes(variant)) {
     ++variant;
   }
   return variant;
@@ -151,7 +151,7 @@ std::optional<Program> Variants::make(int variant, std::int64_t most_bytes) {
     return std::nullopt;
   }
   for (Op& op : program.ops) {
-    if (op.cost.is_estimated) {
+    if (op.cost.is_estimated && can_run_on_dummies(op)) {
       measure(program, op);
     }
   }

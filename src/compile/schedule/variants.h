@@ -19,8 +19,15 @@ namespace refleet::detail {
 inline constexpr std::int64_t kLargeValuesPerBudget = 16;
 
 /// How much effort goes into timing ops. A step's first plan can afford more than later ones.
-/// kEstimated goes with OpProfiler::estimating(), and also gives a time to ops that have none.
-enum class Timing : std::uint8_t { kEstimated, kAsCaptured, kQuick, kCareful };
+enum class Timing : std::uint8_t {
+  /// Goes with OpProfiler::estimating(), and also gives a time to ops that have none.
+  kEstimated,
+  /// From earlier plans' measurements.
+  kRecalled,
+  kAsCaptured,
+  kQuick,
+  kCareful,
+};
 
 struct PassOptions {
   RecomputeConfigs recompute;
@@ -38,6 +45,7 @@ class Variants {
   static constexpr int kFastest = 0;
   /// Values are packed, and ops split. Later variants are tiled, ever more finely.
   static constexpr int kCompact = 1;
+  static constexpr int kLast = 6;
 
   /// Keeps references to `passes` and `profiler`. `budget` is as for plan_program().
   Variants(Program captured, const PassOptions& passes, OpProfiler& profiler,

@@ -1,0 +1,64 @@
+#include "plan/transfer.h"
+
+#include <algorithm>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+namespace refleet::detail::plan {
+
+Schedule transfer(const Graph& graph, std::span<const Label> labels, std::span<const Label> steps) {
+  const auto count = static_cast<NodeId>(graph.nodes.size());
+  std::unordered_map<Label, NodeId> node_of;
+  for (NodeId id = 0; id < count; ++id) {
+    node_of.emplace(labels[id], id);
+  }
+  Schedule wanted;
+  std::vector<bool> is_wanted(count);
+  for (const Label label : steps) {
+    if (const auto found = node_of.find(label); found != node_of.end()) {
+      wanted.push_back(found->second);
+      is_wanted[found->second] = true;
+    }
+  }
+
+  const Topology topology(graph);
+  Schedule schedule;
+  std::vector<bool> ran(count);
+  // Runs the node, after whatever it needs, unless it has run.
+  const auto reach = [&](NodeId last) {
+    if (ran[last]) {
+      return;
+    }
+    const auto first = std::ssize(schedule);
+    ran[last] = true;
+    schedule.push_back(last);
+    for (auto next = first; next < std::ssize(schedule); ++next) {
+      for (const NodeId earlier : topology.predecessors[schedule[next]]) {
+        if (!ran[earlier]) {
+          ran[earlier] = true;
+          schedule.push_back(earlier);
+        }
+      }
+    }
+    std::sort(schedule.begin() + first, schedule.end());
+  };
+  std::vector<bool> was_asked(count);
+  for (const NodeId id : wanted) {
+    if (!was_asked[id]) {
+      was_asked[id] = true;
+      reach(id);
+      for (NodeId next = id + 1; next < count && !is_wanted[next]; ++next) {
+        reach(next);
+      }
+    } else if (!graph.nodes[id].has_side_effect) {
+      schedule.push_back(id);
+    }
+  }
+  for (NodeId id = 0; id < count; ++id) {
+    reach(id);
+  }
+  return schedule;
+}
+
+}  // namespace refleet::detail::plan
