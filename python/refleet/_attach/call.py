@@ -49,7 +49,7 @@ class Budgets:
             # Evaluation saves nothing for backward, so it could not keep to a share of its peak.
             is_share = self.text.rstrip().endswith("%")
             text = "min" if is_share and not is_training else self.text
-            budgets[key] = memory_budget(text)
+            budgets[key] = memory_budget(text, exact=self.exact)
         budget: MemoryBudget = budgets[key]
         self._latest[is_training] = budget
         return budget
