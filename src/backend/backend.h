@@ -57,7 +57,7 @@ enum class Feature : std::uint8_t {
   /// Compiles fused expressions, which may then have ranges, reductions, several results and every
   /// ScalarOp except kMask.
   kGeneratedKernels,
-  /// Has our hand-written ops: packed masks, batch statistics and the softmax of attention.
+  /// Has our hand-written ops: packed masks, batch statistics, attention's softmax, cross-entropy.
   kHandWrittenOps,
   /// Softmax kernels may write their result over an operand, if rows lie along the last axis.
   kInPlaceSoftmax,

@@ -79,8 +79,10 @@ ValueId DeferredProgram::add_input(const HeldOperand& held, c10::Device device,
         reader.root->label, reader.op.name()));
   }
   const auto value = static_cast<ValueId>(program_.values.size());
-  program_.values.push_back(
-      {.origin = Value::Origin::kInput, .bytes = inputs_.back().numel(), .device = device});
+  program_.values.push_back({.origin = Value::Origin::kInput,
+                             .bytes = inputs_.back().numel(),
+                             .device = device,
+                             .type_name = TensorMeta::of(inputs_.back()).type_name()});
   program_.inputs.push_back({.value = value, .final_value = value});
   return value;
 }

@@ -27,6 +27,7 @@ inline constexpr c10::DispatchKey kDeferredKey = c10::DispatchKey::TESTING_ONLY_
 struct DeferredRoot {
   std::string label;
   std::int64_t rows = 0;
+  std::int64_t columns = 0;
   std::int64_t bytes = 0;
   /// The memory for tiles where no budget says otherwise.
   std::int64_t tile_bytes = 0;

@@ -13,6 +13,7 @@
 #include "deferred/deferral_rules.h"
 #include "deferred/deferred_key.h"
 #include "deferred/deferred_program.h"
+#include "deferred/embedding_gradient.h"
 #include "interop/autograd/saved_tensors.h"
 #include "interop/dispatch/dispatch_mode.h"
 #include "ir/replay.h"
@@ -20,8 +21,9 @@
 namespace refleet::detail {
 namespace {
 
-/// Larger tiles are a little faster, but take memory from the saved tensors.
-constexpr std::int64_t kLimitPerTileByte = 4;
+/// Each tile reads the weights again, so larger ones are faster. But they take memory from the
+/// saved tensors.
+constexpr std::int64_t kLimitPerTileByte = 2;
 /// For the samples from which results' layouts are learnt, which the step's meter does not see.
 constexpr std::int64_t kRoomForSamples = 256 << 10;
 /// A result stays large if it has this part of its large operand's elements, and of the root's
@@ -156,6 +158,13 @@ bool Deferrer::take(const c10::OperatorHandle& handle, const OpInfo& info, c10::
   } else if (const bool must_compute = is_accumulating_gradient(); is_view && !must_compute) {
     run_view_of_deferred(handle, keys, stack, operands);
     return true;
+  } else if (adds_embedding_gradient(handle, arguments)) {
+    at::Tensor sum;
+    run_as_ours(step, 0, [&] { sum = add_embedding_gradient(arguments); });
+    sum = handle.schema().is_mutable() ? arguments[0].toTensor() : sum;
+    torch::jit::drop(stack, arguments.size());
+    stack.emplace_back(std::move(sum));
+    return true;
   } else if (!must_compute && try_defer(handle, info, keys, stack, nullptr, step)) {
     return true;
   } else {
@@ -177,13 +186,20 @@ std::shared_ptr<const DeferredRoot> Deferrer::root_for(const c10::OperatorHandle
     const auto [device, limit, limit_grows] = step->memory();
     if (device == device_of_call(arguments) && product->needs_tiles(limit, limit_grows)) {
       const Op named{.kind = Call(handle), .source = {.location = step->location()}};
-      return std::make_shared<DeferredRoot>(named.label(), product->rows, product->bytes,
-                                            limit / kLimitPerTileByte);
+      return std::make_shared<DeferredRoot>(named.label(), product->rows, product->columns,
+                                            product->bytes, limit / kLimitPerTileByte);
     }
   }
-  const auto same_size = large_sizes_.empty()
-                             ? large_sizes_.end()
-                             : large_sizes_.find(elements_expanded_to(handle, info, arguments));
+  if (large_sizes_.empty()) {
+    return nullptr;
+  }
+  // The embedding may be tied to a head whose product has as many columns.
+  if (const std::int64_t rows = embedding_gradient_rows(handle, arguments); rows > 0) {
+    const auto head = std::ranges::find(large_sizes_, rows,
+                                        [](const auto& entry) { return entry.second->columns; });
+    return head == large_sizes_.end() ? nullptr : head->second;
+  }
+  const auto same_size = large_sizes_.find(elements_expanded_to(handle, info, arguments));
   return same_size == large_sizes_.end() ? nullptr : same_size->second;
 }
 
@@ -194,14 +210,17 @@ bool Deferrer::try_defer(const c10::OperatorHandle& handle, const OpInfo& info,
   if (!is_deferrable(handle, info, keys, arguments)) {
     return false;
   }
-  const bool is_source = root != nullptr;
+  const bool is_embedding = root != nullptr && embedding_gradient_rows(handle, arguments) > 0;
+  const bool is_source = root != nullptr && !is_embedding;
   const c10::Device device = device_of_call(arguments);
   const auto deferred = std::make_shared<DeferredOp>(
       DeferredOp{.op = {.kind = Call(handle)}, .root = std::move(root)});
   const std::vector<at::Tensor> tensors = record_deferred(*deferred, info, keys, arguments);
   const std::int64_t large_elements = large_operand_elements(*deferred);
-  if (!can_wait(*deferred, is_source || large_elements > 0) ||
-      !infer_deferred_results(*deferred, device, step)) {
+  if (is_embedding) {
+    describe_embedding_gradient(*deferred);
+  } else if (!can_wait(*deferred, is_source || large_elements > 0) ||
+             !infer_deferred_results(*deferred, device, step)) {
     return false;
   }
   deferred->op.source.location = step == nullptr ? "" : step->location();

@@ -380,7 +380,8 @@ std::optional<Axes> layer_norm(const Op& op) {
 /// The classes are the second of two dimensions, or of four.
 std::optional<Axes> negative_log_likelihood(const Op& op) {
   const bool is_backward = op.name().ends_with("backward");
-  const bool is_by_row = argument_named(op, "reduction").toInt() == at::Reduction::None;
+  const bool is_by_row = op.name() == "refleet::cross_entropy" ||
+                         argument_named(op, "reduction").toInt() == at::Reduction::None;
   const bool is_2d = op.name().starts_with("aten::nll_loss2d");
   const AxisMap scores = is_2d ? AxisMap{0, kNone, 2, 3} : AxisMap{0, kNone};
   const AxisMap rows = is_2d ? AxisMap{0, 2, 3} : AxisMap{0};
@@ -400,6 +401,7 @@ std::optional<Axes> negative_log_likelihood(const Op& op) {
   }
   axes.results =
       is_backward ? std::vector{scores} : std::vector{is_by_row ? rows : whole(0), whole(0)};
+  axes.results.resize(op.call().handle.schema().returns().size());
   return axes;
 }
 
@@ -449,6 +451,9 @@ Rule rule_for(const Op& op) {
     return table;
   }();
   constexpr std::string_view kPrefix = "aten::";
+  if (op.name().starts_with("refleet::cross_entropy")) {
+    return negative_log_likelihood;
+  }
   if (!op.name().starts_with(kPrefix)) {
     return op.name() == "refleet::index_tile" || op.name() == "refleet::index_add_tile"
                ? indexing_by_tile

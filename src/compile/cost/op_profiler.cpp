@@ -126,7 +126,7 @@ bool can_run_on_dummies(const Op& op) {
     return c10::isFloatingType(operand.ref.meta.dtype);
   };
   return is_pure(op) && !OpInfo(op.call().handle).is_custom &&
-         (axes_of(op) || fused_kernel_of(op) != nullptr || op.has(OpFact::kTakesAnyIntegers) ||
+         (axes_of(op) || op.name().starts_with("refleet::") || op.has(OpFact::kTakesAnyIntegers) ||
           (!op.has(OpFact::kAssertsOnValues) && std::ranges::all_of(op.operands, holds_numbers)));
 }
 
@@ -275,7 +275,8 @@ OpProfile OpProfiler::run_tiny(const Op& whole, const OpSample& sample) {
       growth = std::max(growth, ratio(result.meta, small));
     }
   }
-  if (profile.temporary_bytes > kFixedTemporaryBytes) {
+  // A product's are its library's buffers, which have about the same size for any matrices.
+  if (profile.temporary_bytes > kFixedTemporaryBytes && !is_matrix_product(whole)) {
     profile.temporary_bytes =
         static_cast<std::int64_t>(growth * static_cast<double>(profile.temporary_bytes));
   }

@@ -53,10 +53,12 @@ constexpr auto kPasses = std::to_array<Pass>({
      .run = [](auto& program, auto& context) { split_means(program, context.large_bytes); }},
     {.name = "split_nll_losses",
      .run = [](auto& program, auto& context) { split_nll_losses(program, context.large_bytes); }},
+    {.name = "fuse_cross_entropy", .run = alone<fuse_cross_entropy>},
     {.name = "tile",
      .run =
          [](auto& program, auto& context) {
-           context.has_tiled = tile(program, context.profiler, context.large_bytes);
+           context.has_tiled =
+               tile(program, context.profiler, {context.large_bytes, context.tile_bytes});
          }},
     {.name = "fuse_safe_softmax", .run = alone<fuse_safe_softmax>},
     {.name = "fuse",

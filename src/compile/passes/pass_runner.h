@@ -17,8 +17,9 @@ struct PassContext {
   OpProfiler& profiler;
   RecomputeConfigs recompute;
   bool exact = true;
-  /// Values of more than this are tiled.
+  /// As in TileSizes.
   std::int64_t large_bytes = 0;
+  std::int64_t tile_bytes = 0;
 
   bool has_tiled = false;
   FusionNotes fusion_notes;

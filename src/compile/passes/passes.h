@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "compile/cost/op_profiler.h"
+#include "compile/passes/tiling/rows.h"
 #include "ir/program.h"
 
 namespace refleet::detail {
@@ -82,15 +83,19 @@ void decompose(Program& program, OpProfiler& profiler, std::int64_t large_bytes)
 void split_means(Program& program, std::int64_t large_bytes);
 void split_nll_losses(Program& program, std::int64_t large_bytes);
 
-/// Runs chains of ops a few rows (one tile) at a time, so that their values of more than
-/// `large_bytes` never exist whole. Each tile of an op becomes an op, which the planner can move
-/// and repeat like any other. Sums over rows change their order. Returns false, and changes
+/// Runs chains of ops a few rows (one tile) at a time, so that their large values never exist
+/// whole. Each tile of an op becomes an op, which the planner can move and repeat like any other.
+/// Sums over rows change their order. Returns false, and changes
 /// nothing, if nothing can be tiled or if the program would grow too much.
-bool tile(Program& program, OpProfiler& profiler, std::int64_t large_bytes);
+bool tile(Program& program, OpProfiler& profiler, TileSizes sizes);
 
 /// Replaces attention's softmax on the CPU with one that needs no extra passes over memory to find
 /// rows with every key masked.
 void fuse_safe_softmax(Program& program);
+
+/// Computes a cross-entropy by rows, and its gradient, straight from the logits, on the CPU. It
+/// follows split_nll_losses(). Rounding may differ.
+void fuse_cross_entropy(Program& program);
 
 /// What fusion had to leave to ATen, for the report.
 struct FusionNotes {

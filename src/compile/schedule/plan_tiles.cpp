@@ -8,15 +8,32 @@
 #include "compile/passes/tiling/tile_order.h"
 #include "compile/schedule/plan_problem.h"
 #include "compile/schedule/variants.h"
+#include "ir/editing.h"
 #include "plan/validator.h"
 
 namespace refleet::detail {
 namespace {
 
-/// A loss holds about this many large values of one tile at a time.
-constexpr std::int64_t kLargeValuesPerTile = 4;
+constexpr int kMostTilings = 5;
+constexpr std::int64_t kTilePerSmallByte = 16;
+/// Each try makes tiles smaller by at least this factor.
+constexpr double kMostKeptShare = 0.8;
 /// Finer tiles are slower, so they must lower the peak by this part of it.
 constexpr std::int64_t kPeakPerSavedByte = 32;
+
+/// The largest value that the program makes and does not return.
+std::int64_t largest_tile(const Program& program) {
+  const Uses uses(program);
+  std::int64_t bytes = 0;
+  for (const Op& op : program.ops) {
+    for (const ValueId value : op.made) {
+      if (op.writes.empty() && !uses.lasts[value] && !uses.is_overwritten[value]) {
+        bytes = std::max(bytes, program.values[value].bytes);
+      }
+    }
+  }
+  return bytes;
+}
 
 TilePlan in_tile_order(Program program, std::span<const at::Tensor> inputs) {
   const PlanProblem problem(program, inputs, {});
@@ -40,23 +57,28 @@ TilePlan plan_tiles(const Program& program, std::span<const at::Tensor> inputs,
   const auto fits = [&](const std::optional<TilePlan>& plan) {
     return plan && plan->peak_bytes <= output_bytes + tile_bytes;
   };
+  // At best a tile holds one large value at a time, and a few small ones.
+  std::int64_t value_bytes = tile_bytes - (tile_bytes / kTilePerSmallByte);
   std::optional<TilePlan> best;
-  for (int variant = variants.suited_to(tile_bytes / kLargeValuesPerTile * kLargeValuesPerBudget);
-       variant <= variants.finest() && !fits(best); ++variant) {
-    if (std::optional<Program> tiled = variants.make(variant, kUnlimitedBytes)) {
-      TilePlan plan = in_tile_order(std::move(*tiled), inputs);
-      if (best && plan.peak_bytes > best->peak_bytes - (best->peak_bytes / kPeakPerSavedByte)) {
-        break;
-      }
-      plan.is_tiled = true;
-      best = std::move(plan);
+  for (int tries = 0; tries < kMostTilings && !fits(best); ++tries) {
+    value_bytes = std::max<std::int64_t>(value_bytes, 1);
+    std::optional<Program> tiled =
+        variants.make(variants.suited_to(tile_bytes), kUnlimitedBytes, value_bytes);
+    TilePlan plan = in_tile_order(
+        tiled ? std::move(*tiled) : variants.make(Variants::kFastest, kUnlimitedBytes).value(),
+        inputs);
+    plan.is_tiled = tiled.has_value();
+    if (best && best->is_tiled &&
+        plan.peak_bytes > best->peak_bytes - (best->peak_bytes / kPeakPerSavedByte)) {
+      break;
     }
-  }
-  if (!fits(best)) {
-    TilePlan whole =
-        in_tile_order(variants.make(Variants::kFastest, kUnlimitedBytes).value(), inputs);
-    if (!best || whole.peak_bytes <= best->peak_bytes) {
-      best = std::move(whole);
+    const double share = static_cast<double>(tile_bytes) /
+                         static_cast<double>(std::max(plan.peak_bytes - output_bytes, tile_bytes));
+    value_bytes = static_cast<std::int64_t>(
+        std::min(share, kMostKeptShare) *
+        static_cast<double>(std::min(value_bytes, largest_tile(plan.program))));
+    if (!best || plan.peak_bytes < best->peak_bytes) {
+      best = std::move(plan);
     }
   }
   TilePlan plan = std::move(best).value();

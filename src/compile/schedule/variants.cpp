@@ -124,7 +124,8 @@ int Variants::suited_to(std::int64_t budget) const {
   return variant;
 }
 
-std::optional<Program> Variants::make(int variant, std::int64_t most_bytes) {
+std::optional<Program> Variants::make(int variant, std::int64_t most_bytes,
+                                      std::int64_t tile_bytes) {
   if ((variant > kFastest && !passes_.optimizes) || (variant > kCompact && !may_tile())) {
     return std::nullopt;
   }
@@ -136,7 +137,9 @@ std::optional<Program> Variants::make(int variant, std::int64_t most_bytes) {
   Program program = variant == kFastest ? cleaned_ : *compact_;
   if (variant > kCompact) {
     context_.large_bytes = large_bytes(variant);
-    run_passes({"decompose", "split_means", "split_nll_losses", "tile"}, program, context_);
+    context_.tile_bytes = tile_bytes;
+    run_passes({"decompose", "split_means", "split_nll_losses", "fuse_cross_entropy", "tile"},
+               program, context_);
     if (!context_.has_tiled) {
       return std::nullopt;
     }

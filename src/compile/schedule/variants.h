@@ -63,8 +63,8 @@ class Variants {
   /// The coarsest tiled variant whose whole values are small beside this budget.
   [[nodiscard]] int suited_to(std::int64_t budget) const;
   /// Nothing if the options rule the variant out, if it has nothing to tile, or if one of its ops
-  /// needs more than `most_bytes`.
-  std::optional<Program> make(int variant, std::int64_t most_bytes);
+  /// needs more than `most_bytes`. `tile_bytes` is as in TileSizes.
+  std::optional<Program> make(int variant, std::int64_t most_bytes, std::int64_t tile_bytes = 0);
   /// Sentences on the largest values, of at least `bytes`, that the finest variant leaves whole.
   /// Call it once that has been made.
   std::string describe_whole_values(std::int64_t bytes);

@@ -12,6 +12,7 @@
 
 #include "interop/dispatch/op_callback.h"
 #include "interop/dispatch/op_mode.h"
+#include "interop/tensor/profiler_access.h"
 
 namespace refleet::detail {
 
@@ -48,6 +49,8 @@ class DispatchMode {
  private:
   Purpose purpose_;
   c10::impl::IncludeDispatchKeyGuard included_;
+  /// Observers give ops tensors whose memory is forbidden.
+  ProfilerAccess profiler_access_;
 };
 
 /// Hides the ops that run in its scope from the DispatchMode.

@@ -140,6 +140,9 @@ std::optional<c10::OperatorHandle> overwriting_overload(const c10::OperatorHandl
                                                         c10::IntArrayRef result_sizes,
                                                         c10::Device device,
                                                         bool has_in_place_softmax) {
+  if (op.schema().name() == "refleet::cross_entropy_backward") {
+    return c10::Dispatcher::singleton().findSchema({op.schema().name(), "out"});
+  }
   // This kernel marks a structured op: one whose overloads all share one loop.
   const bool is_structured =
       op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutogradNonFunctional);

@@ -132,17 +132,15 @@ void forbid_data_access(c10::StorageImpl& storage, const std::string& message) {
   storage.release_data_and_set_meta_custom_data_ptr_error_msg_(message);
 }
 
-#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 14
-// These versions cannot undo that call, so we clear its private flag. An explicit instantiation may
-// name a private member.
-bool& data_access_flag(c10::StorageImpl& storage);
-
+// An explicit instantiation may name a private member.
 template <bool c10::StorageImpl::* Flag>
 struct DataAccessFlag {
   friend bool& data_access_flag(c10::StorageImpl& storage) { return storage.*Flag; }
 };
 template struct DataAccessFlag<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
 
+#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 14
+// These versions have no call that undoes it.
 void allow_data_access(c10::StorageImpl& storage) {
   data_access_flag(storage) = false;
   storage.get_extra_meta().custom_data_ptr_error_msg_.reset();

@@ -30,5 +30,7 @@ bool has_data_access_hook(const c10::StorageImpl& storage);
 /// Makes requests for the storage's data pointer throw an error with `message`, until allowed.
 void forbid_data_access(c10::StorageImpl& storage, const std::string& message);
 void allow_data_access(c10::StorageImpl& storage);
+/// The private flag that forbids access. Clearing it for a moment keeps the message.
+bool& data_access_flag(c10::StorageImpl& storage);
 
 }  // namespace refleet::detail

@@ -49,8 +49,11 @@ int UnionFind::leader(int member) {
 
 /// Every tile reads the weights again, so the count grows more slowly than the largest value does.
 /// A value kMaxTiles times over the threshold gets kMaxTiles.
-std::int64_t RowSet::wanted_tiles(std::int64_t large_bytes) const {
-  const double ratio = static_cast<double>(largest_bytes) / static_cast<double>(large_bytes);
+std::int64_t RowSet::wanted_tiles(TileSizes sizes) const {
+  if (sizes.tile_bytes > 0) {
+    return std::clamp<std::int64_t>(1 + ((largest_bytes - 1) / sizes.tile_bytes), 1, kMaxTiles);
+  }
+  const double ratio = static_cast<double>(largest_bytes) / static_cast<double>(sizes.large_bytes);
   return ratio >= kMaxTiles
              ? kMaxTiles
              : static_cast<std::int64_t>(std::ceil(std::min(ratio, 2 * std::sqrt(ratio))));
@@ -61,12 +64,12 @@ void RowSet::absorb(const RowSet& other) {
   largest_bytes = std::max(largest_bytes, other.largest_bytes);
 }
 
-RowSets::RowSets(const Program& program, std::int64_t large_bytes, std::set<OpId> unsliced)
+RowSets::RowSets(const Program& program, TileSizes sizes, std::set<OpId> unsliced)
     : program_(program),
-      large_bytes_(large_bytes),
+      sizes_(sizes),
       unsliced_(std::move(unsliced)),
       uses_(program),
-      layouts_(program, uses_, large_bytes),
+      layouts_(program, uses_, sizes.large_bytes),
       axes_(program.ops.size()),
       outer_(program.ops.size()),
       first_versions_(program.values.size()),
@@ -84,7 +87,7 @@ RowSets::RowSets(const Program& program, std::int64_t large_bytes, std::set<OpId
       first_versions_[op.writes[0].after] = first_versions_[op.writes[0].before];
     }
     for (const ValueId value : op.made) {
-      if (program.counted_bytes(value) > large_bytes) {
+      if (program.counted_bytes(value) > sizes.large_bytes) {
         const ValueId first = first_versions_[value];
         ops_of_large[first].insert(uses_.readers[value].begin(), uses_.readers[value].end());
         if (first == value) {
@@ -177,8 +180,8 @@ void RowSets::try_join(ValueId value, const std::vector<OpId>& ops) {
       counts = row_counts(members.emplace_back(id, agreed_axes(id, views)).second, *axes_[id]);
       if (const auto set = sets_.find(set_of_op(id)); set != sets_.end()) {
         merged.absorb(set->second);
-        needed_rows = std::max(needed_rows, std::min(set->second.levels().back(),
-                                                     set->second.wanted_tiles(large_bytes_)));
+        needed_rows = std::max(
+            needed_rows, std::min(set->second.levels().back(), set->second.wanted_tiles(sizes_)));
       }
     }
     coarsest = std::min(coarsest, std::pair(finest(counts), id));

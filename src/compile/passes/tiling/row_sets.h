@@ -33,7 +33,7 @@ class UnionFind {
 
 struct RowSet {
   [[nodiscard]] RowCounts levels() const { return common_levels(shapes); }
-  [[nodiscard]] std::int64_t wanted_tiles(std::int64_t large_bytes) const;
+  [[nodiscard]] std::int64_t wanted_tiles(TileSizes sizes) const;
   void absorb(const RowSet& other);
 
   std::set<RowCounts> shapes;
@@ -52,7 +52,7 @@ struct SliceUse {
 class RowSets {
  public:
   /// The ops in `unsliced` are cut only along those axes in which they see all of a value's rows.
-  RowSets(const Program& program, std::int64_t large_bytes, std::set<OpId> unsliced);
+  RowSets(const Program& program, TileSizes sizes, std::set<OpId> unsliced);
 
   /// A set is named by its leader. An op that is in no set has a name too, which sets() lacks.
   int set_of_op(OpId id) { return members_.leader(id); }
@@ -85,7 +85,7 @@ class RowSets {
   void try_join(ValueId value, const std::vector<OpId>& ops);
 
   const Program& program_;
-  std::int64_t large_bytes_;
+  TileSizes sizes_;
   std::set<OpId> unsliced_;
   Uses uses_;
   RowLayouts layouts_;

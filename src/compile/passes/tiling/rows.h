@@ -13,6 +13,13 @@ namespace refleet::detail {
 
 inline constexpr std::int64_t kMaxTiles = 64;
 
+struct TileSizes {
+  /// Values of more than this are tiled.
+  std::int64_t large_bytes = 0;
+  /// What a tile of a chain's largest value should take. With 0 it follows from `large_bytes`.
+  std::int64_t tile_bytes = 0;
+};
+
 /// The number of rows if the first one, two, ... axes count as rows: [2, 3, 5] gives {2, 6, 30}.
 using RowCounts = std::vector<std::int64_t>;
 

@@ -21,6 +21,9 @@ constexpr std::size_t kMaxPiecesPerOp = 12;
 constexpr std::size_t kPiecesAlwaysAllowed = 1000;
 /// Enough for a loss of 64 ops, in a program that has little else, to have the most tiles.
 constexpr std::size_t kLowestLimit = 64 * kMaxTiles;
+/// So few products are summed in their own 16 bits. That rounds about as much as a plain step's
+/// other ops do, and saves a float32 copy of a weight's gradient.
+constexpr std::size_t kMostHalfPrecisionAddends = 4;
 /// Adds a product of 16-bit matrices to a float32 sum.
 constexpr std::string_view kFloat32Product = "refleet::add_product_";
 
@@ -163,9 +166,14 @@ class Tiler {
   [[nodiscard]] std::string_view product_that_adds(const Op& op, const TiledOp& tiled) const {
     const TensorMeta& result = op.results[0].meta;
     if (c10::isReducedFloatingType(result.dtype)) {
-      const bool adds_in_float32 =
+      const bool is_sum =
           op.name() == "aten::mm" &&
-          cut(result, tiled.axes.results[0], tiled.tiles.begin()->second).sizes == result.sizes &&
+          cut(result, tiled.axes.results[0], tiled.tiles.begin()->second).sizes == result.sizes;
+      if (is_sum && tiled.tiles.size() <= kMostHalfPrecisionAddends) {
+        return "aten::addmm_";
+      }
+      const bool adds_in_float32 =
+          is_sum &&
           backend_for(program_.device).has_float32_products(program_.device, result.dtype);
       return adds_in_float32 ? kFloat32Product : "";
     }
@@ -250,8 +258,8 @@ class Tiler {
 
 }  // namespace
 
-bool tile(Program& program, OpProfiler& profiler, std::int64_t large_bytes) {
-  const std::vector<std::optional<TiledOp>> tiled = find_tiles(program, large_bytes);
+bool tile(Program& program, OpProfiler& profiler, TileSizes sizes) {
+  const std::vector<std::optional<TiledOp>> tiled = find_tiles(program, sizes);
   std::size_t pieces = 0;
   for (const std::optional<TiledOp>& op : tiled) {
     pieces += op ? op->tiles.size() : 0;

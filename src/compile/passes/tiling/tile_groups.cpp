@@ -24,10 +24,10 @@ double largest_tile_bytes(const RowSet& set, const std::vector<RowRange>& ranges
 /// another, such as the logits' and their gradient's, are cut alike, and the others follow.
 class TileGroups {
  public:
-  TileGroups(const Program& program, std::int64_t large_bytes, const std::set<OpId>& unsliced)
+  TileGroups(const Program& program, TileSizes sizes, const std::set<OpId>& unsliced)
       : program_(program),
-        large_bytes_(large_bytes),
-        sets_(program, large_bytes, unsliced),
+        sizes_(sizes),
+        sets_(program, sizes, unsliced),
         groups_(sets_.name_count()),
         tiled_(program.ops.size()) {
     for (const SliceUse& use : sets_.slice_uses()) {
@@ -46,7 +46,7 @@ class TileGroups {
   [[nodiscard]] std::vector<WholeValue> whole_values() const {
     std::vector<WholeValue> found;
     for (const TensorRef& output : program_.outputs) {
-      if (program_.counted_bytes(output.value) > large_bytes_) {
+      if (program_.counted_bytes(output.value) > sizes_.large_bytes) {
         found.push_back({.value = output.value, .reason = "the step returns it"});
       }
     }
@@ -99,7 +99,7 @@ class TileGroups {
         RowSet rows = full_rows[group];
         rows.largest_bytes = std::clamp(static_cast<std::int64_t>(widest_bytes[group]),
                                         rows.largest_bytes, kLargestWidening * rows.largest_bytes);
-        ranges_[name] = cut_rows(rows.levels(), rows.wanted_tiles(large_bytes_));
+        ranges_[name] = cut_rows(rows.levels(), rows.wanted_tiles(sizes_));
       }
     }
   }
@@ -132,7 +132,7 @@ class TileGroups {
     const double enough_bytes =
         std::max(largest_tile_bytes(sets_.sets().at(whole_set), whole_ranges),
                  static_cast<double>(set.largest_bytes) /
-                     static_cast<double>(std::clamp<std::int64_t>(set.wanted_tiles(large_bytes_), 1,
+                     static_cast<double>(std::clamp<std::int64_t>(set.wanted_tiles(sizes_), 1,
                                                                   set.levels().back())));
     return whole_ranges.size() > 1 &&
            largest_tile_bytes(set, ranges) <= kLargestWidening * enough_bytes &&
@@ -169,7 +169,7 @@ class TileGroups {
   }
 
   const Program& program_;
-  std::int64_t large_bytes_;
+  TileSizes sizes_;
   RowSets sets_;
   /// Of the sets' names.
   UnionFind groups_;
@@ -179,10 +179,10 @@ class TileGroups {
   std::vector<SliceUse> misfits_;
 };
 
-TileGroups find_groups(const Program& program, std::int64_t large_bytes) {
+TileGroups find_groups(const Program& program, TileSizes sizes) {
   std::set<OpId> unsliced;
   for (int count = 1;; ++count) {
-    TileGroups groups(program, large_bytes, unsliced);
+    TileGroups groups(program, sizes, unsliced);
     if (groups.misfits().empty() || count == kMostGroupings) {
       return groups;
     }
@@ -194,14 +194,14 @@ TileGroups find_groups(const Program& program, std::int64_t large_bytes) {
 
 }  // namespace
 
-std::vector<std::optional<TiledOp>> find_tiles(const Program& program, std::int64_t large_bytes) {
-  std::vector<std::optional<TiledOp>> tiled = find_groups(program, large_bytes).take_tiles();
+std::vector<std::optional<TiledOp>> find_tiles(const Program& program, TileSizes sizes) {
+  std::vector<std::optional<TiledOp>> tiled = find_groups(program, sizes).take_tiles();
   tile_connecting_ops(program, tiled);
   return tiled;
 }
 
 std::vector<WholeValue> find_whole_values(const Program& program, std::int64_t large_bytes) {
-  return find_groups(program, large_bytes).whole_values();
+  return find_groups(program, {.large_bytes = large_bytes}).whole_values();
 }
 
 }  // namespace refleet::detail

@@ -12,6 +12,7 @@
 #include <string>
 #include <vector>
 
+#include "compile/passes/tiling/rows.h"
 #include "ir/pieces.h"
 #include "ir/program.h"
 
@@ -25,8 +26,8 @@ struct TiledOp {
   std::map<int, Box> tiles;
 };
 
-/// For each op its tiles, or nothing if it stays whole. A value is large above `large_bytes`.
-std::vector<std::optional<TiledOp>> find_tiles(const Program& program, std::int64_t large_bytes);
+/// For each op its tiles, or nothing if it stays whole.
+std::vector<std::optional<TiledOp>> find_tiles(const Program& program, TileSizes sizes);
 
 /// A large value that cannot be tiled. The weights' gradients are not counted as such.
 struct WholeValue {
