@@ -6,7 +6,6 @@ import logging
 import operator
 import sys
 import threading
-import traceback
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -151,8 +150,11 @@ class Call:
                 self._changes.enter_context(replaced(module, "generate", generate))
 
     def is_on_stack(self) -> bool:
-        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-        return self.frame is None or any(frame is self.frame for frame in frames)
+        # Holding this function's own frame would make a cycle, and keep its callers' tensors.
+        frame: types.FrameType | None = sys._getframe(1)
+        while frame is not None and frame is not self.frame:
+            frame = frame.f_back
+        return frame is self.frame
 
     def finish(self, result: object) -> None:
         scope = self._leave()

@@ -200,6 +200,24 @@ def adversaries(models, x):
     squared(critic, fake).backward()
 
 
+def test_looped_experts_give_the_plain_results():
+    class Experts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.router = nn.Linear(32, 3)
+            self.experts = nn.ModuleList(mlp(depth=4) for _ in range(3))
+
+        def forward(self, x):
+            weights, chosen = self.router(x).softmax(-1).max(-1)
+            result = torch.zeros_like(x)
+            for number, expert in enumerate(self.experts):
+                (picked,) = torch.where(chosen == number)
+                result.index_add_(0, picked, expert(x[picked]) * weights[picked, None])
+            return result
+
+    check(lambda model, x: squared(model, x).backward(), Experts, share=0.6)
+
+
 def test_modules_share_a_budget():
     check(adversaries, pair, target=list)
 

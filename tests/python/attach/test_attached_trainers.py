@@ -2,9 +2,11 @@
 
 import copy
 import ctypes
+import gc
 import logging
 import os
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import datasets
@@ -130,6 +132,57 @@ def test_transformers_trainer(variant, tmp_path):
 
     trainer, _ = check(make_trainer, gradient_checkpointing=variant != "bf16")
     assert any("eval_hits" in entry for entry in trainer.state.log_history)
+
+
+def largest_class(logits, labels):
+    return logits.argmax(-1)
+
+
+@pytest.mark.parametrize("variant", ["whole", "lora", "accumulation", "smoothing", "experts"])
+def test_an_inexact_trainer_never_makes_its_logits_whole(variant, tmp_path):
+    vocabulary = 16_000
+
+    def make_trainer():
+        model = llama(vocabulary, layers=1, tie_word_embeddings=True)
+        if variant == "experts":
+            sizes = DECODER | {"vocab_size": vocabulary, "moe_intermediate_size": 16}
+            sizes |= {"num_experts": 4, "num_experts_per_tok": 2, "experts_implementation": "eager"}
+            model = hf.Qwen3MoeForCausalLM(hf.Qwen3MoeConfig(**sizes))
+        if variant in ("lora", "experts"):
+            adapters = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"])
+            model = peft.get_peft_model(model, adapters)
+        extras = {
+            "preprocess_logits_for_metrics": largest_class,
+            "compute_metrics": lambda found: {"sum": int(found.predictions.sum())},
+        }
+        options = {
+            "gradient_accumulation_steps": 2 if variant == "accumulation" else 1,
+            "label_smoothing_factor": 0.1 if variant == "smoothing" else 0,
+        }
+        return plain_trainer(tmp_path, model, extras=extras, optim="sgd", max_steps=2, **options)
+
+    logits_bytes = 4 * len(TEXTS[4]) * vocabulary * 4
+    plain = make_trainer()
+    plain.train()
+    plain.evaluate()
+    expected = outcome(plain)
+    trainer = make_trainer()
+    fleet.attach(trainer, logits_bytes * 3 // 4, exact=False)
+    assert train_and_measure(trainer) < logits_bytes
+    assert allocator_peak(trainer.evaluate) < logits_bytes
+    torch.testing.assert_close(outcome(trainer), expected, rtol=1e-4, atol=1e-6)
+
+
+def test_a_step_leaves_nothing_to_the_garbage_collector(tmp_path):
+    trainer, results = plain_trainer(tmp_path), []
+    trainer.model.register_forward_hook(lambda *args: results.append(weakref.ref(args[2].logits)))
+    fleet.attach(trainer, "1GiB")
+    gc.disable()
+    try:
+        trainer.train()
+        assert [result() for result in results] == 3 * [None]
+    finally:
+        gc.enable()
 
 
 def test_it_takes_over_from_checkpointing_until_detached(tmp_path, caplog):

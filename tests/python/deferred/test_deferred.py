@@ -219,6 +219,7 @@ def recomputed(model, x):
         with_metrics,
         logged_before_backward,
         squared_error,
+        divided_in_place,
         two_forwards,
         by_autograd_grad,
         two_backwards,
@@ -431,3 +432,15 @@ def test_on_a_device(step, dtype):
     batches = [tokens(length, DEVICE) for length in (LENGTH, 211)]
     tolerance = {"rtol": 0.03, "atol": 3e-3} if dtype == torch.bfloat16 else {}
     assert compare(step, model, batches=batches, peak_of=device_peak, **tolerance)[1] <= BUDGET
+
+
+def test_the_profiler_can_record_shapes(capfd):
+    model, x = Language(), tokens()
+    with (
+        torch.profiler.profile(record_shapes=True) as profile,
+        fleet.memory_budget(BUDGET, exact=False),
+    ):
+        simple(model, x)
+    shapes = [e.input_shapes[0] for e in profile.events() if e.name == "aten::log_softmax"]
+    assert [4 * LENGTH, CLASSES] in shapes
+    assert "RecordFunction" not in capfd.readouterr().err

@@ -61,7 +61,9 @@ def smoothed_by_hand(z, y, teacher):
 
 def log_probabilities_by_row(z, y, teacher):
     z, y = z[:, :-1], y[:, 1:]
-    return -torch.stack([picked(row.log_softmax(-1), t) for row, t in zip(z, y, strict=True)]).mean()
+    return -torch.stack(
+        [picked(row.log_softmax(-1), t) for row, t in zip(z, y, strict=True)]
+    ).mean()
 
 
 def log_sums_by_row(z, y, teacher):
@@ -180,7 +182,9 @@ IDIOMS = {
     "binary, after sigmoid": lambda z, y, teacher: F.binary_cross_entropy(
         z.sigmoid(), one_hot(z, y)
     ),
-    "one-hot": lambda z, y, teacher: -(F.one_hot(y, z.shape[-1]) * z.log_softmax(-1)).sum(-1).mean(),
+    "one-hot": lambda z, y, teacher: (
+        -(F.one_hot(y, z.shape[-1]) * z.log_softmax(-1)).sum(-1).mean()
+    ),
     "focal": focal,
     "siglip": siglip,
     "distillation": lambda z, y, teacher: F.kl_div(

@@ -146,7 +146,10 @@ def test_a_label_out_of_range_raises_what_torch_does(idiom, error):
 @pytest.mark.parametrize(
     ("idiom", "reason"),
     [
-        (lambda z, y, teacher: z.median(-1).values.sum(), r"aten::median.dim \(.*\) cannot be tiled"),
+        (
+            lambda z, y, teacher: z.median(-1).values.sum(),
+            r"aten::median.dim \(.*\) cannot be tiled",
+        ),
         (lambda z, y, teacher: z.cumsum(1).sin().sum(), r"aten::cumsum \(.*\) cannot be cut"),
         (lambda z, y, teacher: z.diff(dim=1).sin().sum(), r"aten::sub.Tensor \(.*\) cannot be cut"),
     ],
