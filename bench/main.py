@@ -15,6 +15,7 @@ import curves
 import gpu
 import planner
 import pretrained
+import starts
 import strategies
 from tables import (
     DEFAULT_MALLOC,
@@ -90,14 +91,6 @@ def show_resident_memory(name: str, budget: str) -> None:
     row(name, *cells)
 
 
-def show_start_up(name: str, budget: str) -> None:
-    cells = []
-    for malloc in (KEEPING_MALLOC, DEFAULT_MALLOC):
-        result = measure(malloc, "start_up", name, budget)
-        cells += [f"{result['first_step']:.1f} s", f"{result['new_length']:.1f}"]
-    row(name, *cells)
-
-
 def compare_on_device(options: argparse.Namespace) -> int:
     """Runs the GPU benchmark on full-size versions of the models, beside checkpointing."""
     budget = f"{options.budget}MiB" if options.budget else "checkpoint"
@@ -113,7 +106,16 @@ def compare_on_device(options: argparse.Namespace) -> int:
 def main() -> None:
     if sys.argv[1:2] in (["counts"], ["trainers"]):
         sys.exit(importlib.import_module(sys.argv[1]).main(sys.argv[2:]))
-    tables = ("curves", "scopes", "planner", "resident", "start-up", "by-hand", *strategies.TABLES)
+    tables = (
+        "curves",
+        "scopes",
+        "planner",
+        "resident",
+        "start-up",
+        "lengths",
+        "by-hand",
+        *strategies.TABLES,
+    )
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=curves.TARGETS, default=WORKLOADS)
     parser.add_argument(
@@ -160,9 +162,9 @@ def main() -> None:
         for name, budget in budgets.items():
             show_resident_memory(name, budget)
     if "start-up" in options.tables:
-        header("Start-up", "First step", "New length", "First step, default malloc", "New length")
-        for name, budget in budgets.items():
-            show_start_up(name, budget)
+        starts.show_starts(budgets)
+    if "lengths" in options.tables:
+        starts.show_many_lengths()
     if "by-hand" in options.tables:
         header("recompute against checkpoint", "Hooks", "Reentrant")
         for name in options.workloads:

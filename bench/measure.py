@@ -2,7 +2,6 @@
 
 import json
 import re
-import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -16,7 +15,7 @@ import workloads
 from allocations import allocator_peak
 from ways import BY_HAND, InScope, make_step
 
-# compile() captures in the first two steps, and lays out its arena in the third.
+# compile() plans in its first step, and has laid out its arena by the third.
 WARM_STEPS = 3
 
 
@@ -116,30 +115,6 @@ def _interleave(runners: list[tuple[str, Runner]], rounds: int) -> dict[str, lis
     return seconds
 
 
-def start_up(name: str, budget: str) -> dict[str, float]:
-    """Measures the first step in seconds, and a new length's extra cost in eager steps."""
-    compiled = Runner(name, budget)
-    first = compiled.step()
-    eager = Runner(name, "eager")
-    for _ in range(WARM_STEPS):
-        compiled.step()
-
-    def on_length(runner: Runner, length: int) -> Callable[[], float]:
-        batches = iter([runner.workload.batch(seed, length) for seed in range(5)])
-        return lambda: runner.step(next(batches))
-
-    extras = []
-    for sixteenths in (15, 14, 13):
-        length = compiled.workload.length * sixteenths // 16
-        plain, ours = on_length(eager, length), on_length(compiled, length)
-        plain_seconds = statistics.median(plain() for _ in range(4))
-        # The second step captures again, so it counts as start-up too.
-        starting = ours() + ours()
-        steady = statistics.median(ours() for _ in range(3))
-        extras.append((starting - 2 * steady) / plain_seconds)
-    return {"first_step": first, "new_length": statistics.median(extras)}
-
-
 def region_costs(rounds: str) -> dict[str, list[float]]:
     """Measures the microseconds that each way of recomputing adds to a tiny layer's step."""
     regions = 100
@@ -164,7 +139,6 @@ if __name__ == "__main__":
         "peak": peak,
         "first_peak": first_peak,
         "times": times,
-        "start_up": start_up,
         "region_costs": region_costs,
     }
     print(json.dumps(measurements[sys.argv[1]](*sys.argv[2:])))

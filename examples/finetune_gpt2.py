@@ -62,11 +62,9 @@ step = fleet.compile(loss_fn, model, options.memory_budget, exact=False, optimiz
 resumes = options.state is not None and options.state.exists()
 done = fleet.load(options.state, model, optimizer)["steps"] if resumes else 0
 for number in range(done + 1, options.steps + 1):
-    # Each new shape is compiled anew, so pad to a multiple of 64 to get only a few lengths.
     batch = tokenizer(
         random.choices(paragraphs, k=4),
         padding=True,
-        pad_to_multiple_of=64,
         truncation=True,
         max_length=512,
         return_tensors="pt",

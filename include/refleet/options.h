@@ -42,8 +42,8 @@ struct CompileOptions {
   DistributedStrategy strategy{};
   /// If set, each call is a whole micro-batch: autocast(), the loss function and minimize().
   detail::OptimizerHandle optimizer{};
-  /// Captures again every so many steps, and checks that the ops and constants are unchanged. The
-  /// second step of each program always does.
+  /// By default the loss function and its backward run at every step, on tensors without data, to
+  /// check the program. If set, they run only in a program's second step and every so many after.
   std::optional<std::int64_t> verify_every{};
   /// If true, a step that cannot be captured warns once and runs under memory_budget(). If false,
   /// it throws CaptureError.

@@ -129,4 +129,15 @@ void replace_whole_file(const std::filesystem::path& path, std::string_view byte
   draft.commit();
 }
 
+std::filesystem::path cache_folder(std::string_view name) {
+  for (const auto& [variable, below] : {std::pair{"REFLEET_CACHE", ""},
+                                        {"XDG_CACHE_HOME", "refleet"},
+                                        {"HOME", ".cache/refleet"}}) {
+    if (const char* folder = std::getenv(variable); folder != nullptr && *folder != '\0') {
+      return std::filesystem::path(folder) / below / name;
+    }
+  }
+  return {};
+}
+
 }  // namespace refleet::detail

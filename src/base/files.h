@@ -41,4 +41,7 @@ std::string read_whole_file(const std::filesystem::path& path, std::uint64_t mos
 /// followed, and permissions are kept. Throws std::system_error.
 void replace_whole_file(const std::filesystem::path& path, std::string_view bytes);
 
+/// A folder of refleet's cache, which need not exist. Empty if the environment names no place.
+std::filesystem::path cache_folder(std::string_view name);
+
 }  // namespace refleet::detail

@@ -140,18 +140,9 @@ PlanHistory read_history(WordReader& reader) {
 
 /// Nothing if the cache is turned off, or has no place.
 std::optional<fs::path> plan_folder() {
-  const auto variable = [](const char* name) {
-    const char* text = std::getenv(name);
-    return std::string_view(text == nullptr ? "" : text);
-  };
-  if (const std::string_view chosen = variable("REFLEET_PLAN_CACHE"); !chosen.empty()) {
-    return chosen == "off" || chosen == "0" ? std::nullopt : std::optional<fs::path>(chosen);
-  }
-  if (const fs::path caches = variable("XDG_CACHE_HOME"); caches.is_absolute()) {
-    return caches / "refleet" / "plans";
-  }
-  const fs::path home = variable("HOME");
-  return home.is_absolute() ? std::optional(home / ".cache" / "refleet" / "plans") : std::nullopt;
+  const char* chosen = std::getenv("REFLEET_PLAN_CACHE");
+  const fs::path folder = chosen != nullptr && *chosen != '\0' ? chosen : cache_folder("plans");
+  return folder.empty() || folder == "off" || folder == "0" ? std::nullopt : std::optional(folder);
 }
 
 /// Tells builds apart, where a version number would not.

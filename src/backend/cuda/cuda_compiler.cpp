@@ -138,18 +138,6 @@ class Nvrtc {
   Getter ptx_{.size = {library_, "nvrtcGetPTXSize"}, .bytes = {library_, "nvrtcGetPTX"}};
 };
 
-/// Where compiled kernels are cached. The path is empty if the environment names no folder.
-fs::path cache_folder() {
-  for (const auto& [variable, below] : {std::pair{"REFLEET_CACHE", "kernels"},
-                                        {"XDG_CACHE_HOME", "refleet/kernels"},
-                                        {"HOME", ".cache/refleet/kernels"}}) {
-    if (const char* folder = std::getenv(variable); folder != nullptr && *folder != '\0') {
-      return fs::path(folder) / below;
-    }
-  }
-  return {};
-}
-
 /// The driver's numbers for the attributes that give the compute capability.
 constexpr int kMajorCapability = 75;
 constexpr int kMinorCapability = 76;
@@ -191,7 +179,7 @@ NvrtcOutput compile_with_nvrtc(const std::string& source, int architecture) {
 
 std::string cached_image(const std::string& source, int architecture) {
   const Nvrtc& nvrtc = Nvrtc::instance();
-  const fs::path folder = cache_folder();
+  const fs::path folder = cache_folder("kernels");
   const fs::path file =
       folder /
       c10::sha1(nvrtc.version() + c10::Join(" ", nvrtc.flags(architecture)) + source).str();
