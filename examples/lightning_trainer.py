@@ -37,7 +37,7 @@ tokenizer.pad_token = tokenizer.eos_token
 paragraphs = [part for part in options.text.read_text("utf-8-sig").split("\n\n") if part.strip()]
 rows: Any = [tokenizer(part, truncation=True, max_length=512) for part in paragraphs]
 padding = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
-batches = torch.utils.data.DataLoader(rows, batch_size=4, shuffle=True, collate_fn=padding)
+batches = torch.utils.data.DataLoader(rows, 4, shuffle=True, collate_fn=padding, drop_last=True)
 
 trainer = lightning.Trainer(max_steps=options.steps, logger=False, enable_checkpointing=False)
 attached = fleet.attach(trainer, options.memory_budget, exact=False)  # the one added line

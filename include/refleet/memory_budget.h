@@ -41,7 +41,9 @@ class MemoryBudget {
   };
 
   /// The same as memory_budget().
-  explicit MemoryBudget(const Budget& budget, MemoryBudgetOptions options = {});
+  explicit MemoryBudget(const Budget& budget);
+  /// The same, with options.
+  MemoryBudget(const Budget& budget, MemoryBudgetOptions options);
 
   /// Returns a Scope to hold during the forward and backward of one step.
   [[nodiscard]] Scope enter() const { return Scope(core_); }
@@ -52,9 +54,14 @@ class MemoryBudget {
   std::shared_ptr<detail::EagerBudget> core_;
 };
 
-/// Limits the memory of any forward and backward. By default results stay the same, bit for bit.
-inline MemoryBudget memory_budget(const Budget& budget, MemoryBudgetOptions options = {}) {
-  return MemoryBudget(budget, options);
+/// Limits the memory of any forward and backward. Results stay the same, bit for bit.
+inline MemoryBudget memory_budget(const Budget& budget) {
+  return MemoryBudget(budget);
+}
+
+/// The same, with options.
+inline MemoryBudget memory_budget(const Budget& budget, MemoryBudgetOptions options) {
+  return {budget, options};
 }
 
 }  // namespace refleet

@@ -35,13 +35,10 @@ class BudgetError(torch.OutOfMemoryError):
     def __str__(self) -> str:
         return str(super().args[0])
 
-    @property
-    def args(self) -> tuple[Any, ...]:
+    def _get_args(self) -> tuple[Any, ...]:
         return _FinderArguments((f"{self}{_FOR_BATCH_SIZE_FINDERS}", *super().args[1:]))
 
-    @args.setter
-    def args(self, value: tuple[Any, ...]) -> None:
-        vars(BaseException)["args"].__set__(self, value)
+    args: Any = property(_get_args, vars(BaseException)["args"].__set__)
 
 
 class CaptureError(RuntimeError):

@@ -174,7 +174,7 @@ Returned ProgramRunner::capture_and_run(const Invocation& call, bool only_prepar
     run.reset();
     early.drop_run();
     fresh.kept.fill_caches((cached != nullptr ? cached->capture : fresh.capture).program,
-                           options.evaluate, options.inference.budget_bytes);
+                           options.evaluate, options.inference);
   });
   if (!std::ranges::all_of(inputs, &at::Tensor::defined)) {
     throw Refusal("it rebinds or reshapes a tensor that it reads from its closure",

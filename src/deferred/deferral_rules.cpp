@@ -3,6 +3,7 @@
 #include <c10/util/accumulate.h>
 
 #include <algorithm>
+#include <array>
 #include <string_view>
 
 #include "ir/axes.h"
@@ -60,6 +61,9 @@ std::int64_t elements_expanded_to(const c10::OperatorHandle& op, const OpInfo& i
   if (const auto product = MatrixProduct::of(op, arguments)) {
     return product->columns > product->inner ? product->rows * product->columns : 0;
   }
+  if (op.schema().name() == "aten::eye") {
+    return arguments[0].toInt() * arguments[arguments[1].isInt() ? 1 : 0].toInt();
+  }
   // From the last dimension to the first.
   c10::DimVector broadcast;
   std::int64_t stored = 0;
@@ -75,7 +79,8 @@ std::int64_t elements_expanded_to(const c10::OperatorHandle& op, const OpInfo& i
     }
     stored = std::max(stored, info.ignores_data ? 0 : own);
   });
-  const std::optional<int> size = op.schema().argumentIndexWithName("size");
+  std::optional<int> size = op.schema().argumentIndexWithName("size");
+  size = size ? size : op.schema().argumentIndexWithName("input_sizes");
   const std::int64_t elements = size && arguments[*size].isIntList()
                                     ? c10::multiply_integers(arguments[*size].toIntVector())
                                     : c10::multiply_integers(broadcast);
@@ -93,6 +98,14 @@ std::int64_t large_operand_elements(const DeferredOp& deferred) {
     }
   }
   return elements;
+}
+
+bool selects_elements(const Op& op) {
+  constexpr auto kSelecting = std::to_array<std::string_view>(
+      {"aten::amax", "aten::amin", "aten::max", "aten::min", "aten::topk", "aten::sort",
+       "aten::gather", "aten::index", "aten::index_select", "aten::linalg_vector_norm",
+       "aten::clone", "aten::_to_copy"});
+  return std::ranges::count(kSelecting, op.call().handle.schema().name()) > 0;
 }
 
 bool can_wait(const DeferredOp& deferred, bool is_large) {

@@ -1,4 +1,4 @@
-// Which ops are worth deferring. These rules decide only time and memory, never results.
+// Which ops are worth deferring. These rules decide time, memory and rounding.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -34,6 +34,9 @@ std::int64_t elements_expanded_to(const c10::OperatorHandle& op, const OpInfo& i
 
 /// The number of elements of the op's largest operand that is a large deferred value, or 0.
 std::int64_t large_operand_elements(const DeferredOp& deferred);
+
+/// Whether the op's result repeats some of its operand's elements, as a maximum does.
+bool selects_elements(const Op& op);
 
 /// Whether the op can wait for a later tile loop: it can be tiled, or it works on at most a number
 /// for each row, as the arithmetic on a loss does.

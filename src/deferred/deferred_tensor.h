@@ -27,6 +27,7 @@ inline constexpr c10::DispatchKey kDeferredKey = c10::DispatchKey::TESTING_ONLY_
 struct DeferredRoot {
   std::string label;
   std::int64_t rows = 0;
+  std::int64_t inner = 0;
   std::int64_t columns = 0;
   std::int64_t bytes = 0;
   /// The memory for tiles where no budget says otherwise.
@@ -54,6 +55,8 @@ struct DeferredOp {
   std::vector<std::int64_t> result_bytes;
   /// Whether the one result is the first operand, written in place.
   bool is_in_place = false;
+  /// Whether its results are elements of a large value, or are computed from just such elements.
+  bool has_selected = false;
   std::shared_ptr<const DeferredRoot> root;
   /// Orders the ops as the user's code called them.
   std::uint64_t number = 0;

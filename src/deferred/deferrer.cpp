@@ -21,9 +21,6 @@
 namespace refleet::detail {
 namespace {
 
-/// Each tile reads the weights again, so larger ones are faster. But they take memory from the
-/// saved tensors.
-constexpr std::int64_t kLimitPerTileByte = 2;
 /// For the samples from which results' layouts are learnt, which the step's meter does not see.
 constexpr std::int64_t kRoomForSamples = 256 << 10;
 /// A result stays large if it has this part of its large operand's elements, and of the root's
@@ -151,7 +148,7 @@ bool Deferrer::take(const c10::OperatorHandle& handle, const OpInfo& info, c10::
   std::vector<c10::Storage> operands = deferred_storages_in(arguments);
   const bool is_view = only_makes_view(handle, info);
   if (operands.empty() || info.ignores_data) {
-    const auto root = is_view ? nullptr : root_for(handle, info, arguments, step);
+    const auto root = is_view ? nullptr : root_for(handle, info, arguments, {}, step);
     if (root && try_defer(handle, info, keys, stack, root, step)) {
       return true;
     }
@@ -165,9 +162,16 @@ bool Deferrer::take(const c10::OperatorHandle& handle, const OpInfo& info, c10::
     torch::jit::drop(stack, arguments.size());
     stack.emplace_back(std::move(sum));
     return true;
-  } else if (!must_compute && try_defer(handle, info, keys, stack, nullptr, step)) {
+  } else if (!must_compute && try_defer(handle, info, keys, stack,
+                                        root_for(handle, info, arguments, operands, step), step)) {
     return true;
   } else {
+    for (const c10::Storage& storage : operands) {
+      if (const auto value = deferred_value_of(storage);
+          value && value->is_large && info.may_use_rng && !info.is_custom) {
+        roots_.give_up(*value->op->root);
+      }
+    }
     compute(std::move(operands), handle.schema().name(), step);
     update_deferred_keys(arguments);
   }
@@ -175,32 +179,24 @@ bool Deferrer::take(const c10::OperatorHandle& handle, const OpInfo& info, c10::
   return false;
 }
 
-std::shared_ptr<const DeferredRoot> Deferrer::root_for(const c10::OperatorHandle& handle,
-                                                       const OpInfo& info,
-                                                       std::span<const c10::IValue> arguments,
-                                                       DeferringStep* step) const {
-  // In backward such a product gives a weight's gradient, unless a checkpoint runs forward again.
-  const bool is_forward = !is_backward_running() || c10::GradMode::is_enabled();
-  if (const auto product = MatrixProduct::of(handle, arguments);
-      product && starts_ && is_forward && step != nullptr) {
-    const auto [device, limit, limit_grows] = step->memory();
-    if (device == device_of_call(arguments) && product->needs_tiles(limit, limit_grows)) {
-      const Op named{.kind = Call(handle), .source = {.location = step->location()}};
-      return std::make_shared<DeferredRoot>(named.label(), product->rows, product->columns,
-                                            product->bytes, limit / kLimitPerTileByte);
-    }
-  }
-  if (large_sizes_.empty()) {
+DeferredRoots::Root Deferrer::root_for(const c10::OperatorHandle& handle, const OpInfo& info,
+                                       std::span<const c10::IValue> arguments,
+                                       std::span<const c10::Storage> deferred_operands,
+                                       DeferringStep* step) const {
+  if (step == nullptr || !starts_) {
     return nullptr;
   }
-  // The embedding may be tied to a head whose product has as many columns.
-  if (const std::int64_t rows = embedding_gradient_rows(handle, arguments); rows > 0) {
-    const auto head = std::ranges::find(large_sizes_, rows,
-                                        [](const auto& entry) { return entry.second->columns; });
-    return head == large_sizes_.end() ? nullptr : head->second;
+  DeferredRoots::Root root = roots_.of_product(handle, arguments, *step);
+  if (!root && deferred_operands.empty()) {
+    root = roots_.of_embedding_gradient(handle, arguments);
   }
-  const auto same_size = large_sizes_.find(elements_expanded_to(handle, info, arguments));
-  return same_size == large_sizes_.end() ? nullptr : same_size->second;
+  const auto is_large = [](const c10::Storage& storage) {
+    const auto value = deferred_value_of(storage);
+    return value && value->is_large;
+  };
+  return root || std::ranges::any_of(deferred_operands, is_large)
+             ? root
+             : roots_.of_expansion(handle, info, arguments, *step);
 }
 
 bool Deferrer::try_defer(const c10::OperatorHandle& handle, const OpInfo& info,
@@ -224,9 +220,18 @@ bool Deferrer::try_defer(const c10::OperatorHandle& handle, const OpInfo& info,
     return false;
   }
   deferred->op.source.location = step == nullptr ? "" : step->location();
+  if (large_elements > 0) {
+    reselect_operands(*deferred, tensors);
+  }
+  deferred->has_selected = large_elements > 0
+                               ? selects_elements(deferred->op)
+                               : std::ranges::any_of(deferred->sources, [](const auto& source) {
+                                   const auto* value = std::get_if<DeferredValue>(&source);
+                                   return value != nullptr && value->op->has_selected;
+                                 });
   hold_operands(*deferred, tensors);
   if (large_elements > 0) {
-    large_sizes_.emplace(large_elements, deferred->root);
+    roots_.note_large_value(large_elements, deferred->root);
   }
   const bool keeps_width = large_elements > 0 && !MatrixProduct::of(handle, arguments);
   if (deferred->is_in_place) {
@@ -253,13 +258,25 @@ bool Deferrer::try_defer(const c10::OperatorHandle& handle, const OpInfo& info,
     at::Tensor tensor =
         make_deferred_tensor({.op = deferred, .result = result, .is_large = is_large}, device);
     if (is_large) {
-      large_sizes_.emplace(elements, deferred->root);
+      roots_.note_large_value(elements, deferred->root);
     }
     storages_.push_back(tensor.storage().getWeakStorageImpl());
     stack.emplace_back(std::move(tensor));
   }
   forget_dead(step);
   return true;
+}
+
+void Deferrer::reselect_operands(DeferredOp& deferred, std::span<const at::Tensor> tensors) const {
+  for (std::size_t index = 0; index < tensors.size(); ++index) {
+    for (const auto& [weak, value] : selections_) {
+      if (weak._unsafe_get_target() == tensors[index].storage().unsafeGetStorageImpl() &&
+          value.op->root == deferred.root) {
+        deferred.sources[index] = value;
+        deferred.depth = std::max(deferred.depth, value.op->depth + 1);
+      }
+    }
+  }
 }
 
 void Deferrer::hold_operands(DeferredOp& deferred, std::span<const at::Tensor> tensors) {
@@ -275,11 +292,16 @@ void Deferrer::hold_operands(DeferredOp& deferred, std::span<const at::Tensor> t
 
 void Deferrer::before_writes(const c10::OperatorHandle& handle,
                              std::span<const c10::IValue> arguments, DeferringStep* step) {
-  if (held_.empty()) {
+  if (held_.empty() && selections_.empty()) {
     return;
   }
   std::vector<std::shared_ptr<HeldOperand>> written;
   for_each_tensor(arguments, [&](const at::Tensor& tensor, int position, int /*element*/) {
+    std::erase_if(selections_, [&](const auto& entry) {
+      return tensor.has_storage() &&
+             entry.first._unsafe_get_target() == tensor.storage().unsafeGetStorageImpl() &&
+             writes_argument(handle, arguments, position);
+    });
     for (const std::weak_ptr<HeldOperand>& weak : held_) {
       if (const auto held = weak.lock(); held && tensor.has_storage() &&
                                          held->lies_in(tensor.storage()) &&
@@ -333,13 +355,26 @@ void Deferrer::compute(std::vector<c10::Storage> storages, std::string_view read
   if (step != nullptr && !needs_large && (plan.is_tiled || !plan.whole_values.empty())) {
     step->note_tiling(format("The result of {}, {}, is {}computed in tiles.{}",
                              program.root().label, format_bytes(program.root().bytes),
-                             plan.is_tiled ? "" : "not ", plan.whole_values));
+                             !plan.is_tiled              ? "not "
+                             : plan.whole_values.empty() ? ""
+                                                         : "partly ",
+                             plan.whole_values));
+  }
+  std::vector<std::pair<WeakStorage, DeferredValue>> selected;
+  for (const c10::Storage& storage : storages) {
+    if (const auto value = deferred_value_of(storage);
+        value && !value->is_large && value->op->has_selected &&
+        c10::isFloatingType(value->op->op.results[value->result].meta.dtype)) {
+      selected.emplace_back(storage.getWeakStorageImpl(), *value);
+    }
   }
   run_as_ours(step, plan.peak_bytes, [&] { program.run(plan); });
+  std::ranges::move(selected, std::back_inserter(selections_));
   forget_dead(step);
 }
 
 void Deferrer::forget_dead(DeferringStep* step) {
+  std::erase_if(selections_, [](const auto& entry) { return entry.first.expired(); });
   std::erase_if(held_, [](const std::weak_ptr<HeldOperand>& held) { return held.expired(); });
   if (storages_.empty()) {
     return;
@@ -357,7 +392,8 @@ void Deferrer::forget_dead(DeferringStep* step) {
 
 void Deferrer::end_step() {
   storages_.clear();
-  large_sizes_.clear();
+  roots_.end_step();
+  selections_.clear();
   for (const std::weak_ptr<HeldOperand>& weak : held_) {
     if (const auto held = weak.lock()) {
       held->renew_watch();

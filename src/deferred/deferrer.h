@@ -7,46 +7,20 @@
 #pragma once
 
 #include <ATen/core/stack.h>
-#include <c10/util/FunctionRef.h>
 
 #include <cstdint>
-#include <map>
 #include <memory>
-#include <optional>
 #include <span>
-#include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
+#include "deferred/deferred_roots.h"
 #include "deferred/deferred_tensor.h"
+#include "deferred/deferring_step.h"
 #include "interop/dispatch/op_info.h"
 
 namespace refleet::detail {
-
-/// The step of a memory budget in which ops are deferred.
-class DeferringStep {
- public:
-  struct Memory {
-    c10::Device device = c10::kCPU;
-    std::int64_t limit = 0;
-    /// The limit grows with the step, since the budget is a share of the plain step's peak.
-    bool limit_grows = false;
-  };
-
-  virtual ~DeferringStep() = default;
-  [[nodiscard]] virtual Memory memory() = 0;
-  /// What would be free once everything had been evicted.
-  [[nodiscard]] virtual std::int64_t spare_bytes() = 0;
-  [[nodiscard]] virtual bool awaits_backward() = 0;
-  /// The user's source line that is running, or "".
-  [[nodiscard]] virtual std::string location() = 0;
-  /// Makes room for `bytes`, and runs work of ours that the plain step would not do.
-  virtual void run_unrecorded(std::int64_t bytes, c10::function_ref<void()> work) = 0;
-  /// What the deferred tensors that are alive would take in the plain step.
-  virtual void note_deferred_bytes(std::int64_t bytes) = 0;
-  /// A sentence for the report.
-  virtual void note_tiling(const std::string& sentence) = 0;
-};
 
 /// For one thread at a time. `step` is null outside a budget's scope.
 class Deferrer {
@@ -65,15 +39,17 @@ class Deferrer {
   void end_step();
 
  private:
-  /// The root of an op with no deferred operand, or null if that op should run now.
-  std::shared_ptr<const DeferredRoot> root_for(const c10::OperatorHandle& handle,
-                                               const OpInfo& info,
-                                               std::span<const c10::IValue> arguments,
-                                               DeferringStep* step) const;
-  /// `root` is null for an op with a deferred operand.
+  /// The root of an op that makes a large value from others, or null.
+  [[nodiscard]] DeferredRoots::Root root_for(const c10::OperatorHandle& handle, const OpInfo& info,
+                                             std::span<const c10::IValue> arguments,
+                                             std::span<const c10::Storage> deferred_operands,
+                                             DeferringStep* step) const;
+  /// Without a `root`, the op must have a deferred operand.
   bool try_defer(const c10::OperatorHandle& handle, const OpInfo& info, c10::DispatchKeySet keys,
                  torch::jit::Stack& stack, std::shared_ptr<const DeferredRoot> root,
                  DeferringStep* step);
+  /// Makes an op on a large value compute its selected operands again.
+  void reselect_operands(DeferredOp& deferred, std::span<const at::Tensor> tensors) const;
   void hold_operands(DeferredOp& deferred, std::span<const at::Tensor> tensors);
   void before_writes(const c10::OperatorHandle& handle, std::span<const c10::IValue> arguments,
                      DeferringStep* step);
@@ -83,9 +59,10 @@ class Deferrer {
   /// The deferred storages of this step.
   std::vector<WeakStorage> storages_;
   std::vector<std::weak_ptr<HeldOperand>> held_;
-  /// The sizes in elements of this step's large values. Backward makes their gradients from small
-  /// tensors, so only the size shows that such an op should be deferred too.
-  std::map<std::int64_t, std::shared_ptr<const DeferredRoot>> large_sizes_;
+  DeferredRoots roots_;
+  /// Selected values that have been computed. A product's rounding depends on its tiles, so `x ==
+  /// x.amax()`, as in amax's backward, holds only if both sides come from the same run.
+  std::vector<std::pair<WeakStorage, DeferredValue>> selections_;
 };
 
 }  // namespace refleet::detail

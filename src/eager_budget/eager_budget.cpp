@@ -240,12 +240,12 @@ void EagerBudget::leave(Leaving leaving) {
     throw std::logic_error("this thread is not inside the memory budget");
   }
   const auto close = c10::make_scope_exit([this] { close_scope(); });
-  if (leaving == Leaving::kDone && limit_) {
+  if ((leaving == Leaving::kDone || leaving == Leaving::kAbandoned) && limit_) {
     finish_deferred();
   }
   const bool awaits_backward =
       limit_ ? step_->awaits_backward() : leaving == Leaving::kBeforeBackward;
-  if (leaving == Leaving::kByError) {
+  if (leaving == Leaving::kByError || leaving == Leaving::kAbandoned) {
     end_step(/*is_whole=*/false);
     overrun_.reset();
   } else if (!awaits_backward || (leaving == Leaving::kDone && step_->is_over_budget())) {

@@ -34,6 +34,7 @@ class EagerBudget : OpObserver, DataAccessHook {
   enum class Leaving : std::uint8_t {
     kDone,
     kBeforeBackward,  ///< Backward is to follow in another scope, which will report an overrun.
+    kAbandoned,       ///< No backward will follow, but the code may still read its loss.
     kByError,
   };
 

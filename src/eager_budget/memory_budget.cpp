@@ -7,6 +7,8 @@
 
 namespace refleet {
 
+MemoryBudget::MemoryBudget(const Budget& budget) : MemoryBudget(budget, {}) {}
+
 MemoryBudget::MemoryBudget(const Budget& budget, MemoryBudgetOptions options)
     : core_(std::make_shared<detail::EagerBudget>(budget, options.exact)) {}
 

@@ -55,6 +55,9 @@ void bind_budget(py::module_& module) {
           WithoutGil())
       .def("leave_before_backward",
            [](PythonBudget& self) { self.core.leave(EagerBudget::Leaving::kBeforeBackward); })
+      .def(
+          "abandon", [](PythonBudget& self) { self.core.leave(EagerBudget::Leaving::kAbandoned); },
+          WithoutGil())
       .def("awaits_backward", [](PythonBudget& self) { return self.core.awaits_backward(); })
       .def("expect_backward",
            [](PythonBudget& self, bool is_expected) { self.core.expect_backward(is_expected); })

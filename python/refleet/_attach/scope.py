@@ -124,7 +124,10 @@ class Scope:
         self._core.expect_backward(False)
         if self.is_open:
             with self._closing():
-                self._budget.__exit__(BaseException if error is None else type(error), error, None)
+                if error is None:
+                    self._core.abandon()
+                else:
+                    self._budget.__exit__(type(error), error, None)
 
     @contextlib.contextmanager
     def _closing(self) -> Iterator[None]:

@@ -37,7 +37,7 @@ def fitted(budgets: Budgets, device: torch.device) -> Iterator[None]:
             sizes = _tile(budgets.get(is_training=True)._core.limit_bytes(), device)
             for (module, name), size, default in zip(places, sizes, defaults, strict=True):
                 changes.enter_context(replaced(module, name, min(size, default or size)))
-        elif places[0][0] is not None:
+        elif all(module is not None for module, _ in places):
             budgets.say_once(
                 "refleet cannot fit the head of this release of TRL to the memory budget, so the "
                 "head keeps its own tile size.",

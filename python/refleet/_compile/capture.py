@@ -1,6 +1,7 @@
 """Runs the user's loss function when the core asks for a capture, or for an eager step."""
 
 import functools
+import gc
 import traceback
 import types
 from collections.abc import Callable, Sequence
@@ -82,6 +83,7 @@ class Capture(EagerCall):
             host_rng.States(self._guards.host_generators),
         )
         self._untraced_calls = UntracedCalls()
+        self._collections = _count_collections()
         with self._marking(), self._untraced_calls.refused():
             return self._call(args, kwargs)
 
@@ -92,6 +94,9 @@ class Capture(EagerCall):
     def finish(self) -> tuple[list[torch.Tensor], Any, str]:
         finished = super().finish()
         self._result = None
+        # Tensors in garbage cycles would count as kept. Only young objects need be looked at.
+        now = _count_collections()
+        gc.collect(2 if now[1] > self._collections[1] else int(now[0] > self._collections[0]))
         return finished
 
     def warn(self, message: str) -> None:
@@ -102,11 +107,15 @@ class Capture(EagerCall):
 
     def complete(self, arguments: Any, outputs: list[torch.Tensor], layout: Any) -> Any:
         """Call when the program has run. Returns the step's result."""
+        made = self._before[0].changes() if self._before else []
         # The code was given copies of the arguments' containers.
-        if self._before and (made := self._before[0].changes(len(self._guards.places))):
-            places = changes.places_of(self._guards, arguments)
-            for change in made:
-                places[change.place_index].write(change.key, change.after)
+        places = changes.places_of(self._guards, arguments) if made else []
+        for change in made:
+            value = change.after
+            if change.is_repeated and any(map(_has_history, trees.tensors_in(value))):
+                value = trees.map_tree(value, _without_history, [])
+            if value is not change.after or change.place_index >= len(self._guards.places):
+                places[change.place_index].write(change.key, value)
         self._before = None
         return trees.fill(layout, outputs)
 
@@ -170,6 +179,19 @@ class OccasionalCapture(Capture):
                 if not each.only_swaps_tensors and each.place_index < len(self._guards.places):
                     self.changed_attribute = each.label
         return trees.fill(template, outputs)
+
+
+def _count_collections() -> list[int]:
+    return [generation["collections"] for generation in gc.get_stats()]
+
+
+def _has_history(leaf: object) -> bool:
+    return isinstance(leaf, torch.Tensor) and not leaf.is_leaf and not leaf.retains_grad
+
+
+def _without_history(leaf: Any) -> Any:
+    """A step's graph has no data, so what it assigns is detached."""
+    return leaf.detach() if _has_history(leaf) else leaf
 
 
 def _refuse_result(value: object) -> None:

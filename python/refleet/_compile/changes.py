@@ -4,6 +4,7 @@ An attempt that fails undoes these assignments. With `verify_every` each capture
 of the program repeats them with its own tensors.
 """
 
+import operator
 import types
 import weakref
 from collections.abc import Hashable
@@ -74,12 +75,15 @@ class Snapshot:
         self._places = places
         self._entries = [place.read() for place in places]
 
-    def changes(self, first_place: int = 0) -> list[Change]:
-        """Every change since the snapshot, in the places from this index on."""
+    def changes(self) -> list[Change]:
+        """Every change since the snapshot."""
         changes = []
-        for index in range(first_place, len(self._places)):
-            place, before = self._places[index], self._entries[index]
+        for index, (place, before) in enumerate(zip(self._places, self._entries, strict=True)):
             after = place.read()
+            if list(before) == list(after) and all(
+                map(operator.is_, before.values(), after.values())
+            ):
+                continue
             for key in {**before, **after}:
                 was, now = before.get(key, MISSING), after.get(key, MISSING)
                 if not _same(was, now):

@@ -186,6 +186,15 @@ class Step(Generic[P, R]):
         self._require_faithful_copy()
         self._was_forward = False
         pause_waiting_step()
+        is_nested = _native.is_capturing() or _native.is_inside_budget()
+        # A teacher that is evaluated inside another step is part of that step.
+        if (
+            is_nested
+            and not torch.is_grad_enabled()
+            and self._optimizer is None
+            and weight is not None
+        ):
+            return self._loss_fn(*arguments[0], **arguments[1])
         eager = EagerCall(self._loss_fn, self._models, arguments)
         if not self._core.has_fallen_back():
             try:

@@ -57,7 +57,7 @@ class Capturer {
       CapturedCall call;
       Capture& result = call.capture;
       const auto fill_caches = [&] {
-        call.kept.fill_caches(result.program, options_.evaluate, options_.inference.budget_bytes);
+        call.kept.fill_caches(result.program, options_.evaluate, options_.inference);
       };
       try {
         if (attempt(call)) {

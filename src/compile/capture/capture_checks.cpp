@@ -8,6 +8,7 @@
 
 #include "base/format.h"
 #include "base/refusal.h"
+#include "interop/tensor/storage_checksum.h"
 #include "ir/replay.h"
 
 namespace refleet::detail {
@@ -139,6 +140,31 @@ void CaptureChecks::skip_record_stream(torch::jit::Stack& stack, Buffers& buffer
                          "and a program repeats neither that nor the wait for that stream",
                          TensorMeta::of(tensor).type_name()),
                   "Wait for the stream and call record_stream before the step");
+  }
+}
+
+HostWriteCheck::State HostWriteCheck::state_of(const Buffer& buffer) {
+  constexpr std::int64_t kLargestSummedBytes = 64 << 10;
+  const auto bytes = static_cast<std::int64_t>(buffer.held.nbytes());
+  return bytes <= kLargestSummedBytes
+             ? State{.checksum = checksum_of(*buffer.held.unsafeGetStorageImpl(), {.end = bytes})}
+             : State{.is_resizable = buffer.held.resizable()};
+}
+
+void HostWriteCheck::note_read(const Buffer& buffer) {
+  if (buffer.outlives_step() && buffer.held.device().is_cpu() && !states_.contains(&buffer) &&
+      block_address(*buffer.held.unsafeGetStorageImpl()) != nullptr) {
+    states_.emplace(&buffer, state_of(buffer));
+  }
+}
+
+void HostWriteCheck::require_no_writes(const Program& program) const {
+  for (const auto& [buffer, state] : states_) {
+    if (buffer->held.use_count() > 1 && state_of(*buffer) != state) {
+      throw Refusal(format("it reaches into a tensor ({}) without an op after an op has read it",
+                           program.values[buffer->first].type_name),
+                    "Write into it with copy_(), use a new array each time");
+    }
   }
 }
 

@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "compile/capture/buffers.h"
@@ -25,6 +26,28 @@ std::vector<std::size_t> back_up_operands(const OpInfo& info, TracedOperands ope
 /// Call after the op has run, with those checksums.
 void require_declared_writes(const Op& op, TracedOperands operands,
                              std::span<const std::size_t> checksums);
+
+/// A dry run leaves the step's inputs accessible. But its program runs later, and must read what
+/// each op would have.
+class HostWriteCheck {
+ public:
+  /// Call whenever an op reads the buffer.
+  void note_read(const Buffer& buffer);
+  void require_no_writes(const Program& program) const;
+
+ private:
+  struct State {
+    /// Only of a small tensor.
+    std::size_t checksum = 0;
+    /// numpy() clears this.
+    bool is_resizable = false;
+    bool operator==(const State&) const = default;
+  };
+
+  static State state_of(const Buffer& buffer);
+
+  std::unordered_map<const Buffer*, State> states_;
+};
 
 /// The checks that compare with how the step was called: a program runs with its caller's kernel
 /// settings, and on its caller's stream alone.

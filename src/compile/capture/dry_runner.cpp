@@ -1,6 +1,5 @@
 #include "compile/capture/dry_runner.h"
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <c10/core/StreamGuard.h>
 
 #include <algorithm>
@@ -26,59 +25,6 @@ constexpr std::int64_t kDrySampleBytes = 16 << 10;
 constexpr std::size_t kSmallestDroppedBytes = 4096;
 /// Temporaries up to this size are scalars and the like, which do not grow with the op.
 constexpr std::int64_t kLargestScalarTemporaryBytes = 256;
-
-template <typename Number>
-void append_bytes(std::string& key, Number number) {
-  key.append(reinterpret_cast<const char*>(&number), sizeof(number));
-}
-
-void append_layout(std::string& key, const TensorMeta& meta) {
-  key += {static_cast<char>(meta.dtype), static_cast<char>(meta.sizes.size()),
-          static_cast<char>(meta.conjugated), static_cast<char>(meta.negated)};
-  for (std::size_t axis = 0; axis < meta.sizes.size(); ++axis) {
-    append_bytes(key, meta.sizes[axis]);
-    append_bytes(key, meta.strides[axis]);
-  }
-}
-
-void append_literal(std::string& key, const c10::IValue& literal) {
-  if (literal.isNone() || (literal.isTensor() && !literal.toTensor().defined())) {
-    key += 'n';
-  } else if (literal.isInt()) {
-    append_bytes(key += 'i', literal.toInt());
-  } else if (literal.isDouble()) {
-    append_bytes(key += 'd', literal.toDouble());
-  } else if (literal.isBool()) {
-    key += literal.toBool() ? 'y' : 'f';
-  } else if (literal.isTensor()) {
-    append_layout(key += 't', TensorMeta::of(literal.toTensor()));
-  } else if (literal.isList()) {
-    key += '[';
-    for (const c10::IValue& element : literal.toListRef()) {
-      append_literal(key, element);
-    }
-    key += ']';
-  } else {
-    key += c10::str(literal, ';');
-  }
-}
-
-/// Equal for calls whose results have the same layouts, unless those depend on values.
-std::string key_of_call(const Op& op) {
-  const Call& call = op.call();
-  std::string key = call.name;
-  key += {static_cast<char>(call.mode.grad_enabled),
-          static_cast<char>(call.mode.autocast.value_or(c10::ScalarType::Undefined))};
-  for (const Operand& operand : op.operands) {
-    key += {static_cast<char>(operand.argument), static_cast<char>(operand.device.type()),
-            static_cast<char>(operand.device.index()), static_cast<char>(operand.requires_grad)};
-    append_layout(key, operand.ref.meta);
-  }
-  for (const c10::IValue& argument : call.arguments) {
-    append_literal(key, argument);
-  }
-  return key;
-}
 
 /// Whether the tensor holds its value. An input that the step has written still has its first.
 bool has_true_value(const TracedOperand& operand) {
@@ -146,24 +92,6 @@ std::vector<TracedOperand> substitutes(const Op& op, TracedOperands operands,
   return used;
 }
 
-/// Puts the generator in a state that stands for this number. It keeps its seed, which code may
-/// read.
-void set_marked_state(const at::Generator& generator, int number) {
-  constexpr std::uint64_t kFirstMark = 0x1D3C5B7A9F8E6421;
-  const std::uint64_t mark = kFirstMark + number;
-  at::Generator marked = copy_of(generator);
-  if (marked.device().is_cpu()) {
-    at::mt19937 engine(mark);
-    at::mt19937_data_pod data = engine.data();
-    data.seed_ = marked.current_seed();
-    engine.set_data(data);
-    marked.get<at::CPUGeneratorImpl>()->set_engine(engine);
-  } else {
-    marked.set_offset(4 * mark);
-  }
-  assign_state(generator, marked);
-}
-
 }  // namespace
 
 DryRunner::DryRunner(const Program& program, Buffers& buffers, RngStates& rng_states,
@@ -198,7 +126,7 @@ std::shared_ptr<const ResultLayouts> DryRunner::run(Op& op, const OpInfo& info,
     throw;
   }
   if (generator.defined()) {
-    skip_draws(op, generator);
+    rng_states_.after_op(generator, op);
   }
   return layouts_;
 }
@@ -421,20 +349,6 @@ ComputedValues DryRunner::compute_operands(const Op& op, TracedOperands operands
     give_up();
   }
   return std::move(*computed);
-}
-
-/// The code may save a generator's state and go back to it, so the states must differ where the
-/// true ones would, and be equal where those would be.
-void DryRunner::skip_draws(Op& op, const at::Generator& generator) {
-  RngUse& use = *op.call().rng;
-  if (followed_ == nullptr || followed_->layouts[program_.ops.size()]->has_drawn) {
-    int state = use.state_after;
-    if (!draws_depend_on_values(op)) {
-      state = draws_.try_emplace({use.state_before, key_of_call(op)}, state).first->second;
-    }
-    set_marked_state(generator, state);
-  }
-  rng_states_.after_op(generator, use);
 }
 
 const Op* DryRunner::complete(Op& op) {

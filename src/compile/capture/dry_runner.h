@@ -12,7 +12,6 @@
 
 #include <cstdint>
 #include <exception>
-#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -64,7 +63,6 @@ class DryRunner {
   std::shared_ptr<const ResultLayouts> run_kernel(Op& op, TracedOperands operands,
                                                   bool needs_values, torch::jit::Stack& stack);
   ComputedValues compute_operands(const Op& op, TracedOperands operands);
-  void skip_draws(Op& op, const at::Generator& generator);
   /// Call before the first kernel of our own, which needs the memory that a run holds.
   void depart();
   [[noreturn]] void give_up();
@@ -90,8 +88,6 @@ class DryRunner {
 
   /// Empty until the run departs from the earlier programs.
   std::unordered_map<std::string, KnownCall> calls_;
-  /// By the state before a random op, and its call: the first state that such an op has led to.
-  std::map<std::pair<int, std::string>, int> draws_;
   bool has_given_up_ = false;
   std::exception_ptr error_;
 };

@@ -117,10 +117,12 @@ void KeptTensors::fill(std::span<const TensorRef> refs, std::span<at::Tensor> ou
 }
 
 void KeptTensors::fill_caches(const Program& program, const Evaluator& evaluate,
-                              std::int64_t budget) {
+                              const InferenceRule& rule) {
   if (tensors_.empty()) {
     return;
   }
+  // What a share comes to is not known before the step has run to its end.
+  const std::int64_t budget = rule.budget_percent > 0 ? kUnlimitedBytes : rule.budget_bytes;
   const std::vector<bool> is_left_out = find_activations(program);
   std::int64_t bytes_left = budget / kBudgetPerCachedByte;
   std::vector<ValueId> values;

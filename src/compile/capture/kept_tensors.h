@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "compile/capture/buffers.h"
+#include "compile/capture/inference_rule.h"
 #include "compile/capture/real_values.h"
 
 namespace refleet::detail {
@@ -29,7 +30,7 @@ class KeptTensors {
   void fill(std::span<const TensorRef> refs, std::span<at::Tensor> outputs);
   /// For a step that will not run. Computes the tensors that depend on no trainable weight, since
   /// a cache that we cannot see may hold them for good. Never throws.
-  void fill_caches(const Program& program, const Evaluator& evaluate, std::int64_t budget);
+  void fill_caches(const Program& program, const Evaluator& evaluate, const InferenceRule& rule);
 
  private:
   struct Kept {

@@ -192,7 +192,7 @@ void OpRunner::run_kernel(Op& op, const OpInfo& info, TracedOperands operands, c
       backend_for(timed).time(timed, [&] { call.handle.redispatchBoxed(keys, &stack); });
   op.cost.temporary_bytes = meter_->take_recent_peak() - live_before;
   if (call.rng) {
-    rng_states_.after_op(generator, *call.rng);
+    rng_states_.after_op(generator, op);
   }
 }
 

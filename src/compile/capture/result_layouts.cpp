@@ -25,7 +25,59 @@ c10::IValue with_tensors_replaced(const c10::IValue& item,
   return list;
 }
 
+template <typename Number>
+void append_bytes(std::string& key, Number number) {
+  key.append(reinterpret_cast<const char*>(&number), sizeof(number));
+}
+
+void append_layout(std::string& key, const TensorMeta& meta) {
+  key += {static_cast<char>(meta.dtype), static_cast<char>(meta.sizes.size()),
+          static_cast<char>(meta.conjugated), static_cast<char>(meta.negated)};
+  for (std::size_t axis = 0; axis < meta.sizes.size(); ++axis) {
+    append_bytes(key, meta.sizes[axis]);
+    append_bytes(key, meta.strides[axis]);
+  }
+}
+
+void append_literal(std::string& key, const c10::IValue& literal) {
+  if (literal.isNone() || (literal.isTensor() && !literal.toTensor().defined())) {
+    key += 'n';
+  } else if (literal.isInt()) {
+    append_bytes(key += 'i', literal.toInt());
+  } else if (literal.isDouble()) {
+    append_bytes(key += 'd', literal.toDouble());
+  } else if (literal.isBool()) {
+    key += literal.toBool() ? 'y' : 'f';
+  } else if (literal.isTensor()) {
+    append_layout(key += 't', TensorMeta::of(literal.toTensor()));
+  } else if (literal.isList()) {
+    key += '[';
+    for (const c10::IValue& element : literal.toListRef()) {
+      append_literal(key, element);
+    }
+    key += ']';
+  } else {
+    key += c10::str(literal, ';');
+  }
+}
+
 }  // namespace
+
+std::string key_of_call(const Op& op) {
+  const Call& call = op.call();
+  std::string key = call.name;
+  key += {static_cast<char>(call.mode.grad_enabled),
+          static_cast<char>(call.mode.autocast.value_or(c10::ScalarType::Undefined))};
+  for (const Operand& operand : op.operands) {
+    key += {static_cast<char>(operand.argument), static_cast<char>(operand.device.type()),
+            static_cast<char>(operand.device.index()), static_cast<char>(operand.requires_grad)};
+    append_layout(key, operand.ref.meta);
+  }
+  for (const c10::IValue& argument : call.arguments) {
+    append_literal(key, argument);
+  }
+  return key;
+}
 
 ResultLayouts::ResultLayouts(const Op& op, TracedOperands operands,
                              std::span<const c10::IValue> results) {

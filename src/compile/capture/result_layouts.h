@@ -6,12 +6,16 @@
 
 #include <cstdint>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "compile/capture/buffers.h"
 #include "compile/cost/op_profiler.h"
 
 namespace refleet::detail {
+
+/// Equal for calls whose results have the same layouts, unless those depend on values.
+std::string key_of_call(const Op& op);
 
 class ResultLayouts {
  public:
@@ -22,9 +26,6 @@ class ResultLayouts {
 
   /// Replaces the op's arguments on the stack with fake results.
   void replay(const Op& op, TracedOperands operands, torch::jit::Stack& stack) const;
-
-  /// False for an op that might have drawn random numbers, and has not.
-  bool has_drawn = true;
 
  private:
   struct Result {

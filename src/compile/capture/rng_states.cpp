@@ -1,13 +1,37 @@
 #include "compile/capture/rng_states.h"
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 
 #include "base/refusal.h"
+#include "compile/capture/op_runner.h"
+#include "compile/capture/result_layouts.h"
 #include "interop/tensor/generators.h"
 
 namespace refleet::detail {
+namespace {
+
+/// Puts the generator in a state that stands for this number. It keeps its seed, which code may
+/// read.
+void set_marked_state(const at::Generator& generator, int number) {
+  constexpr std::uint64_t kFirstMark = 0x1D3C5B7A9F8E6421;
+  const std::uint64_t mark = kFirstMark + number;
+  at::Generator marked = copy_of(generator);
+  if (marked.device().is_cpu()) {
+    at::mt19937 engine(mark);
+    at::mt19937_data_pod data = engine.data();
+    data.seed_ = marked.current_seed();
+    engine.set_data(data);
+    marked.get<at::CPUGeneratorImpl>()->set_engine(engine);
+  } else {
+    marked.set_offset(4 * mark);
+  }
+  assign_state(generator, marked);
+}
+
+}  // namespace
 
 RngStates::~RngStates() {
   for (const Tracked& entry : tracked_) {
@@ -22,8 +46,10 @@ RngStates::Tracked& RngStates::tracked(const at::Generator& generator) {
   if (known != tracked_.end()) {
     return *known;
   }
+  auto reserved = is_dry_ ? std::make_unique<ReservedGenerator>(generator) : nullptr;
   tracked_.push_back({.generator = generator,
-                      .original = copy_of(generator),
+                      .original = reserved ? reserved->stand_in() : copy_of(generator),
+                      .reserved = std::move(reserved),
                       .states = {{state_bytes(generator), kNone}}});
   return tracked_.back();
 }
@@ -55,17 +81,31 @@ at::Generator RngStates::before_op(Call& call, const OpInfo& info, c10::Device d
     program_.generators.push_back({.generator = generator, .initial_state = initial});
   }
   call.rng = {.generator = entry.use, .state_before = current_state(entry), .argument = position};
+  if (const auto truth = entry.unmarked.find(call.rng->state_before);
+      truth != entry.unmarked.end()) {
+    assign_state(generator, truth->second);
+  }
+  state_before_op_ = is_dry_ ? "" : state_bytes(generator);
   return generator;
 }
 
-void RngStates::after_op(const at::Generator& generator, RngUse& use) {
+void RngStates::after_op(const at::Generator& generator, Op& op) {
+  RngUse& use = op.call().rng.value();
+  Tracked& entry = tracked(generator);
   // Even an op that drew nothing gets a state of its own, as it may draw on other data.
   use.state_after = program_.generator_states++;
-  const auto [state, is_new] = tracked(generator).states.try_emplace(state_bytes(generator), kNone);
-  has_latest_drawn_ = state->second != use.state_before;
-  if (is_new || !has_latest_drawn_) {
-    state->second = use.state_after;
+  if (is_dry_ || state_bytes(generator) == state_before_op_) {
+    // Marked states must differ where the true ones would, and be equal where those would be.
+    int number = use.state_after;
+    if (!draws_depend_on_values(op)) {
+      number = marks_.try_emplace({use.state_before, key_of_call(op)}, number).first->second;
+    }
+    if (!is_dry_) {
+      entry.unmarked.try_emplace(number, copy_of(generator));
+    }
+    set_marked_state(generator, number);
   }
+  entry.states.try_emplace(state_bytes(generator), use.state_after);
 }
 
 void RngStates::from_start(c10::function_ref<void()> action) {

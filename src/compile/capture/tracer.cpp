@@ -38,6 +38,7 @@ Tracer::Tracer(Capture& capture, const StepFunction& function, MemoryMeter* mete
     : capture_(capture),
       checks_every_step_(options.checks_every_step),
       function_(function),
+      rng_states_(program_, /*ignores_unused=*/checks_every_step_, /*is_dry=*/meter == nullptr),
       // Only a first capture's times go into a plan.
       runner_(program_, meter, rng_states_, plain_memory_, options.inference,
               /*is_careful=*/options.candidates.empty()),
@@ -183,6 +184,9 @@ std::vector<TracedOperand> Tracer::record_operands(Op& op, const OpInfo& info,
     if (!info.ignores_data) {
       Buffer& buffer = buffer_of_operand(tensor);
       value = buffers_.current_value(buffer, tensor);
+      if (dry_runner_) {
+        host_writes_.note_read(buffer);
+      }
       operands.push_back({.tensor = tensor,
                           .buffer = &buffer,
                           .is_written = writes_argument(op.call().handle, arguments, position)});
@@ -239,10 +243,8 @@ std::shared_ptr<const ResultLayouts> Tracer::run_op(Op& op, const OpInfo& info,
   const std::vector<std::size_t> checksums = back_up_operands(info, operands);
   runner_.run(op, info, operands, keys, stack);
   require_declared_writes(op, operands, checksums);
-  const auto layouts = std::make_shared<ResultLayouts>(
+  return std::make_shared<ResultLayouts>(
       op, operands, std::span(stack).last(op.call().handle.schema().returns().size()));
-  layouts->has_drawn = rng_states_.has_latest_drawn();
-  return layouts;
 }
 
 /// For an op that shows its operands to code of the user's, which must never see dummy values.
@@ -400,6 +402,7 @@ void Tracer::before_backward(const at::Tensor& loss) {
 
 std::vector<at::Tensor> Tracer::finish(std::vector<at::Tensor> outputs) {
   input_states_.check();
+  host_writes_.require_no_writes(program_);
   rng_states_.finish();
   for (at::Tensor& output : outputs) {
     require_plain(output, "the step", "returns");

@@ -87,8 +87,9 @@ class Tracer final : public OpObserver {
   const StepFunction& function_;
   CaptureChecks checks_{program_.device};
   InputStates input_states_;
+  HostWriteCheck host_writes_;
   Buffers buffers_{program_};
-  RngStates rng_states_{program_, /*ignores_unused=*/checks_every_step_};
+  RngStates rng_states_;
   PlainMemory plain_memory_;
   OpRunner runner_;
   RealValues real_values_;

@@ -206,13 +206,18 @@ OpProfile OpProfiler::look_up(const Op& op, const InputStorages& inputs) {
 }
 
 OpProfile OpProfiler::estimate(const Op& op) {
-  const auto is_tiny = [](const Operand& operand) {
-    return operand.ref.meta.numel() <= kTinySampleBytes;
+  // A thin slice of a large tensor has few elements, but a dummy for it would be large.
+  const auto is_wide = [](const Operand& operand) {
+    const TensorMeta& meta = operand.ref.meta;
+    const auto element = static_cast<std::int64_t>(c10::elementSize(meta.dtype));
+    return meta.extent_bytes() - (meta.offset * element) > kTinySampleBytes;
   };
   std::optional<OpProfile> whole;
-  if (const std::optional<OpSample> sample = OpSample::of(op, kTinySampleBytes)) {
+  if (const std::optional<OpSample> sample = std::ranges::any_of(op.operands, is_wide)
+                                                 ? OpSample::of_any_size(op, kTinySampleBytes)
+                                                 : OpSample::of(op, kTinySampleBytes)) {
     whole = run_tiny(op, *sample);
-  } else if (!axes_of(op) || !std::ranges::all_of(op.operands, is_tiny)) {
+  } else if (!axes_of(op) || std::ranges::any_of(op.operands, is_wide)) {
     whole = profile_on_meta_device(op);
   }
   if (!whole) {

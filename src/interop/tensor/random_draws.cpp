@@ -6,6 +6,7 @@
 #include <c10/util/hash.h>
 
 #include <optional>
+#include <shared_mutex>
 #include <span>
 #include <stdexcept>
 #include <utility>
@@ -19,6 +20,11 @@ namespace refleet::detail {
 namespace {
 
 thread_local DrawScope* innermost_draw_scope = nullptr;
+
+/// Each draw holds the lock, so that none is under way as a reservation begins or ends.
+std::shared_mutex reservations_mutex;
+std::vector<const ReservedGenerator*> reserved_generators;
+thread_local bool holds_reservations = false;
 
 /// `generator` is the op's argument of that name, if it has one. Returns nothing for a call that
 /// does not itself draw from a generator that we know.
@@ -97,13 +103,17 @@ struct RandomOpKernel {
         backend > c10::BackendComponent::CPUBit && backend != c10::BackendComponent::MetaBit;
     const auto lock = is_on_device ? lock_device_draws() : std::unique_lock<std::recursive_mutex>();
     DrawScope* const scope = innermost_draw_scope;
-    if (scope == nullptr) {
-      kernel();
-      return;
-    }
     const auto arguments = std::span(*stack).last(op.schema().arguments().size());
     const std::optional<int> position = op.schema().argumentIndexWithName("generator");
     c10::IValue* const argument = position ? &arguments[*position] : nullptr;
+    if (scope == nullptr) {
+      if (argument == nullptr || holds_reservations) {
+        kernel();
+      } else {
+        run_unless_reserved(op, arguments, *argument, kernel);
+      }
+      return;
+    }
     std::optional<Draw> draw = describe_draw(op, arguments, argument);
     if (scope->substitute_.defined() && draw && argument != nullptr &&
         draw->generator == scope->replaced_) {
@@ -133,6 +143,22 @@ struct RandomOpKernel {
       draw->phase = inner->phase_;
       inner->recorded_->push_back(*draw);
     }
+  }
+
+  static void run_unless_reserved(const c10::OperatorHandle& op,
+                                  std::span<const c10::IValue> arguments, c10::IValue& argument,
+                                  c10::function_ref<void()> kernel) {
+    const std::shared_lock lock(reservations_mutex);
+    holds_reservations = true;
+    const auto release = c10::make_scope_exit([] { holds_reservations = false; });
+    for (const ReservedGenerator* reserved : reserved_generators) {
+      if (const auto draw = describe_draw(op, arguments, &argument);
+          draw && draw->generator == reserved->generator_ &&
+          reserved->thread_ != std::this_thread::get_id()) {
+        argument = reserved->stand_in_;
+      }
+    }
+    kernel();
   }
 
   /// Once and for good, as the library loads: a capture records each op's dispatch keys, which must
@@ -185,6 +211,22 @@ const Draw* DrawScope::take_like(const Draw& draw) {
     }
   }
   return nullptr;
+}
+
+ReservedGenerator::ReservedGenerator(at::Generator generator) : generator_(std::move(generator)) {
+  const std::scoped_lock lock(reservations_mutex);
+  stand_in_ = copy_of(generator_);
+  first_state_ = state_bytes(stand_in_);
+  reserved_generators.push_back(this);
+}
+
+// NOLINTNEXTLINE(bugprone-exception-escape): it copies between two generators of one kind
+ReservedGenerator::~ReservedGenerator() {
+  const std::scoped_lock lock(reservations_mutex);
+  std::erase(reserved_generators, this);
+  if (state_bytes(stand_in_) != first_state_) {
+    assign_state(generator_, stand_in_);
+  }
 }
 
 std::unique_lock<std::recursive_mutex> lock_device_draws() {

@@ -11,6 +11,7 @@
 #include <mutex>
 #include <string>
 #include <string_view>
+#include <thread>
 #include <vector>
 
 namespace refleet::detail {
@@ -67,6 +68,28 @@ class DrawScope {
   Generators generators_ = Generators::kUntouched;
   std::size_t phase_ = 0;
   std::size_t next_ = 0;
+};
+
+/// Gives this thread a generator to itself while it lives. Ops on other threads that would draw
+/// from it draw from a stand-in, if they take a generator and are in no DrawScope. The generator
+/// then goes on from the stand-in's state, if that has advanced.
+class ReservedGenerator {
+ public:
+  explicit ReservedGenerator(at::Generator generator);
+  ReservedGenerator(const ReservedGenerator&) = delete;
+  ReservedGenerator& operator=(const ReservedGenerator&) = delete;
+  ~ReservedGenerator();
+
+  /// It starts in the generator's state.
+  [[nodiscard]] const at::Generator& stand_in() const { return stand_in_; }
+
+ private:
+  friend struct RandomOpKernel;
+
+  at::Generator generator_;
+  at::Generator stand_in_;
+  std::string first_state_;
+  std::thread::id thread_ = std::this_thread::get_id();
 };
 
 /// Keeps ATen's ops on other threads from drawing on any GPU. Some of a GPU's ops cannot be given a

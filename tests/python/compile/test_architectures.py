@@ -1,5 +1,6 @@
 """Compiled steps of transformers' architectures, against plain PyTorch."""
 
+import numpy as np
 import pytest
 import torch
 import transformers as hf
@@ -67,13 +68,24 @@ def test_eager_experts_are_refused():
     Twins(make_model, loss).assert_refused(tokens, r"modeling_mixtral\.py", steps=12)
 
 
-def test_spec_augment_is_refused():
+def test_spec_augment_needs_the_check_at_every_step():
     def make_model():
         config = hf.Wav2Vec2Config(
             **TEXT, conv_dim=(8, 8), conv_stride=(4, 4), conv_kernel=(8, 4), mask_time_prob=0.3
         )
         return hf.Wav2Vec2Model(config)
 
-    Twins(make_model, lambda model, x: model(x)[0].square().mean()).assert_refused(
+    def loss_of(model, x):
+        return model(x)[0].square().mean()
+
+    Twins(make_model, loss_of, verify_every=100).assert_refused(
         lambda: torch.randn(2, 1000), "NumPy's random generator"
     )
+
+    def seeded_loss_of(model, x, seed):
+        np.random.seed(seed)
+        return loss_of(model, x)
+
+    twins = Twins(make_model, seeded_loss_of)
+    for seed in range(3):
+        twins.check_step(torch.randn(2, 1000), seed)

@@ -42,8 +42,8 @@ def test_it_names_exact_false_where_that_fits(head):
 @pytest.mark.parametrize("exact", [True, False])
 def test_it_names_what_stopped_tiling(head, exact):
     model, logits, _ = head
-    message = str(error_of(lambda: logits().cumsum(1).sum(), model, "10%", exact=exact))
-    assert re.search(r"f32\[512, 2000\].* aten::cumsum \(.*test_budget_errors.py:\d+\)", message)
+    message = str(error_of(lambda: logits().cumprod(1).sum(), model, "10%", exact=exact))
+    assert re.search(r"f32\[512, 2000\].* aten::cumprod \(.*test_budget_errors.py:\d+\)", message)
     assert "fits this budget" not in message
     error = error_of(lambda: ((y := logits()).square().mean(), y), model, "10%", exact=exact)
     assert "the step returns it" in str(error)

@@ -10,6 +10,7 @@ import os
 import queue
 import random
 import threading
+import warnings
 
 import numpy as np
 import pytest
@@ -306,3 +307,97 @@ def test_a_kernel_that_fails_on_zeros_at_a_new_size():
     twins = Twins(small, loss_fn)
     for count in (40, 50, 60):
         twins.check_step(rows(count))
+
+
+NOISE = [0.0]
+
+
+@torch.library.custom_op("checked_steps::jitter", mutates_args=())
+def jitter(x: torch.Tensor) -> torch.Tensor:
+    return x + NOISE[0] * (torch.randn_like if NOISE[0] else torch.zeros_like)(x)
+
+
+jitter.register_autograd(lambda ctx, grad: grad)
+
+
+@pytest.mark.parametrize("op", [jitter, functools.partial(F.rrelu, training=True)])
+@pytest.mark.parametrize("every", [None, 100])
+def test_a_checkpointed_op_that_starts_to_draw(op, every):
+    def loss_of(model, x, shift):
+        block = lambda x: op(model(x) + shift).square()  # noqa: E731
+        return checkpoint(block, F.dropout(x), use_reentrant=False).sum()
+
+    twins = Twins(lambda: nn.Linear(32, 32), loss_of, verify_every=every)
+    for number in range(6):
+        NOISE[0] = float(number >= 3)
+        twins.check_step(rows(), torch.tensor(0.0 if number >= 3 else 100.0))
+
+
+@pytest.mark.parametrize("count", [32, 32 << 10])
+def test_a_late_write_without_an_op_is_refused(count):
+    model, shift, calls = small(), torch.ones(count), itertools.count()
+
+    def loss_fn(x):
+        loss = squared(model, x + shift[:32])
+        if next(calls) == 2:
+            shift.numpy()[:] = 5
+        return loss
+
+    step = fleet.compile(loss_fn, model, fallback=False)
+    step(rows())
+    step(rows())
+    with pytest.raises(fleet.CaptureError, match="without an op after an op has read it"):
+        step(rows())
+
+
+def test_a_large_hidden_cache_is_filled_under_a_share():
+    model = mlp()
+    table = functools.cache(lambda: torch.arange(32.0 * 32768).view(-1, 32).sin())
+    step = fleet.compile(lambda x: squared(model, x + table()[: len(x)]), model, "99%")
+    step.prepare(rows())
+    assert_same(table(), table.__wrapped__())
+
+
+def test_assigned_tensors_are_detached():
+    def loss_fn(x):
+        model.carried = model(x + model.carried)
+        return model.carried.square().mean()
+
+    model = small()
+    model.carried = torch.zeros(())
+    step = fleet.compile(loss_fn, model, fallback=False)
+    for _ in range(4):
+        loss = step(rows())
+        assert not model.carried.requires_grad
+        assert_same(model.carried.square().mean(), loss)
+
+
+def test_garbage_is_not_kept():
+    def loss_of(model, x):
+        def extend(layers):
+            if layers:
+                results.append(layers[0](results[-1]))
+                extend(layers[1:])
+
+        results = [x]
+        extend(list(model))
+        return results[-1].square().mean()
+
+    model = mlp(depth=8)
+    step = fleet.compile(functools.partial(loss_of, model), model, "60%", fallback=False)
+    with warnings.catch_warnings(action="ignore"):
+        for _ in range(3):
+            step(rows(1024))
+    assert step.report().measured_peak_bytes <= 0.6 * step.report().plain_peak_bytes
+
+
+def test_a_compiled_teacher_is_part_of_the_step():
+    teacher = small().eval()
+    predict = fleet.compile(teacher, teacher)
+
+    def loss_of(model, x):
+        with torch.no_grad():
+            target = predict(x)
+        return F.mse_loss(model(x), target)
+
+    Twins(small, loss_of).train(rows)

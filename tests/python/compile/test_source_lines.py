@@ -82,7 +82,7 @@ def test_a_refusal_that_names_an_attribute_that_is_not_utf_8():
 
     model = mlp()
     with pytest.warns(RuntimeWarning, match=r"caf\\udce9` a new parameter"):
-        fleet.compile(loss, model)(rows())
+        fleet.compile(loss, model, verify_every=100)(rows())
 
 
 def test_checkpoints_beside_a_module_whose_name_is_not_utf_8():

@@ -101,7 +101,7 @@ def test_a_copy_has_no_optimizer(duplicate):
 
 
 def test_holding_its_step_does_not_make_a_model_look_changed():
-    model, first = Holder("method"), next(TICKS)
+    model, first = Holder("method", verify_every=100), next(TICKS)
     for _ in range(6):
         model.step(rows())
         model.zero_grad()

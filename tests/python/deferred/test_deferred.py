@@ -1,4 +1,4 @@
-"""memory_budget(exact=False): logits are computed in tiles, and whole for any code that needs that."""
+"""With exact=False logits are computed in tiles, and whole for any code that needs that."""
 
 import concurrent.futures
 import copy
@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import loss_idioms
 import refleet as fleet
 from allocations import allocator_peak
 from devices import DEVICE, device_peak
@@ -261,7 +262,7 @@ def on_another_thread(logits):
 
 
 READERS = {
-    "sort": lambda logits: logits.sort().values,
+    "cummax": lambda logits: logits.cummax(-1).values,
     "numpy": lambda logits: torch.tensor(logits.numpy()),
     "tolist": lambda logits: torch.tensor(logits[1, 2].tolist()),
     "print": lambda logits: torch.tensor(len(str(logits))),
@@ -281,12 +282,13 @@ READERS = {
 @pytest.mark.parametrize("where", ["before backward", "after backward", "after the scope"])
 def test_code_that_needs_the_logits_whole_gets_them(name, where):
     model, x = Language(), tokens(16)
-    plain, read = copy.deepcopy(model), {}
+    plain, read, is_deferred = copy.deepcopy(model), {}, []
 
     def step(model, scope):
         torch.manual_seed(0)
         with scope:
             logits = model(x)
+            is_deferred.append("GenericWrapper" in str(torch._C._dispatch_keys(logits)))
             loss = cross_entropy(logits, x)
             if where == "before backward":
                 read[model] = READERS[name](logits.detach())
@@ -297,8 +299,8 @@ def test_code_that_needs_the_logits_whole_gets_them(name, where):
             read[model] = READERS[name](logits.detach())
 
     step(plain, torch.enable_grad())
-    step(model, budget := fleet.memory_budget("8MiB", exact=False))
-    assert "comes from aten::addmm" in str(budget.report()) or "in tiles" in str(budget.report())
+    step(model, fleet.memory_budget("8MiB", exact=False))
+    assert is_deferred == [False, True]
     torch.testing.assert_close(read[model], read[plain])
     torch.testing.assert_close(gradients(model), gradients(plain))
 
@@ -306,11 +308,11 @@ def test_code_that_needs_the_logits_whole_gets_them(name, where):
 def test_the_error_names_the_line_that_needed_the_logits_whole():
     with (
         pytest.raises(
-            fleet.BudgetError, match=r"made whole for aten::sort \(.*test_deferred.py:\d"
+            fleet.BudgetError, match=r"made whole for aten::cumprod \(.*test_deferred.py:\d"
         ),
         fleet.memory_budget(BUDGET, exact=False),
     ):
-        Language()(tokens()).sort().values.mean().backward()
+        Language()(tokens()).cumprod(-1).mean().backward()
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -384,7 +386,7 @@ def test_a_wrong_label_raises_and_the_budget_goes_on():
     model, x, budget = Language(), tokens(), fleet.memory_budget(BUDGET, exact=False)
     with pytest.raises((IndexError, RuntimeError), match="out of bounds"), budget:
         cross_entropy(model(x), x + CLASSES).backward()
-    with pytest.raises(RuntimeError, match="dtype|scalar type"), budget:
+    with pytest.raises(RuntimeError, match=r"dtype|scalar type"), budget:
         model.head(torch.ones(4 * LENGTH, WIDTH, dtype=torch.float64))
     with budget:
         loss = simple(model, x)
@@ -432,6 +434,102 @@ def test_on_a_device(step, dtype):
     batches = [tokens(length, DEVICE) for length in (LENGTH, 211)]
     tolerance = {"rtol": 0.03, "atol": 3e-3} if dtype == torch.bfloat16 else {}
     assert compare(step, model, batches=batches, peak_of=device_peak, **tolerance)[1] <= BUDGET
+
+
+def logged_maximum(z):
+    loss = z.amax(-1).mean()
+    loss.item()
+    return loss
+
+
+def stable_logsumexp(z):
+    top = z.amax(-1, keepdim=True)
+    return ((z - top).exp().sum(-1, keepdim=True).log() + top).mean()
+
+
+def own_comparison(z):
+    top = z.detach().max(-1, keepdim=True).values
+    top.sum().item()
+    return (z * (z == top)).sum(-1).mean()
+
+
+@pytest.mark.parametrize("loss_of", [logged_maximum, stable_logsumexp, own_comparison])
+def test_a_maximum_equals_its_element_although_tiles_round_differently(loss_of):
+    model, budget = nn.Linear(64, 1000), fleet.memory_budget("1MiB", exact=False)
+    for count in range(380, 440):
+        x = torch.randn(count, 64)
+        expected = torch.autograd.grad(loss_of(model(x)), model.weight)
+        with budget:
+            found = torch.autograd.grad(loss_of(model(x)), model.weight)
+        torch.testing.assert_close(found, expected)
+
+
+def banned_class(z, x):
+    z[..., 0] = -30
+    return cross_entropy(z, x)
+
+
+SLICES = {
+    "banned class": banned_class,
+    "one class": lambda z, x: z[..., 7].sigmoid().mean(),
+    "last position": lambda z, x: F.cross_entropy(z[:, -1], x[:, 0]),
+    "yes or no": lambda z, x: (z[:, -1, 5] - z[:, -1, 9]).mean(),
+}
+
+
+@pytest.mark.parametrize("name", SLICES)
+def test_thin_slices_of_the_logits(name):
+    assert compare(lambda model, x: SLICES[name](model(x), x).backward())[1] <= BUDGET
+
+
+def test_a_head_right_after_a_deferred_layer():
+    model = Language()
+    model.body = nn.Sequential(nn.Linear(WIDTH, 512), nn.Tanh(), nn.Linear(512, WIDTH))
+    assert compare(simple, model)[1] <= BUDGET
+
+
+@pytest.mark.parametrize("name", loss_idioms.IDIOMS)
+def test_losses_as_people_write_them(name):
+    model = loss_idioms.make_model(torch.float32, "cpu")
+    x, y = loss_idioms.make_batch(model, (3, 131))
+    budget = 3 * 131 * loss_idioms.CLASSES * 4 * 3 // 4
+
+    def step(model, _):
+        results = loss_idioms.run(loss_idioms.IDIOMS[name], model, x, y)
+        results[0].backward()
+        return results
+
+    assert compare(step, model, budget, [None], rtol=1e-4, atol=1e-4)[1] <= budget
+
+
+def test_a_meta_tensor_of_the_logits_size():
+    def step(model, x):
+        logits = model(x)
+        assert torch.empty(logits.shape, device="meta").is_meta
+        cross_entropy(logits, x).backward()
+
+    compare(step)
+
+
+def test_wide_layers_with_dropout_fit_what_they_fit_when_exact():
+    layers = [nn.Linear(16, 256), nn.GELU(), nn.Dropout(), nn.Linear(256, 16)]
+    model = nn.Sequential(*(copy.deepcopy(layer) for _ in range(8) for layer in layers))
+    batches = [torch.randn(1024, 16) for _ in range(2)]
+    _, peak = compare(
+        lambda model, x: model(x).sum().backward(), model, 6 << 20, batches, rtol=1e-4, atol=1e-3
+    )
+    assert peak <= 6 << 20
+
+
+def test_a_loss_that_gets_no_backward_outlasts_the_update():
+    model, x = Language(), tokens()
+    expected = cross_entropy(model(x), x)
+    attached = fleet.attach(model, BUDGET, exact=False)
+    held_out = cross_entropy(model(x), x).detach()
+    simple(model, x)
+    UPDATES["optimizer"](model)
+    attached.detach()
+    torch.testing.assert_close(held_out, expected)
 
 
 def test_the_profiler_can_record_shapes(capfd):

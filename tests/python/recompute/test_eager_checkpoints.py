@@ -229,7 +229,7 @@ def test_a_program_is_the_same_with_and_without():
 def test_eager_forwards_do_not_make_a_step_capture_again():
     model, runs = mlp(), []
     install(model, ["3"])
-    step = fleet.compile(lambda x: runs.append(None) or squared(model, x), model)
+    step = fleet.compile(lambda x: runs.append(None) or squared(model, x), model, verify_every=100)
     with pytest.warns(RuntimeWarning, match="runs"):
         for _ in range(5):
             step(rows())

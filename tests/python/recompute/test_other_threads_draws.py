@@ -112,8 +112,9 @@ def compiled_noise(noise, device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_draws_during_a_compiled_step(name, device):
     is_right = compiled_noise(NOISES[name], device)
-    with another_thread_drawing(device):
+    with another_thread_drawing(device) as drawn:
         assert all(is_right() for _ in range(10))
+    assert drawn
 
 
 def test_the_eager_budget_never_gives_the_other_thread_a_number_twice():

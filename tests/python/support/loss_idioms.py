@@ -3,6 +3,27 @@ and a function that gives a teacher's logits. It returns the loss, or the loss a
 
 import torch
 import torch.nn.functional as F
+from torch import nn
+
+CLASSES, WIDTH = 1000, 8
+
+
+def make_model(dtype=torch.float32, device="cpu"):
+    sizes = {"body": WIDTH, "head": CLASSES, "teacher": CLASSES}
+    layers = {name: nn.Linear(WIDTH, size) for name, size in sizes.items()}
+    layers["teacher"].requires_grad_(False)
+    return nn.ModuleDict(layers).to(device, dtype)
+
+
+def make_batch(model, shape):
+    weight = model.head.weight
+    return torch.randn(*shape, WIDTH).to(weight), torch.randint(CLASSES, shape).to(weight.device)
+
+
+def run(idiom, model, x, y, autocast=False):
+    with torch.autocast(x.device.type, torch.bfloat16, enabled=autocast):
+        found = idiom(model.head(model.body(x)), y, lambda: model.teacher(x))
+    return found if isinstance(found, tuple) else (found,)
 
 
 def flat(z, y, **options):

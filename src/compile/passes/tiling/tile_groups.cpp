@@ -47,7 +47,7 @@ class TileGroups {
     std::vector<WholeValue> found;
     for (const TensorRef& output : program_.outputs) {
       if (program_.counted_bytes(output.value) > sizes_.large_bytes) {
-        found.push_back({.value = output.value, .reason = "the step returns it"});
+        found.push_back({.value = output.value, .reason = "the step returns it, or keeps it"});
       }
     }
     std::vector<std::pair<ValueId, OpId>> obstacles = sets_.obstacles();

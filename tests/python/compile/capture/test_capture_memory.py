@@ -244,7 +244,7 @@ def test_a_capture_that_cannot_keep_the_budget_says_what_it_took(call):
 
     def loss_fn():
         # The code holds these, and a program has no use for them.
-        _held = [torch.full((ROWS, CLASSES), float(number)) for number in range(2)]
+        _held = [torch.linspace(0, end, ROWS * CLASSES) for end in range(2)]
         return entropy(model, ids)
 
     step = fleet.compile(loss_fn, model, budget, exact=False)
@@ -259,7 +259,7 @@ def test_a_refused_capture_that_passed_the_budget_says_so_too():
     model, ids = Model(), torch.randint(CLASSES, (ROWS,))
 
     def loss_fn():
-        return entropy(model, ids) * torch.full((ROWS, CLASSES), 1.0)[0, 0].tolist()
+        return entropy(model, ids) * torch.linspace(1, 2, ROWS * CLASSES)[0].tolist()
 
     step = fleet.compile(loss_fn, model, LOGIT_BYTES // 2, exact=False, fallback=False)
     with pytest.raises(fleet.CaptureError, match=r"Trying took \d.\d MiB, over the budget"):

@@ -5,32 +5,11 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
 
 import refleet as fleet
 from allocations import allocator_peak
 from devices import DEVICE, device_peak
-from loss_idioms import IDIOMS, flat, picked
-
-CLASSES, WIDTH = 1000, 8
-
-
-def make_model(dtype=torch.float32, device="cpu"):
-    sizes = {"body": WIDTH, "head": CLASSES, "teacher": CLASSES}
-    layers = {name: nn.Linear(WIDTH, size) for name, size in sizes.items()}
-    layers["teacher"].requires_grad_(False)
-    return nn.ModuleDict(layers).to(device, dtype)
-
-
-def make_batch(model, shape):
-    weight = model.head.weight
-    return torch.randn(*shape, WIDTH).to(weight), torch.randint(CLASSES, shape).to(weight.device)
-
-
-def run(idiom, model, x, y, autocast=False):
-    with torch.autocast(x.device.type, torch.bfloat16, enabled=autocast):
-        found = idiom(model.head(model.body(x)), y, lambda: model.teacher(x))
-    return found if isinstance(found, tuple) else (found,)
+from loss_idioms import CLASSES, IDIOMS, flat, make_batch, make_model, picked, run
 
 
 def take_gradient(model):
@@ -82,7 +61,7 @@ COMMON = ["shifted", "classes second", "gathered", "tempered slice", "log-probab
 @pytest.mark.parametrize("autocast", [False, True], ids=["bfloat16", "autocast"])
 def test_in_bfloat16(name, autocast):
     dtype = torch.float32 if autocast else torch.bfloat16
-    check(IDIOMS[name], (2, 257), dtype, autocast=autocast)
+    check(IDIOMS[name], (2, 257), dtype, autocast=autocast, share=0.45)
 
 
 @pytest.mark.parametrize("name", [*COMMON, "classes second, shifted"])
@@ -100,7 +79,8 @@ def test_on_a_device(name):
 @pytest.mark.parametrize("name", ["shifted", "token weights", "capped, z-loss", "clipped ratios"])
 def test_a_loss_of_each_token_by_itself_computes_the_logits_once(name):
     program = check(IDIOMS[name], (3, 131)).program
-    assert program.count("aten::addmm(") == 1 + program.count("aten::_log_softmax_backward_data(")
+    gradients = program.count("softmax_backward_data(") + program.count("cross_entropy_backward(")
+    assert program.count("aten::addmm(") == 1 + gradients
 
 
 @pytest.mark.parametrize(

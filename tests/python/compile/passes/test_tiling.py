@@ -154,12 +154,14 @@ def test_a_step_that_looks_at_its_values_or_returns_its_logits_is_captured_in_fu
     torch.testing.assert_close(step(x)[1], model(x))
 
 
-def test_tensors_that_a_capture_leaks_can_be_read():
+def test_tensors_that_the_step_keeps_count_and_can_be_read():
     model, leaked = head(), set()
     model[2].register_forward_hook(lambda module, _, y, add=leaked.add: add(y.detach()))
     x, t = labelled(1024)
-    with pytest.warns(RuntimeWarning, match="capturing the step took"):
-        fleet.compile(lambda: F.cross_entropy(model(x), t), model, 1 << 21, exact=False)()
+    with pytest.raises(fleet.BudgetError, match="or keeps it"):
+        fleet.compile(lambda: F.cross_entropy(model(x), t), model, "2MiB", exact=False)()
+    leaked.clear()
+    fleet.compile(lambda: F.cross_entropy(model(x), t), model, "6MiB", exact=False)()
     (logits,) = leaked
     torch.testing.assert_close(logits, model(x))
 
