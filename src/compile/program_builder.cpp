@@ -259,6 +259,20 @@ CaptureOptions capture_options(const CompileOptions& options, c10::Device device
           }};
 }
 
+std::optional<std::uint64_t> key_of_job(const CompileOptions& options, const StepCall& call,
+                                        const std::string& settings) {
+  const BudgetRule& rule = rule_of(options.memory_budget);
+  if (rule.kind != BudgetRule::Kind::kBytes && rule.kind != BudgetRule::Kind::kAuto) {
+    return std::nullopt;
+  }
+  Hasher hasher;
+  hasher.add(settings, static_cast<int>(rule.kind), rule.bytes, options.exact);
+  for (const at::Tensor& tensor : call.state) {
+    hasher.add(tensor.numel(), static_cast<int>(tensor.scalar_type()), tensor.requires_grad());
+  }
+  return hasher.value();
+}
+
 std::shared_ptr<const PlannedProgram> build_program(
     Capture& capture, std::span<const at::Tensor> inputs, std::optional<std::int64_t> budget,
     const CompileOptions& options, const ProgramTraining& training,

@@ -20,6 +20,11 @@ std::int64_t resident_bytes_for(const CompileOptions& options);
 /// How a capture on this device saves memory. It keeps a reference to `options`.
 CaptureOptions capture_options(const CompileOptions& options, c10::Device device);
 
+/// Names a job in the plan cache before its ops are known, so that its next start can do without a
+/// capture's kernels. Nothing for a step that needs them anyway: a share is one of a measured peak.
+std::optional<std::uint64_t> key_of_job(const CompileOptions& options, const StepCall& call,
+                                        const std::string& settings);
+
 /// Rewrites and schedules the captured program. `budget` is as for plan_program(). It starts from
 /// the step's `earlier` plans, the latest first, or from the plan cache on disk.
 /// Raises the capture's peak to what the passes took. If no plan fits, throws BudgetError, or

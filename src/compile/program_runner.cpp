@@ -7,6 +7,7 @@
 #include "backend/backend.h"
 #include "backend/cpu/host_memory.h"
 #include "base/format.h"
+#include "compile/plan_files.h"
 #include "compile/program_builder.h"
 #include "compile/program_summary.h"
 #include "interop/dispatch/dispatch_mode.h"
@@ -161,6 +162,15 @@ Returned ProgramRunner::capture_and_run(const Invocation& call, bool only_prepar
   EarlyRun early(*this, call);
   CaptureOptions options = lookup_.capture_options_for(call);
   options.guard_runner = &early;
+  const c10::Device device = call.inputs.device;
+  const std::optional<std::uint64_t> job =
+      checks_every_step(options_) && options.similar == nullptr
+          ? key_of_job(options_, call.described, call.entry->settings)
+          : std::nullopt;
+  // The plan cache has this job's costs, so even its first capture can be a dry run.
+  const Capture no_program{.program = {.device = device}};
+  const bool is_known_job = job && lookup_.plans().empty() && load_plan_history(*job, device);
+  options.similar = is_known_job ? &no_program : options.similar;
   CapturedCall fresh = capture(call.function, call.inputs, options);
   const bool is_dry = fresh.capture.is_dry;
   Returned returned{.layout = fresh.capture.layout};
@@ -190,6 +200,9 @@ Returned ProgramRunner::capture_and_run(const Invocation& call, bool only_prepar
   // Its literals and constants would count against the budget.
   fresh.capture = {};
   make_ready(call, *cached, inputs, /*has_plan=*/run != nullptr);
+  if (job && !is_known_job && !cached->capture.needs_kernels) {
+    store_plan_history({}, *job, device);
+  }
   if (only_prepares) {
     return returned;
   }
@@ -295,6 +308,10 @@ std::unique_ptr<ProgramRun> ProgramRunner::start_run(const Invocation& call, Cac
   const bool is_fresh = follows_kernels || cached.runs == 0;
   if (is_fresh || !call.has_gradients()) {
     backend_for(device).reserve(device, planned.segments, is_fresh);
+  }
+  // The first run's gradients have left holes in the heap, which the arena cannot use.
+  if (cached.runs == 1) {
+    trim_heap();
   }
   const std::int64_t limit =
       cached.budget_bytes.value_or(std::max(resident_bytes_for(options_), planned.plan.peak));

@@ -73,12 +73,16 @@ class Snapshot:
 
     def __init__(self, places: list[Place]) -> None:
         self._places = places
-        self._entries = [place.read() for place in places]
+        # Most places are a module's empty dicts of hooks.
+        self._entries = [place.read() if place.container else None for place in places]
 
     def changes(self) -> list[Change]:
         """Every change since the snapshot."""
         changes = []
-        for index, (place, before) in enumerate(zip(self._places, self._entries, strict=True)):
+        for index, (place, entries) in enumerate(zip(self._places, self._entries, strict=True)):
+            if entries is None and not place.container:
+                continue
+            before = place.read_as_empty() if entries is None else entries
             after = place.read()
             if list(before) == list(after) and all(
                 map(operator.is_, before.values(), after.values())

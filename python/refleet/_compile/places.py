@@ -35,6 +35,10 @@ class Place(NamedTuple):
         except ValueError:
             return {}
 
+    def read_as_empty(self) -> dict[Any, Any]:
+        """What `read` gave while the container was empty."""
+        return {} if isinstance(self.container, dict) else {WHOLE: ()}
+
     def write(self, key: Hashable, value: Any) -> None:
         container = self.container
         if isinstance(container, dict):

@@ -224,7 +224,7 @@ class StateGuards:
                 tokens.append((bool, item))
             elif kind is collections.OrderedDict and not item and scope.in_model:
                 tokens.append(kind)
-                self.places.append(Place(item, None, True, (path, key)))
+                self.places.append(tuple.__new__(Place, (item, None, True, (path, key))))
             else:
                 self._walk(item, scope, (path, key))
 

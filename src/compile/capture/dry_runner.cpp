@@ -10,6 +10,7 @@
 #include "backend/backend.h"
 #include "compile/capture/capture_checks.h"
 #include "compile/capture/op_runner.h"
+#include "compile/cost/op_estimate.h"
 #include "interop/tensor/fake_storage.h"
 #include "interop/tensor/generators.h"
 #include "ir/comparison.h"
@@ -263,7 +264,8 @@ std::shared_ptr<const ResultLayouts> DryRunner::take_from_sample(Op& op) {
   if (!is_large && !shows_exact_strides(op, profile)) {
     return nullptr;
   }
-  const bool has_fixed_temporaries = profile.temporary_bytes <= kLargestScalarTemporaryBytes;
+  const bool has_fixed_temporaries =
+      profile.temporary_bytes <= kLargestScalarTemporaryBytes || is_matrix_product(op);
   op.cost = {
       .seconds = profile.seconds,
       .temporary_bytes = scaled(profile.temporary_bytes, has_fixed_temporaries ? 1 : sample->scale),

@@ -120,10 +120,11 @@ def accuracy(prediction):
     return {"hits": int((prediction.predictions.argmax(-1) == prediction.label_ids).sum())}
 
 
-@pytest.mark.parametrize("variant", ["accumulation", "bf16", "lora"])
+@pytest.mark.parametrize("variant", ["accumulation", "bf16", "lora", "half weights"])
 def test_transformers_trainer(variant, tmp_path):
     def make_trainer(**options):
         model = llama(attention_dropout=0.1)
+        model.to(torch.bfloat16 if variant == "half weights" else torch.float32)
         if variant == "lora":
             model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
         options |= {"bf16": variant == "bf16", "eval_strategy": "steps", "eval_steps": 2}

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from harness import Twins, mlp, rows, squared
+from random_programs import SIDE, RandomProgram, run
 
 BUDGET = 600_000
 
@@ -39,6 +40,7 @@ def train(lengths=(512,), budget=BUDGET, depth=8):
         twins.train(lambda length=length: rows(length), steps=1)
         assert twins.step.report().measured_peak_bytes <= budget
     assert twins.step.report().recomputed_ops > 0
+    return twins.step.report()
 
 
 def test_new_lengths_adapt_the_first_plan(logged):
@@ -58,7 +60,22 @@ def test_a_second_start_loads_its_plan(cache, logged):
     train()
     train([500])
     assert logged() == ["planned a step", *2 * ["loaded a cached plan"]]
-    assert len(list(cache.iterdir())) == 1
+    assert len(list(cache.iterdir())) == 2
+
+
+@pytest.mark.usefixtures("cache")
+def test_a_second_start_captures_without_the_steps_kernels():
+    peaks = [train().capture_peak_bytes for _ in range(2)]
+    assert peaks[1] < peaks[0]
+
+
+@pytest.mark.usefixtures("cache")
+@pytest.mark.filterwarnings("ignore:.*over its budget")
+@pytest.mark.parametrize("seed", range(12))
+def test_random_programs_at_their_second_start(seed):
+    for _ in range(2):
+        twins = Twins(lambda: RandomProgram(seed), run, "1GiB")
+        twins.train(lambda: torch.randn(SIDE, SIDE), steps=2)
 
 
 @pytest.mark.usefixtures("cache")
@@ -72,7 +89,7 @@ def test_another_job_plans_for_itself(other, logged):
 DAMAGE = {
     "empty": lambda data: b"",
     "cut": lambda data: data[: len(data) // 2],
-    "flipped": lambda data: data[:99] + bytes([data[99] ^ 1]) + data[100:],
+    "flipped": lambda data: data[:30] + bytes([data[30] ^ 1]) + data[31:],
     "other version": lambda data: data.replace(b"plans 1", b"plans 2"),
 }
 
@@ -80,8 +97,8 @@ DAMAGE = {
 @pytest.mark.parametrize("name", DAMAGE)
 def test_a_damaged_file_is_replaced(name, cache, logged):
     train()
-    (path,) = cache.iterdir()
-    path.write_bytes(DAMAGE[name](path.read_bytes()))
+    for path in cache.iterdir():
+        path.write_bytes(DAMAGE[name](path.read_bytes()))
     train()
     train()
     assert logged() == [*2 * ["planned a step"], "loaded a cached plan"]

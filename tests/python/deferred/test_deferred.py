@@ -1,9 +1,6 @@
-"""With exact=False logits are computed in tiles, and whole for any code that needs that."""
+"""With exact=False logits are computed in tiles, in any step."""
 
-import concurrent.futures
 import copy
-import ctypes
-import io
 import pickle
 
 import pytest
@@ -12,67 +9,21 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-import loss_idioms
 import refleet as fleet
-from allocations import allocator_peak
+from deferred_steps import (
+    BUDGET,
+    CLASSES,
+    LENGTH,
+    LOGITS_BYTES,
+    WIDTH,
+    Language,
+    compare,
+    cross_entropy,
+    gradients,
+    simple,
+    tokens,
+)
 from devices import DEVICE, device_peak
-from harness import assert_same, random_state
-
-CLASSES, WIDTH, LENGTH = 2000, 16, 256
-LOGITS_BYTES = 4 * LENGTH * CLASSES * 4
-BUDGET = LOGITS_BYTES // 3
-
-
-class Language(nn.Module):
-    def __init__(self, bias=True, tied=False, dropout=0.0):
-        super().__init__()
-        self.embedding = nn.Embedding(CLASSES, WIDTH)
-        self.body = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Dropout(dropout))
-        self.head = nn.Linear(WIDTH, CLASSES, bias=bias)
-        if tied:
-            self.head.weight = self.embedding.weight
-
-    def forward(self, tokens):
-        return self.head(self.body(self.embedding(tokens)))
-
-
-def tokens(length=LENGTH, device="cpu"):
-    return torch.randint(CLASSES, (4, length), device=device)
-
-
-def cross_entropy(logits, labels):
-    return F.cross_entropy(logits.float().view(-1, CLASSES), labels.view(-1))
-
-
-def simple(model, x):
-    loss = cross_entropy(model(x), x)
-    loss.backward()
-    return loss
-
-
-def gradients(model):
-    return {name: weight.grad for name, weight in model.named_parameters()}
-
-
-def compare(step, model=None, budget=BUDGET, batches=None, peak_of=allocator_peak, **tolerance):
-    """Trains beside plain PyTorch. Returns the budget, and its highest peak from outside."""
-    model = Language() if model is None else model
-    plain, limited = copy.deepcopy(model), fleet.memory_budget(budget, exact=False)
-    results, peak = [], 0
-
-    def under_budget(x):
-        with limited:
-            results.append(step(model, x))
-
-    for number, x in enumerate(batches or [tokens(), tokens(211)]):
-        torch.manual_seed(number)
-        expected, expected_state = step(plain, x), random_state()
-        torch.manual_seed(number)
-        peak = max(peak, peak_of(lambda x=x: under_budget(x)))
-        torch.testing.assert_close(results[-1], expected, **tolerance)
-        torch.testing.assert_close(gradients(model), gradients(plain), **tolerance)
-        assert_same(random_state(), expected_state)
-    return limited, peak
 
 
 def products_with_the_head(action):
@@ -246,142 +197,6 @@ def test_logits_are_computed_once_unless_the_loss_is_read_before_backward(step, 
     assert products_with_the_head(run) == products
 
 
-def through_pointer(logits):
-    values = (ctypes.c_float * logits.numel()).from_address(logits.data_ptr())
-    return torch.frombuffer(values, dtype=torch.float32).clone()
-
-
-def through_file(logits):
-    torch.save(logits, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()))
-
-
-def on_another_thread(logits):
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        return pool.submit(lambda: logits.exp().sum(1)).result()
-
-
-READERS = {
-    "cummax": lambda logits: logits.cummax(-1).values,
-    "numpy": lambda logits: torch.tensor(logits.numpy()),
-    "tolist": lambda logits: torch.tensor(logits[1, 2].tolist()),
-    "print": lambda logits: torch.tensor(len(str(logits))),
-    "data_ptr": through_pointer,
-    "save": through_file,
-    "pickle": lambda logits: pickle.loads(pickle.dumps(logits)),
-    "deepcopy": copy.deepcopy,
-    "dlpack": lambda logits: torch.from_dlpack(logits).clone(),
-    "copy_": lambda logits: torch.empty(logits.shape).copy_(logits),
-    "dropout": F.dropout,
-    "mask": lambda logits: logits[logits[..., 0].argsort() < 2],
-    "thread": on_another_thread,
-}
-
-
-@pytest.mark.parametrize("name", READERS)
-@pytest.mark.parametrize("where", ["before backward", "after backward", "after the scope"])
-def test_code_that_needs_the_logits_whole_gets_them(name, where):
-    model, x = Language(), tokens(16)
-    plain, read, is_deferred = copy.deepcopy(model), {}, []
-
-    def step(model, scope):
-        torch.manual_seed(0)
-        with scope:
-            logits = model(x)
-            is_deferred.append("GenericWrapper" in str(torch._C._dispatch_keys(logits)))
-            loss = cross_entropy(logits, x)
-            if where == "before backward":
-                read[model] = READERS[name](logits.detach())
-            loss.backward()
-            if where == "after backward":
-                read[model] = READERS[name](logits.detach())
-        if where == "after the scope":
-            read[model] = READERS[name](logits.detach())
-
-    step(plain, torch.enable_grad())
-    step(model, fleet.memory_budget("8MiB", exact=False))
-    assert is_deferred == [False, True]
-    torch.testing.assert_close(read[model], read[plain])
-    torch.testing.assert_close(gradients(model), gradients(plain))
-
-
-def test_the_error_names_the_line_that_needed_the_logits_whole():
-    with (
-        pytest.raises(
-            fleet.BudgetError, match=r"made whole for aten::cumprod \(.*test_deferred.py:\d"
-        ),
-        fleet.memory_budget(BUDGET, exact=False),
-    ):
-        Language()(tokens()).cumprod(-1).mean().backward()
-
-
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("loss_is_inside", [True, False])
-def test_evaluation_is_tiled_even_outside_the_scope(mode, loss_is_inside):
-    model, x, budget, got = Language(), tokens(), fleet.memory_budget(BUDGET, exact=False), []
-
-    def evaluate():
-        with budget:
-            logits = model(x)
-            got.extend([cross_entropy(logits, x)] if loss_is_inside else [])
-        got.extend([] if loss_is_inside else [cross_entropy(logits, x)])
-        got.append(logits.argmax(-1))
-
-    with mode():
-        assert allocator_peak(evaluate) <= BUDGET
-        torch.testing.assert_close(got, [cross_entropy(model(x), x), model(x).argmax(-1)])
-
-
-def test_backward_outside_the_scope():
-    model, x = Language(), tokens()
-    simple(plain := copy.deepcopy(model), x)
-    with fleet.memory_budget(BUDGET, exact=False):
-        loss = cross_entropy(model(x), x)
-    loss.backward()
-    torch.testing.assert_close(gradients(model), gradients(plain))
-
-
-UPDATES = {
-    "optimizer": lambda model: torch.optim.SGD(model.parameters(), 1).step(),
-    "fused": lambda model: torch.optim.AdamW(model.parameters(), 1, fused=True).step(),
-    "data": lambda model: model.head.weight.data.mul_(2),
-    "numpy": lambda model: model.head.weight.detach().numpy().fill(0),
-}
-
-
-@pytest.mark.parametrize("name", UPDATES)
-@pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize("is_inside", [False, True])
-def test_logits_that_are_read_after_the_update_raise(name, tied, is_inside):
-    model, x = Language(tied=tied), tokens()
-    expected = cross_entropy(model(x), x)
-    with fleet.memory_budget(BUDGET, exact=False):
-        logits = model(x)
-        loss = cross_entropy(logits, x)
-        loss.backward()
-        if is_inside:
-            UPDATES[name](model)
-    if not is_inside:
-        UPDATES[name](model)
-    torch.testing.assert_close(loss, expected)
-    with pytest.raises(RuntimeError, match=r"aten::addmm \(.*\.py:\d+\).*before that change"):
-        logits.argmax(-1)
-
-
-def test_operands_that_change_inside_the_scope_are_copied():
-    def step(model, x):
-        shift = torch.ones(4 * x.shape[1], 32)
-        logits = model(x).view(-1, CLASSES) + shift[:, 5:6]
-        shift.normal_()
-        labels = x.clone()
-        total = logits.logsumexp(-1).view_as(x) + labels
-        labels.zero_()
-        total.mean().backward()
-        return total
-
-    assert compare(step, rtol=1e-4, atol=1e-3)[1] <= BUDGET
-
-
 def test_a_wrong_label_raises_and_the_budget_goes_on():
     model, x, budget = Language(), tokens(), fleet.memory_budget(BUDGET, exact=False)
     with pytest.raises((IndexError, RuntimeError), match="out of bounds"), budget:
@@ -436,72 +251,6 @@ def test_on_a_device(step, dtype):
     assert compare(step, model, batches=batches, peak_of=device_peak, **tolerance)[1] <= BUDGET
 
 
-def logged_maximum(z):
-    loss = z.amax(-1).mean()
-    loss.item()
-    return loss
-
-
-def stable_logsumexp(z):
-    top = z.amax(-1, keepdim=True)
-    return ((z - top).exp().sum(-1, keepdim=True).log() + top).mean()
-
-
-def own_comparison(z):
-    top = z.detach().max(-1, keepdim=True).values
-    top.sum().item()
-    return (z * (z == top)).sum(-1).mean()
-
-
-@pytest.mark.parametrize("loss_of", [logged_maximum, stable_logsumexp, own_comparison])
-def test_a_maximum_equals_its_element_although_tiles_round_differently(loss_of):
-    model, budget = nn.Linear(64, 1000), fleet.memory_budget("1MiB", exact=False)
-    for count in range(380, 440):
-        x = torch.randn(count, 64)
-        expected = torch.autograd.grad(loss_of(model(x)), model.weight)
-        with budget:
-            found = torch.autograd.grad(loss_of(model(x)), model.weight)
-        torch.testing.assert_close(found, expected)
-
-
-def banned_class(z, x):
-    z[..., 0] = -30
-    return cross_entropy(z, x)
-
-
-SLICES = {
-    "banned class": banned_class,
-    "one class": lambda z, x: z[..., 7].sigmoid().mean(),
-    "last position": lambda z, x: F.cross_entropy(z[:, -1], x[:, 0]),
-    "yes or no": lambda z, x: (z[:, -1, 5] - z[:, -1, 9]).mean(),
-}
-
-
-@pytest.mark.parametrize("name", SLICES)
-def test_thin_slices_of_the_logits(name):
-    assert compare(lambda model, x: SLICES[name](model(x), x).backward())[1] <= BUDGET
-
-
-def test_a_head_right_after_a_deferred_layer():
-    model = Language()
-    model.body = nn.Sequential(nn.Linear(WIDTH, 512), nn.Tanh(), nn.Linear(512, WIDTH))
-    assert compare(simple, model)[1] <= BUDGET
-
-
-@pytest.mark.parametrize("name", loss_idioms.IDIOMS)
-def test_losses_as_people_write_them(name):
-    model = loss_idioms.make_model(torch.float32, "cpu")
-    x, y = loss_idioms.make_batch(model, (3, 131))
-    budget = 3 * 131 * loss_idioms.CLASSES * 4 * 3 // 4
-
-    def step(model, _):
-        results = loss_idioms.run(loss_idioms.IDIOMS[name], model, x, y)
-        results[0].backward()
-        return results
-
-    assert compare(step, model, budget, [None], rtol=1e-4, atol=1e-4)[1] <= budget
-
-
 def test_a_meta_tensor_of_the_logits_size():
     def step(model, x):
         logits = model(x)
@@ -519,17 +268,6 @@ def test_wide_layers_with_dropout_fit_what_they_fit_when_exact():
         lambda model, x: model(x).sum().backward(), model, 6 << 20, batches, rtol=1e-4, atol=1e-3
     )
     assert peak <= 6 << 20
-
-
-def test_a_loss_that_gets_no_backward_outlasts_the_update():
-    model, x = Language(), tokens()
-    expected = cross_entropy(model(x), x)
-    attached = fleet.attach(model, BUDGET, exact=False)
-    held_out = cross_entropy(model(x), x).detach()
-    simple(model, x)
-    UPDATES["optimizer"](model)
-    attached.detach()
-    torch.testing.assert_close(held_out, expected)
 
 
 def test_the_profiler_can_record_shapes(capfd):
