@@ -17,7 +17,7 @@ from tables import header, row
 GIB = 1 << 30
 # The device's memory. It is this large so that eager PyTorch always fits and can be counted.
 CAPACITY = 4096 * GIB
-# compile() captures in the first two steps, so the third is the first typical one.
+# The first steps capture and plan, so the third is the one to count.
 STEPS = 3
 
 
@@ -124,8 +124,8 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         "--ways",
         nargs="*",
         metavar="WAY",
-        help="besides eager: checkpoint, selective, exact=BUDGET, inexact=BUDGET or scope=BUDGET "
-        "(default: those that have limits)",
+        help="besides eager: checkpoint, selective, exact=BUDGET, inexact=BUDGET, scope=BUDGET or "
+        "attach=BUDGET (default: those that have limits)",
     )
     parser.add_argument("--small", action="store_true", help="two layers and short rows")
     parser.add_argument(
@@ -137,7 +137,9 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     options = parser.parse_args(arguments)
     for way in options.ways or ():
         kind, _, budget = way.partition("=")
-        if kind not in (("exact", "inexact", "scope") if budget else ("checkpoint", "selective")):
+        if kind not in (
+            ("exact", "inexact", "scope", "attach") if budget else ("checkpoint", "selective")
+        ):
             parser.error(f"unknown way '{way}'; --help lists them")
     return options
 

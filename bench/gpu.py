@@ -14,7 +14,7 @@ from pathlib import Path
 
 import gpu_tables
 import gpu_tests
-from gpu_parts import EXACT, INEXACT, PARTS, PEERS, is_ours, select_ways
+from gpu_parts import ATTACH, EXACT, INEXACT, PARTS, PEERS, is_ours, select_ways
 from gpu_results import FAILED, TESTS, Results, has_failed
 
 _FIRST, *_OTHERS = PARTS
@@ -26,7 +26,8 @@ def _way(text: str) -> str:
     if text in PEERS or (is_ours(text) and not text.endswith("=")):
         return text
     raise argparse.ArgumentTypeError(
-        f"'{text}' is none of {', '.join(PEERS)}, {EXACT}[=BUDGET] and {INEXACT}[=BUDGET]"
+        f"'{text}' is none of {', '.join(PEERS)}, {EXACT}[=BUDGET], {INEXACT}[=BUDGET] and "
+        f"{ATTACH}[=BUDGET]"
     )
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-EXACT, INEXACT = "exact", "inexact"
+EXACT, INEXACT, ATTACH = "exact", "inexact", "attach"
 # The way that checkpoints every block. As a budget, this name means that way's measured peak.
 CHECKPOINT = "checkpoint"
 EAGER = "eager"
@@ -42,6 +42,7 @@ PARTS = {
             Target(f"{INEXACT}=4.5GiB", 0.9, (EAGER,)),
             Target(f"{INEXACT}=4.5GiB", 0.9, ("liger-checkpoint",)),
             Target(_AT_CHECKPOINT, 0.95, (EAGER,)),
+            Target(f"{ATTACH}=9GiB", 1, (CHECKPOINT,)),
         ),
     ),
     "gpt2-124m": _HALF_THE_OVERHEAD,
@@ -57,7 +58,7 @@ def kind_of(way: str) -> str:
 
 
 def is_ours(way: str) -> bool:
-    return kind_of(way) in (EXACT, INEXACT)
+    return kind_of(way) in (EXACT, INEXACT, ATTACH)
 
 
 def select_ways(part: Part, wanted: list[str] | None, unwanted: list[str]) -> list[str]:

@@ -13,7 +13,7 @@ import torch
 import refleet
 import ways
 import workloads
-from gpu_parts import EXACT, is_ours
+from gpu_parts import ATTACH, EXACT, is_ours
 
 Step = Callable[..., torch.Tensor]
 
@@ -47,7 +47,9 @@ def _apply_liger(model: torch.nn.Module) -> Callable[[], Any]:
 def make_step(workload: workloads.Workload, way: str) -> Step:
     """Returns a function that runs forward and backward in this way, and returns the loss."""
     kind, _, budget = way.partition("=")
-    if is_ours(way):
+    if kind == ATTACH:
+        refleet.attach(workload.model, None if budget == "none" else budget, exact=False)
+    elif is_ours(way):
         return refleet.compile(
             workload.loss,
             workload.model,

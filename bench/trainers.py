@@ -143,7 +143,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--length", type=int, default=192, help="the most tokens in a sequence")
     parser.add_argument("--steps", type=int, default=50, help="in a run that is timed")
     parser.add_argument("--budget", type=int, metavar="MIB", help="default: target less margin")
-    parser.add_argument("--margin", type=int, default=56, metavar="MIB", help="for all but tensors")
+    parser.add_argument("--margin", type=int, default=64, metavar="MIB", help="for all but tensors")
     parser.add_argument("--exact", action="store_true", help="attach with exact=True")
     parser.add_argument("--reports", action="store_true", help="print refleet's reports")
     options = parser.parse_args(arguments)

@@ -68,8 +68,8 @@ def make_step(workload: Workload, way: str) -> Callable[..., object]:
     """Returns a function that runs the workload's forward and backward in this way.
 
     `way` is "eager", one of BY_HAND, "half", "selective", "transformers", "micro-batches",
-    "inductor=SHARE", "scope=BUDGET" for memory_budget(), "inexact=BUDGET" for compile() with
-    exact=False, or a bare budget for compile() with exact=True.
+    "inductor=SHARE", "scope=BUDGET" for memory_budget(), "attach=BUDGET" and "inexact=BUDGET" for
+    attach() and compile() with exact=False, or a bare budget for compile() with exact=True.
     """
     kind, _, setting = way.partition("=")
     loss = workload.loss
@@ -86,6 +86,8 @@ def make_step(workload: Workload, way: str) -> Callable[..., object]:
         return functools.partial(_in_micro_batches, workload)
     elif kind == "scope":
         return InScope(loss, refleet.memory_budget(setting))
+    elif kind == "attach":
+        refleet.attach(workload.model, setting, exact=False)
     elif kind == "inductor":
         loss = torch.compile(loss)
         from torch._functorch import config

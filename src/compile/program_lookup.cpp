@@ -275,7 +275,8 @@ void ProgramLookup::select(CachedProgram& cached) {
   std::size_t count = 0;
   programs_.remove_if([&](const CachedProgram& program) {
     bytes += program.bytes();
-    return ++count > fewest && (bytes > kMostCachedBytes || count > kMostPrograms);
+    ++count;
+    return count > fewest && (bytes > kMostCachedBytes || count > kMostPrograms);
   });
 }
 

@@ -18,6 +18,7 @@ namespace refleet::detail {
 namespace {
 
 constexpr int kNewProgramsInARowToWarnAt = 16;
+constexpr std::int64_t kPeakPerSharedByte = 32;
 
 /// Forward alone has no saved tensors to do without, so a share of its peak may be out of reach. It
 /// then takes as little as it can.
@@ -131,6 +132,7 @@ void ProgramRunner::prepare(const StepCall& described, StepFunction& function) {
 
 void ProgramRunner::forget_programs() {
   lookup_.clear();
+  reserved_peak_ = 0;
   kernel_registration_.reset();
 }
 
@@ -305,7 +307,10 @@ std::unique_ptr<ProgramRun> ProgramRunner::start_run(const Invocation& call, Cac
                                                      Execution::Check check, bool follows_kernels) {
   const PlannedProgram& planned = *cached.planned;
   const c10::Device device = planned.program.device;
-  const bool is_fresh = follows_kernels || cached.runs == 0;
+  // Plans for new lengths have about the same peak, and share the segments of the first.
+  const bool is_fresh =
+      follows_kernels || planned.plan.peak > reserved_peak_ + (reserved_peak_ / kPeakPerSharedByte);
+  reserved_peak_ = is_fresh ? planned.plan.peak : reserved_peak_;
   if (is_fresh || !call.has_gradients()) {
     backend_for(device).reserve(device, planned.segments, is_fresh);
   }

@@ -61,6 +61,8 @@ class ProgramRunner {
   std::shared_ptr<void> kernel_registration_;
   bool has_added_gradients_ = false;
   int new_programs_in_a_row_ = 0;
+  /// The peak of the plan for which a device's segments were last reserved.
+  std::int64_t reserved_peak_ = 0;
   bool warned_of_overrun_ = false;
   bool warned_of_kernels_ = false;
 };

@@ -36,7 +36,13 @@ std::map<std::uint64_t, const DeferredOp*> ops_behind(std::span<const DeferredVa
   return found;
 }
 
-/// The budget's own meter counts what a deferred program allocates.
+/// A tile of this many rows spends nearly all its time on arithmetic, and not on reading weights.
+constexpr std::int64_t kAmpleRowsOnHost = 256;
+constexpr std::int64_t kAmpleRowsOnDevice = 2048;
+/// So few tiles can sum a half-precision gradient with no float32 copy.
+constexpr std::int64_t kFewTiles = 4;
+
+/// Outside a budget's scope nothing is counted.
 class NoMeter final : public MemoryMeter {
  public:
   [[nodiscard]] std::int64_t live() const override { return 0; }
@@ -128,16 +134,20 @@ std::int64_t DeferredProgram::result_bytes() const {
 }
 
 TilePlan DeferredProgram::plan(std::int64_t tile_bytes) const {
-  return plan_tiles(program_, inputs_, result_bytes(), tile_bytes);
+  const std::int64_t rows =
+      std::max(program_.device.is_cpu() ? kAmpleRowsOnHost : kAmpleRowsOnDevice,
+               1 + ((root_->rows - 1) / kFewTiles));
+  return plan_tiles(program_, inputs_, result_bytes(), tile_bytes,
+                    rows * (root_->bytes / root_->rows));
 }
 
-void DeferredProgram::run(const TilePlan& plan) const {
+void DeferredProgram::run(const TilePlan& plan, MemoryMeter* meter) const {
   // A program holds interruptions back as it ends, but here the step goes on.
   const auto restore = c10::make_scope_exit(
       [was_holding = holds_interruptions()] { hold_interruptions(was_holding); });
-  NoMeter meter;
-  const auto outputs =
-      std::get<std::vector<at::Tensor>>(execute(plan.program, plan.schedule, inputs_, {}, meter));
+  NoMeter none;
+  const auto outputs = std::get<std::vector<at::Tensor>>(
+      execute(plan.program, plan.schedule, inputs_, {}, meter != nullptr ? *meter : none));
   for (std::size_t index = 0; index < targets_.size(); ++index) {
     const c10::Storage& computed = outputs[index].storage();
     TORCH_INTERNAL_ASSERT(computed.nbytes() >= targets_[index].nbytes());

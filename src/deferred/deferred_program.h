@@ -7,6 +7,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "backend/memory_meter.h"
 #include "compile/schedule/plan_tiles.h"
 #include "deferred/deferred_tensor.h"
 
@@ -25,8 +26,8 @@ class DeferredProgram {
 
   /// `tile_bytes` is the memory that the plan should need beside the results.
   [[nodiscard]] TilePlan plan(std::int64_t tile_bytes) const;
-  /// Gives the storages their memory, or throws and leaves them deferred.
-  void run(const TilePlan& plan) const;
+  /// Gives the storages their memory, or throws and leaves them deferred. `meter` may be null.
+  void run(const TilePlan& plan, MemoryMeter* meter) const;
 
  private:
   void append(const DeferredOp& deferred);

@@ -18,7 +18,7 @@ DeferredRoots::Root DeferredRoots::of_product(const c10::OperatorHandle& op,
   if (!product || given_up_.contains({product->inner, product->columns})) {
     return nullptr;
   }
-  const auto [device, limit, limit_grows] = step.memory();
+  const auto [device, limit, limit_grows, meter] = step.memory();
   if (device != device_of_call(arguments) || !product->needs_tiles(limit, limit_grows)) {
     return nullptr;
   }

@@ -130,6 +130,23 @@ bool infer_deferred_results(DeferredOp& deferred, c10::Device device, DeferringS
   return true;
 }
 
+/// Returns whether any of the storages is large.
+bool note_whole_values(std::span<const c10::Storage> storages, std::string_view reader,
+                       DeferringStep& step) {
+  bool has_large = false;
+  for (const c10::Storage& storage : storages) {
+    if (const auto value = deferred_value_of(storage); value && value->is_large) {
+      has_large = true;
+      const std::string location = step.location();
+      step.note_tiling(format("A tensor of {} that comes from {} is made whole for {}{}.",
+                              format_bytes(static_cast<std::int64_t>(storage.nbytes())),
+                              value->op->root->label, reader,
+                              location.empty() ? "" : format(" ({})", location)));
+    }
+  }
+  return has_large;
+}
+
 }  // namespace
 
 Deferrer::Deferrer(bool starts) : starts_(starts) {
@@ -323,17 +340,7 @@ void Deferrer::before_writes(const c10::OperatorHandle& handle,
 
 void Deferrer::compute(std::vector<c10::Storage> storages, std::string_view reader,
                        DeferringStep* step) {
-  bool needs_large = false;
-  for (const c10::Storage& storage : storages) {
-    if (const auto value = deferred_value_of(storage); value && value->is_large && step) {
-      needs_large = true;
-      const std::string location = step->location();
-      step->note_tiling(format("A tensor of {} that comes from {} is made whole for {}{}.",
-                               format_bytes(static_cast<std::int64_t>(storage.nbytes())),
-                               value->op->root->label, reader,
-                               location.empty() ? "" : format(" ({})", location)));
-    }
-  }
+  const bool needs_large = step != nullptr && note_whole_values(storages, reader, *step);
   for (const WeakStorage& weak : storages_) {
     const c10::Storage storage(weak.lock());
     if (const auto value = deferred_value_of(storage);
@@ -368,7 +375,8 @@ void Deferrer::compute(std::vector<c10::Storage> storages, std::string_view read
       selected.emplace_back(storage.getWeakStorageImpl(), *value);
     }
   }
-  run_as_ours(step, plan.peak_bytes, [&] { program.run(plan); });
+  run_as_ours(step, plan.peak_bytes,
+              [&] { program.run(plan, step == nullptr ? nullptr : step->memory().meter); });
   std::ranges::move(selected, std::back_inserter(selections_));
   forget_dead(step);
 }

@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <string>
 
+#include "backend/memory_meter.h"
+
 namespace refleet::detail {
 
 /// Each tile reads the weights again, so larger ones are faster. But they take memory from the
@@ -21,6 +23,7 @@ class DeferringStep {
     std::int64_t limit = 0;
     /// The limit grows with the step, since the budget is a share of the plain step's peak.
     bool limit_grows = false;
+    MemoryMeter* meter = nullptr;
   };
 
   virtual ~DeferringStep() = default;

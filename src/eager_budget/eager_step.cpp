@@ -215,8 +215,10 @@ void EagerStep::before_unobserved_writes() {
 
 DeferringStep::Memory EagerStep::memory() {
   const Lock lock(mutex_);
-  return {
-      .device = device_, .limit = evictor_->limit(), .limit_grows = evictor_->is_limit_a_share()};
+  return {.device = device_,
+          .limit = evictor_->limit(),
+          .limit_grows = evictor_->is_limit_a_share(),
+          .meter = &evictor_->meter()};
 }
 
 std::int64_t EagerStep::spare_bytes() {

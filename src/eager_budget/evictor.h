@@ -61,6 +61,7 @@ class Evictor {
   [[nodiscard]] bool expects_evictions() const;
   [[nodiscard]] std::int64_t limit() const { return limit_.bytes(); }
   [[nodiscard]] bool is_limit_a_share() const { return limit_.is_share(); }
+  [[nodiscard]] MemoryMeter& meter() const { return meter_; }
   /// What would be free once all that can be evicted had been.
   [[nodiscard]] std::int64_t spare_bytes();
   [[nodiscard]] const PlanCache& plan_cache() const { return plan_cache_; }

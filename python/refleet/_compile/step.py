@@ -247,7 +247,7 @@ class Step(Generic[P, R]):
                 raise
             if isinstance(capture, OccasionalCapture) and weight is not None:
                 self._changed_attribute = capture.changed_attribute
-                # The step's own counters and logs must not make a new key, or it would never repeat.
+                # The step's own counters and logs must not make a new key, or none would repeat.
                 if self._warn_of_unrepeated(capture) and not self._changed_attribute:
                     self._keys.setdefault(
                         (*structure, *self._collect_guards(others, tensors).tokens), key

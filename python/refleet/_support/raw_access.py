@@ -1,4 +1,4 @@
-"""Computes a deferred tensor before Python code takes its memory, as a Triton kernel's launch does."""
+"""Computes a deferred tensor before Python code takes its memory, as a Triton launch does."""
 
 import functools
 from collections.abc import Callable

@@ -28,12 +28,13 @@ constexpr float kLowestLogit = -std::numeric_limits<float>::infinity();
 
 using ClassBlock = std::array<float, kClassBlock>;
 
-/// exp(x) for x <= 0, to within two units in the last place. It keeps a NaN, and vectorises.
+/// exp(x) for x <= 0. It keeps a NaN, and vectorises.
 inline float exp_of_negative(float x) {
   // Adding this leaves the nearest integer in the low bits.
   constexpr float kRounder = 12582912;
-  constexpr float kLog2High = 0.693359375F;
-  constexpr float kLog2Low = -2.12194440e-4F;
+  // ln 2 in two parts, of which the first has few bits, so that its multiples are exact.
+  constexpr float kLog2High = 355.F / 512;
+  constexpr auto kLog2Low = static_cast<float>(std::numbers::ln2 - kLog2High);
   constexpr float kUnderflow = -87;
   const float shifted = (x * std::numbers::log2e_v<float>)+kRounder;
   const float power = shifted - kRounder;
@@ -47,15 +48,43 @@ inline float exp_of_negative(float x) {
   return std::bit_cast<float>(std::bit_cast<std::uint32_t>(series * scale) & kept);
 }
 
-/// Pads the block with logits that count for nothing.
-template <typename Logit>
-[[gnu::always_inline]] inline void load_classes(std::span<const Logit> row, std::int64_t first,
-                                                ClassBlock& block) {
-  const std::int64_t count = std::min(kClassBlock, std::ssize(row) - first);
-  for (std::int64_t at = 0; at < count; ++at) {
-    block[at] = static_cast<float>(row[first + at]);
+REFLEET_MULTIVERSION void copy_logits(const c10::BFloat16* from, std::int64_t count, float* to) {
+  std::copy_n(from, count, to);
+}
+
+REFLEET_MULTIVERSION void copy_logits(const float* from, std::int64_t count, c10::BFloat16* to) {
+  std::copy_n(from, count, to);
+}
+
+void copy_logits(const float* from, std::int64_t count, float* to) {
+  std::copy_n(from, count, to);
+}
+
+REFLEET_MULTIVERSION void raise_to_logits(const ClassBlock& block, ClassBlock& highests) {
+  for (std::int64_t at = 0; at < kClassBlock; ++at) {
+    highests[at] = std::max(highests[at], block[at]);
   }
-  std::fill(block.begin() + count, block.end(), kLowestLogit);
+}
+
+/// Adds factor * exp(logit - highest) to each of `sums`.
+REFLEET_MULTIVERSION void add_exponentials(const ClassBlock& block, float highest, float factor,
+                                           ClassBlock& sums) {
+  for (std::int64_t at = 0; at < kClassBlock; ++at) {
+    sums[at] += factor * exp_of_negative(block[at] - highest);
+  }
+}
+
+/// Calls `visit(block, first, count)` for each block of the row. The last is padded with logits
+/// that count for nothing.
+template <typename Logit, typename Visit>
+void for_each_class_block(std::span<const Logit> row, const Visit& visit) {
+  ClassBlock block{};
+  for (std::int64_t first = 0; first < std::ssize(row); first += kClassBlock) {
+    const std::int64_t count = std::min(kClassBlock, std::ssize(row) - first);
+    copy_logits(&row[first], count, block.data());
+    std::fill(block.begin() + count, block.end(), kLowestLogit);
+    visit(block, first, count);
+  }
 }
 
 /// A row's softmax is exp(logit - highest) / total.
@@ -65,48 +94,32 @@ struct SoftmaxTerms {
 };
 
 template <typename Logit>
-REFLEET_MULTIVERSION SoftmaxTerms softmax_terms(std::span<const Logit> row) {
-  ClassBlock block;
-  ClassBlock highests;
-  highests.fill(kLowestLogit);
-  for (std::int64_t first = 0; first < std::ssize(row); first += kClassBlock) {
-    load_classes(row, first, block);
-    for (std::int64_t at = 0; at < kClassBlock; ++at) {
-      highests[at] = std::max(highests[at], block[at]);
-    }
-  }
-  const float highest = std::ranges::max(highests);
-  ClassBlock totals{};
-  for (std::int64_t first = 0; first < std::ssize(row); first += kClassBlock) {
-    load_classes(row, first, block);
-    for (std::int64_t at = 0; at < kClassBlock; ++at) {
-      totals[at] += exp_of_negative(block[at] - highest);
-    }
-  }
+SoftmaxTerms softmax_terms(std::span<const Logit> row) {
+  ClassBlock lanes{};
+  lanes.fill(kLowestLogit);
+  for_each_class_block(row,
+                       [&](const ClassBlock& block, auto...) { raise_to_logits(block, lanes); });
+  const float highest = std::ranges::max(lanes);
+  lanes.fill(0);
+  for_each_class_block(
+      row, [&](const ClassBlock& block, auto...) { add_exponentials(block, highest, 1, lanes); });
   return {.highest = highest,
-          .total = static_cast<float>(std::accumulate(totals.begin(), totals.end(), 0.0))};
+          .total = static_cast<float>(std::accumulate(lanes.begin(), lanes.end(), 0.0))};
 }
 
 /// Writes `scale` times the row's softmax, less `scale` at the target. `gradient` may be the row.
 template <typename Logit>
-REFLEET_MULTIVERSION void write_logit_gradient(std::span<const Logit> row, std::int64_t target,
-                                               float scale, Logit* gradient) {
-  const auto [highest, total] = softmax_terms(row);
-  const float factor = scale / total;
-  ClassBlock block;
-  for (std::int64_t first = 0; first < std::ssize(row); first += kClassBlock) {
-    load_classes(row, first, block);
-    for (float& each : block) {
-      each = factor * exp_of_negative(each - highest);
-    }
-    const std::int64_t count = std::min(kClassBlock, std::ssize(row) - first);
+void write_logit_gradient(std::span<const Logit> row, std::int64_t target, float scale,
+                          Logit* gradient) {
+  const SoftmaxTerms terms = softmax_terms(row);
+  for_each_class_block(row, [&](const ClassBlock& block, std::int64_t first, std::int64_t count) {
+    ClassBlock result{};
+    add_exponentials(block, terms.highest, scale / terms.total, result);
     if (target >= first && target < first + count) {
-      block[target - first] -= scale;
+      result[target - first] -= scale;
     }
-    for (std::int64_t at = 0; at < count; ++at) {
-      gradient[first + at] = static_cast<Logit>(block[at]);
-    }
-  }
+    copy_logits(result.data(), count, gradient + first);
+  });
 }
 
 /// Calls `visit(index, row, target, weight)` for each row. An ignored row has the target -1 and

@@ -10,7 +10,6 @@
 #include "backend/backend.h"
 #include "compile/capture/capture_checks.h"
 #include "compile/capture/op_runner.h"
-#include "compile/cost/op_estimate.h"
 #include "interop/tensor/fake_storage.h"
 #include "interop/tensor/generators.h"
 #include "ir/comparison.h"
@@ -103,7 +102,7 @@ DryRunner::DryRunner(const Program& program, Buffers& buffers, RngStates& rng_st
       real_values_(real_values),
       options_(options),
       follower_(program, buffers, options.candidates),
-      profiler_(program, {}, kUnlimitedBytes, kUnlimitedBytes),
+      profiler_(OpProfiler::estimating(program.device)),
       callers_stream_(current_stream_of(program.device)) {}
 
 std::shared_ptr<const ResultLayouts> DryRunner::run(Op& op, const OpInfo& info,
@@ -192,6 +191,11 @@ std::shared_ptr<const ResultLayouts> DryRunner::produce(Op& op, const OpInfo& in
   if (std::shared_ptr<const ResultLayouts> layouts = take_from_sample(op)) {
     return replayed(std::move(layouts));
   }
+  return run_for_layouts(op, operands, stack);
+}
+
+std::shared_ptr<const ResultLayouts> DryRunner::run_for_layouts(Op& op, TracedOperands operands,
+                                                                torch::jit::Stack& stack) {
   const bool needs_values = !program_.device.is_cpu() && may_assert_on_dummies(op, [&](int index) {
     return !operands.empty() && !has_true_value(operands[index]);
   });
@@ -246,14 +250,12 @@ std::shared_ptr<const ResultLayouts> DryRunner::take_from_run(const Op& op, Trac
 }
 
 std::shared_ptr<const ResultLayouts> DryRunner::take_from_sample(Op& op) {
-  const std::optional<OpSample> sample =
-      can_be_sampled(op, program_.device) ? OpSample::of(op, kDrySampleBytes) : std::nullopt;
-  if (!sample) {
+  if (!can_be_sampled(op, program_.device) || !OpSample::of(op, kDrySampleBytes)) {
     return nullptr;
   }
   OpProfile profile;
   try {
-    profile = profiler_.profile(*sample);
+    profile = profiler_.profile(op);
   } catch (const c10::Error&) {
     return nullptr;
   }
@@ -264,12 +266,8 @@ std::shared_ptr<const ResultLayouts> DryRunner::take_from_sample(Op& op) {
   if (!is_large && !shows_exact_strides(op, profile)) {
     return nullptr;
   }
-  const bool has_fixed_temporaries =
-      profile.temporary_bytes <= kLargestScalarTemporaryBytes || is_matrix_product(op);
   op.cost = {
-      .seconds = profile.seconds,
-      .temporary_bytes = scaled(profile.temporary_bytes, has_fixed_temporaries ? 1 : sample->scale),
-      .is_estimated = true};
+      .seconds = profile.seconds, .temporary_bytes = profile.temporary_bytes, .is_estimated = true};
   op.is_inferred = true;
   return std::make_shared<ResultLayouts>(op, profile);
 }

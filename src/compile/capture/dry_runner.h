@@ -60,6 +60,9 @@ class DryRunner {
   std::shared_ptr<const ResultLayouts> take_from_run(const Op& op, TracedOperands operands,
                                                      torch::jit::Stack& stack);
   std::shared_ptr<const ResultLayouts> take_from_sample(Op& op);
+  /// Runs the kernel on zeros where that is safe, and else on true values.
+  std::shared_ptr<const ResultLayouts> run_for_layouts(Op& op, TracedOperands operands,
+                                                       torch::jit::Stack& stack);
   std::shared_ptr<const ResultLayouts> run_kernel(Op& op, TracedOperands operands,
                                                   bool needs_values, torch::jit::Stack& stack);
   ComputedValues compute_operands(const Op& op, TracedOperands operands);

@@ -85,8 +85,8 @@ void split_nll_losses(Program& program, std::int64_t large_bytes);
 
 /// Runs chains of ops a few rows (one tile) at a time, so that their large values never exist
 /// whole. Each tile of an op becomes an op, which the planner can move and repeat like any other.
-/// Sums over rows change their order. Returns false, and changes
-/// nothing, if nothing can be tiled or if the program would grow too much.
+/// Sums over rows change their order. Returns false, and changes nothing, if nothing can be tiled
+/// or if the program would grow too much.
 bool tile(Program& program, OpProfiler& profiler, TileSizes sizes);
 
 /// Replaces attention's softmax on the CPU with one that needs no extra passes over memory to find

@@ -49,7 +49,7 @@ TilePlan in_tile_order(Program program, std::span<const at::Tensor> inputs) {
 }  // namespace
 
 TilePlan plan_tiles(const Program& program, std::span<const at::Tensor> inputs,
-                    std::int64_t output_bytes, std::int64_t tile_bytes) {
+                    std::int64_t output_bytes, std::int64_t tile_bytes, std::int64_t value_bytes) {
   tile_bytes = std::max<std::int64_t>(tile_bytes, 1);
   const PassOptions passes{.exact = false, .timing = Timing::kEstimated};
   OpProfiler profiler = OpProfiler::estimating(program.device);
@@ -58,7 +58,7 @@ TilePlan plan_tiles(const Program& program, std::span<const at::Tensor> inputs,
     return plan && plan->peak_bytes <= output_bytes + tile_bytes;
   };
   // At best a tile holds one large value at a time, and a few small ones.
-  std::int64_t value_bytes = tile_bytes - (tile_bytes / kTilePerSmallByte);
+  value_bytes = std::min(value_bytes, tile_bytes - (tile_bytes / kTilePerSmallByte));
   std::optional<TilePlan> best;
   for (int tries = 0; tries < kMostTilings && !fits(best); ++tries) {
     value_bytes = std::max<std::int64_t>(value_bytes, 1);

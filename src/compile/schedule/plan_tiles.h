@@ -22,8 +22,9 @@ struct TilePlan {
 };
 
 /// The plan with the largest tiles that needs at most `tile_bytes` beside the `output_bytes` of the
-/// program's outputs, or else the smallest plan. Rounding may differ from the program's.
+/// program's outputs, or else the smallest plan. No tile of a value need be over `value_bytes`.
+/// Rounding may differ from the program's.
 TilePlan plan_tiles(const Program& program, std::span<const at::Tensor> inputs,
-                    std::int64_t output_bytes, std::int64_t tile_bytes);
+                    std::int64_t output_bytes, std::int64_t tile_bytes, std::int64_t value_bytes);
 
 }  // namespace refleet::detail

@@ -97,6 +97,21 @@ def test_logits_larger_than_the_card_compile_within_the_budget():
             model.zero_grad()
 
 
+@pytest.mark.sim
+def test_a_new_length_seldom_waits_for_the_device():
+    with without_data():
+        model = language_model(1 << 16, 64)
+        step = fleet.compile(lambda x: next_token_loss(model, x), model, "512MiB", exact=False)
+        waits = []
+        for length in (8192, 8192, 8000, 7777):
+            tokens = torch.zeros(length, dtype=torch.long, device=DEVICE)
+            before = accelerator.counts()
+            step(tokens)
+            waits.append((accelerator.counts() - before).waits)
+            model.zero_grad()
+    assert waits[1] == 0 and max(waits[2:]) < waits[0] // 8
+
+
 def test_attention_on_uncomputed_values_needs_no_capture_in_full():
     def loss_fn(tokens):
         # Each of these is large, so the capture does not compute it.

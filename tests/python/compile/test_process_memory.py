@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import mmap
 import re
 import resource
 from pathlib import Path
@@ -131,8 +132,9 @@ def test_auto_plans_again_when_an_optimizer_has_taken_memory():
     with only_free(320 * MIB):
         step(), model.zero_grad()
         first = step.report()
-        state = torch.empty(150 * MIB, dtype=torch.uint8)
+        # A tensor might fit into a hole that earlier tests have left in the heap.
+        state = mmap.mmap(-1, 150 * MIB, flags=mmap.MAP_PRIVATE)
         step()
-    assert first.recomputed_ops == 0 and first.peak_bytes > 320 * MIB - state.nbytes
+    assert first.recomputed_ops == 0 and first.peak_bytes > 320 * MIB - len(state)
     assert step.report().measured_peak_bytes <= step.report().budget_bytes < 170 * MIB
     assert_same(model.weight.grad, expected)

@@ -73,8 +73,9 @@ def test_cache_keeps_recent_shapes_and_is_bounded():
     step(rows(40))
     step(rows(40))
     assert captures.count() == 41
-    for count in range(41, 300):
-        step(rows(count))
+    with pytest.warns(RuntimeWarning, match="keeps changing"):
+        for count in range(41, 300):
+            step(rows(count))
     step(rows(1))
     step(rows(1))
     step(rows(1))

@@ -242,6 +242,7 @@ def test_a_compiled_step_that_falls_back_is_still_tiled():
 
 
 @pytest.mark.device
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("step", [simple, with_metrics, squared_error])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_on_a_device(step, dtype):

@@ -86,7 +86,7 @@ def test_code_that_needs_the_logits_whole_gets_them(name, where):
 def test_the_error_names_the_line_that_needed_the_logits_whole():
     with (
         pytest.raises(
-            fleet.BudgetError, match=r"made whole for aten::cumprod \(.*test_deferred.py:\d"
+            fleet.BudgetError, match=r"made whole for aten::cumprod \(.*readers.py:\d"
         ),
         fleet.memory_budget(BUDGET, exact=False),
     ):

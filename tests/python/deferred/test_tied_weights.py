@@ -49,6 +49,7 @@ def test_one_gradient_of_the_weight_is_alive(options, distinct):
 
 
 @pytest.mark.device
+@pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_on_a_device():
     check(torch.randint(9, (2, 64), device=DEVICE), device_peak, padding_idx=3)
 

@@ -42,7 +42,8 @@ ValueId Replacement::write(std::string_view name, const TensorRef& part, const T
   Op& op =
       ops_.emplace_back(source.value == kNone ? call(name, {part}) : call(name, {part, source}));
   const auto after = static_cast<ValueId>(program_.values.size());
-  program_.values.push_back(Value(program_.values[part.value]));
+  const Value before = program_.values[part.value];
+  program_.values.push_back(before);
   op.made = {after};
   op.results = {{.value = after, .meta = part.meta}};
   op.writes = {{.before = part.value, .after = after}};
