@@ -5,6 +5,8 @@
 #include <unordered_map>
 #include <utility>
 
+#include "backend/cpu/host_memory.h"
+
 namespace refleet::detail {
 
 ProgramRun::ProgramRun(CachedProgram& cached, bool has_gradients, std::int64_t limit_bytes,
@@ -14,9 +16,12 @@ ProgramRun::ProgramRun(CachedProgram& cached, bool has_gradients, std::int64_t l
       layout_(cached.layouts.at(has_gradients ? 1 : 0)),
       sink_(std::move(sink)) {
   const c10::Device device = planned_->program.device;
+  // A heap that keeps its pages takes no faults at all, so an arena would only add some.
+  const std::int64_t peak = planned_->plan.peak;
   // A device's meter gets no limit, since it would wait for the device to give segments back.
   meter_ = device.is_cpu()
-               ? MemoryMeter::start(device, limit_bytes, layout_.begin_run(planned_->plan.peak))
+               ? MemoryMeter::start(device, limit_bytes,
+                                    heap_keeps(peak) ? nullptr : layout_.begin_run(peak))
                : MemoryMeter::start(device, kUnlimitedBytes);
   execution_.emplace(planned_->program, planned_->schedule, sink_, *meter_, check);
 }

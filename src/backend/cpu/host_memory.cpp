@@ -146,6 +146,13 @@ void trim_heap() {
   }
 }
 
+bool heap_keeps(std::int64_t bytes) {
+  const char* threshold = std::getenv("MALLOC_TRIM_THRESHOLD_");
+  const char* mappings = std::getenv("MALLOC_MMAP_MAX_");
+  return threshold != nullptr && mappings != nullptr && std::string_view(mappings) == "0" &&
+         std::strtoll(threshold, nullptr, 0) >= bytes;
+}
+
 void trim_heap_if_grown() {
   constexpr std::int64_t kSlackBytes = 8 << 20;
   static std::atomic<std::int64_t> least_resident = 0;
@@ -183,6 +190,10 @@ void ResidentLimit::admit(void* block, std::int64_t bytes, std::int64_t live, st
 }
 #else
 void trim_heap() {}
+
+bool heap_keeps(std::int64_t /*bytes*/) {
+  return false;
+}
 
 void trim_heap_if_grown() {}
 

@@ -13,6 +13,9 @@ void trim_heap();
 /// The same, if the process has grown by some megabytes since this last did so.
 void trim_heap_if_grown();
 
+/// Whether the user has told glibc to keep this much freed memory, and to map no block by itself.
+bool heap_keeps(std::int64_t bytes);
+
 /// Keeps resident memory near live memory. glibc holds on to freed blocks of up to 32 MiB, and
 /// under a step's mix of sizes those holes alone can pass a budget. Giving them back costs page
 /// faults later, so it is done only when a new block would grow the process past the limit, and
