@@ -85,9 +85,7 @@ def test_code_that_needs_the_logits_whole_gets_them(name, where):
 
 def test_the_error_names_the_line_that_needed_the_logits_whole():
     with (
-        pytest.raises(
-            fleet.BudgetError, match=r"made whole for aten::cumprod \(.*readers.py:\d"
-        ),
+        pytest.raises(fleet.BudgetError, match=r"made whole for aten::cumprod \(.*readers.py:\d"),
         fleet.memory_budget(BUDGET, exact=False),
     ):
         Language()(tokens()).cumprod(-1).mean().backward()
