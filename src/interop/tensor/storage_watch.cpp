@@ -140,6 +140,10 @@ std::shared_ptr<StorageWatch> StorageWatch::start(const c10::Storage& storage, B
   block = block ? block : std::make_shared<Block>(storage);
   // Memory that cannot be resized may have another owner, such as NumPy, which writes unannounced.
   if (impl.resizable()) {
+    // The registry has one block for each address, so the earlier one would miss getting it back.
+    if (const auto earlier = registry.block_at(block->address); earlier && earlier != block) {
+      earlier->is_reused = true;
+    }
     registry.blocks[block->address] = block;
     // A storage has no allocator after share_memory_(), and torch tests for that.
     c10::Allocator* const own = impl.allocator();
