@@ -153,8 +153,11 @@ struct AdaptiveLocalSgdConfigs {
 struct ShardingConfigs {
   /// How many ranks share one copy of the optimizer's state. It must divide the number of ranks.
   int sharding_degree = 8;
-  /// What is sharded. Only 1, the optimizer's state, is offered.
+  /// What is sharded: 1 is the optimizer's state, and 2 also the gradients. 3 is also the weights,
+  /// by FSDP2, and so works only in Python.
   int stage = 1;
+  /// Keeps the optimizer's state and the float32 masters on the host, in stages 1 and 2.
+  bool optimize_offload = false;
 };
 
 /// The degrees of parallelism, as Fleet's eager scripts give them. They need no switch.

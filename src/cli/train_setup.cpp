@@ -36,7 +36,7 @@ c10::Device parse_device(const std::string& name) {
 bool began_with_added_amp(const std::filesystem::path& state) {
   try {
     detail::StateReader reader(is_directory(state) ? state / "state.safetensors" : state);
-    return reader.read(0).toGenericDict().at("extra").toGenericDict().contains(kAmpKey);
+    return reader.outline(0).toGenericDict().at("extra").toGenericDict().contains(kAmpKey);
   } catch (const std::exception&) {
     // load() will report the problem later, on every rank.
     return false;

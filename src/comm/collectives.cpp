@@ -1,10 +1,12 @@
 #include "comm/collectives.h"
 
+#include <ATen/ops/from_blob.h>
 #include <ATen/ops/view_as_real.h>
 #include <refleet/errors.h>
 
 #include <algorithm>
 #include <array>
+#include <memory>
 #include <stdexcept>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <vector>
@@ -29,19 +31,46 @@ void require_no_capture() {
   }
 }
 
-/// A flat view that has no Python object, so that any thread may release it without the GIL.
-at::Tensor flat_alias(const at::Tensor& tensor) {
-  if (!tensor.is_contiguous()) {
-    throw std::invalid_argument(
-        "a collective that runs in the background needs contiguous tensors");
+/// Lends tensors to a backend, whose threads let go of them at some time after the collective. So
+/// that memory is freed when its owner says, the CPU's are lent only until end().
+class Loans {
+ public:
+  /// A flat view that has no Python object, so that any thread may release it without the GIL.
+  [[nodiscard]] at::Tensor flat(const at::Tensor& tensor) const {
+    if (!tensor.is_contiguous()) {
+      throw std::invalid_argument(
+          "a collective that runs in the background needs contiguous tensors");
+    }
+    at::Tensor alias = tensor.variable_data().as_strided({tensor.numel()}, {1});
+    if (!alias.is_cpu()) {
+      return alias;
+    }
+    lent_->push_back(alias);
+    return at::from_blob(
+        alias.mutable_data_ptr(), alias.sizes(), [lent = lent_](void* /*data*/) {},
+        alias.options());
   }
-  return tensor.variable_data().as_strided({tensor.numel()}, {1});
-}
 
-/// Backends differ in the types that they know, but all move bytes.
-at::Tensor byte_alias(const at::Tensor& tensor) {
-  return flat_alias(tensor).view(c10::kByte);
-}
+  /// Backends differ in the types that they know, but all move bytes.
+  [[nodiscard]] at::Tensor bytes(const at::Tensor& tensor) const {
+    return flat(tensor).view(c10::kByte);
+  }
+
+  [[nodiscard]] at::Tensor summable(const at::Tensor& tensor) const {
+    at::Tensor real = tensor.is_complex() ? at::view_as_real(flat(tensor)).view(-1) : flat(tensor);
+    if (std::ranges::count(kSummable, real.scalar_type()) == 0) {
+      throw std::invalid_argument(format("cannot sum tensors of type {}; cast them first",
+                                         c10::toString(tensor.scalar_type())));
+    }
+    return real;
+  }
+
+  /// Call once the collective has succeeded.
+  void end() const { lent_->clear(); }
+
+ private:
+  std::shared_ptr<std::vector<at::Tensor>> lent_ = std::make_shared<std::vector<at::Tensor>>();
+};
 
 [[noreturn]] void fail(const char* name, const c10d::Backend& backend,
                        const std::exception& cause) {
@@ -64,14 +93,15 @@ Wait start(const char* name, const Group& group, const at::Tensor& payload, cons
     return [] {};
   }
   const std::shared_ptr<c10d::Backend>& backend = backend_of(group);
+  const Loans loans;
   c10::intrusive_ptr<c10d::Work> work;
   try {
     const NoPythonObjects no_python_objects;
-    work = launch(*backend);
+    work = launch(*backend, loans);
   } catch (const c10::DistError& error) {
     fail(name, *backend, error);
   }
-  return [name, backend, work] {
+  return [name, backend, work, loans] {
     try {
       if (work && !work->wait()) {
         throw std::runtime_error("it was aborted");
@@ -79,20 +109,23 @@ Wait start(const char* name, const Group& group, const at::Tensor& payload, cons
     } catch (const std::exception& error) {
       fail(name, *backend, error);
     }
+    loans.end();
   };
 }
 
 }  // namespace
 
 Wait start_all_reduce(const Group& group, const at::Tensor& tensor) {
-  return start("all_reduce", group, tensor, [&](c10d::Backend& backend) {
-    const at::Tensor flat = flat_alias(tensor);
-    std::vector tensors{flat.is_complex() ? at::view_as_real(flat).view(-1) : flat};
-    if (std::ranges::count(kSummable, tensors[0].scalar_type()) == 0) {
-      throw std::invalid_argument(format("cannot sum tensors of type {}; cast them first",
-                                         c10::toString(tensor.scalar_type())));
-    }
+  return start("all_reduce", group, tensor, [&](c10d::Backend& backend, const Loans& loans) {
+    std::vector tensors{loans.summable(tensor)};
     return backend.allreduce(tensors);
+  });
+}
+
+Wait start_reduce(const Group& group, const at::Tensor& tensor, int root) {
+  return start("reduce", group, tensor, [&](c10d::Backend& backend, const Loans& loans) {
+    std::vector tensors{loans.summable(tensor)};
+    return backend.reduce(tensors, {.rootRank = root});
   });
 }
 
@@ -100,16 +133,16 @@ Wait start_all_gather(const Group& group, const at::Tensor& received, const at::
   if (received.nbytes() != group.size() * sent.nbytes()) {
     throw std::invalid_argument("all_gather needs room for exactly one tensor from each rank");
   }
-  return start("all_gather", group, sent, [&](c10d::Backend& backend) {
-    at::Tensor output = byte_alias(received);
-    at::Tensor input = byte_alias(sent);
+  return start("all_gather", group, sent, [&](c10d::Backend& backend, const Loans& loans) {
+    at::Tensor output = loans.bytes(received);
+    at::Tensor input = loans.bytes(sent);
     return backend._allgather_base(output, input);
   });
 }
 
 Wait start_broadcast(const Group& group, const at::Tensor& tensor, int root) {
-  return start("broadcast", group, tensor, [&](c10d::Backend& backend) {
-    std::vector tensors{byte_alias(tensor)};
+  return start("broadcast", group, tensor, [&](c10d::Backend& backend, const Loans& loans) {
+    std::vector tensors{loans.bytes(tensor)};
     return backend.broadcast(tensors, {.rootRank = root});
   });
 }

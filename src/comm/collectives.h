@@ -16,6 +16,8 @@ using Wait = std::function<void()>;
 /// touches until the Wait returns. All ranks must start the same collectives in the same order,
 /// though any thread may do so.
 [[nodiscard]] Wait start_all_reduce(const Group& group, const at::Tensor& tensor);
+/// Only `root` gets the sum, and the others' tensors may be overwritten.
+[[nodiscard]] Wait start_reduce(const Group& group, const at::Tensor& tensor, int root);
 /// `received` is flat, and holds one `sent` for each rank.
 [[nodiscard]] Wait start_all_gather(const Group& group, const at::Tensor& received,
                                     const at::Tensor& sent);

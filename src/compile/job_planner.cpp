@@ -103,9 +103,9 @@ void JobPlanner::apply(JobSurvey& found) {
     }
     found = std::move(fresh);
   };
-  for (bool is_out_of_date = false;; is_out_of_date = true) {
+  while (true) {
     try {
-      if (job_->apply(found) || is_out_of_date) {
+      if (job_->apply(found)) {
         renew();
       }
       return;
@@ -240,14 +240,8 @@ bool JobPlanner::wants_early_updates(const JobSurvey& found, const Capture& capt
 }
 
 bool JobPlanner::make_room(JobSurvey& found, std::int64_t wanted) const {
-  bool has_moved = false;
-  // Staging a weight's state takes room too.
-  while (job_->move_to_host_until(
-      found,
-      std::max(wanted, room_for(least_update_bytes(found, job_->optimizers()), found.device)))) {
-    has_moved = true;
-  }
-  return has_moved;
+  return job_->make_room(found, wanted,
+                         [&](std::int64_t bytes) { return room_for(bytes, found.device); });
 }
 
 double JobPlanner::seconds_after_backward(const JobSurvey& found, double per_byte) const {
@@ -350,23 +344,21 @@ void JobPlanner::update_plan(const Invocation& call, CachedProgram& cached,
         planned->plan.peak <= most && planned->suits(inputs) &&
         planned->source.passes.job == layout(found, inputs)) {
       options_.memory_budget = most;
-      keep(std::move(found));
+      latest_ = std::move(found).without_storages();
       return;
     }
   }
-  // A first plan may bring back what another limit, or loading, has put on the host.
-  const auto start_from = [&](JobSurvey own) {
-    for (Holding& holding : own.holdings) {
-      holding.belongs_on_host = holding.belongs_on_host && (has_planned_ || !holding.may_move);
-    }
-    return own;
-  };
   const std::vector<bool> earlier_places = places_in(found);
   const bool was_in_backward = updates_in_backward_;
-  found = start_from(std::move(found));
+  if (!has_planned_) {
+    found.prefer_device();
+  }
   if (!updates_in_backward_ && wants_early_updates(found, cached.capture)) {
     updates_in_backward_ = true;
-    found = start_from(survey());
+    found = survey();
+    if (!has_planned_) {
+      found.prefer_device();
+    }
   }
   try {
     const Attempt best = search(found, cached.capture, inputs, std::move(earlier));
@@ -386,14 +378,7 @@ void JobPlanner::update_plan(const Invocation& call, CachedProgram& cached,
     throw;
   }
   has_planned_ = true;
-  keep(std::move(found));
-}
-
-void JobPlanner::keep(JobSurvey found) {
-  for (Holding& holding : found.holdings) {
-    holding.storages.clear();
-  }
-  latest_ = std::move(found);
+  latest_ = std::move(found).without_storages();
 }
 
 std::int64_t JobPlanner::lasting_bytes() const {

@@ -68,7 +68,6 @@ class JobPlanner {
   Attempt search(JobSurvey& found, Capture& capture, std::span<const at::Tensor> inputs,
                  std::vector<const PlannedProgram*> earlier);
   [[nodiscard]] double seconds_after_backward(const JobSurvey& found, double per_byte) const;
-  void keep(JobSurvey found);
 
   std::shared_ptr<JobMemory> job_;
   CompileOptions& options_;

@@ -298,6 +298,7 @@ std::shared_ptr<const PlannedProgram> build_program(
       .exact = options.exact,
       .is_thorough = build.is_last_try,
       .weight_of_input = training.weights_of(inputs, build.job.updates_in_backward),
+      .turn_of_weight = training.turns(),
       .job = build.job,
       .offloading = build.offloading};
   if (passes.recompute.enable_offload && passes.offloading.seconds_per_byte == 0) {

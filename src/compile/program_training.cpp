@@ -1,5 +1,6 @@
 #include "compile/program_training.h"
 
+#include <ATen/core/functional.h>
 #include <c10/util/ScopeExit.h>
 #include <c10/util/StringUtil.h>
 
@@ -183,33 +184,31 @@ std::vector<int> ProgramTraining::weights_of(std::span<const at::Tensor> inputs,
   return weights;
 }
 
+std::vector<int> ProgramTraining::turns() const {
+  const Accumulator* accumulator = optimizer_ ? optimizer_->accumulator() : nullptr;
+  if (accumulator == nullptr || !accumulator->is_sharded()) {
+    return {};
+  }
+  return c10::fmap(optimizer_->weights().indices(),
+                   [&](int weight) { return accumulator->bucket_of(weight); });
+}
+
 void ProgramTraining::add_all_reduces(Schedule& schedule) const {
   if (!optimizer_ || !optimizer_->reduces_gradients() || schedule.empty() || is_evaluating()) {
     return;
   }
   std::size_t place = schedule.size() - 1;
-  std::unordered_map<int, std::size_t> last_gradient;
+  const Accumulator& accumulator = *optimizer_->accumulator();
+  std::vector<std::size_t> last_gradient(accumulator.bucket_count());
   for (std::size_t step = 0; step < schedule.size(); ++step) {
     if (schedule[step].weight != kNone) {
-      last_gradient[schedule[step].weight] = step;
+      last_gradient[accumulator.bucket_of(schedule[step].weight)] = step;
       place = std::min(place, step);
     }
   }
-  const DistributedStrategy& strategy = optimizer_->composition().strategy;
-  const std::vector<Weight>& weights = optimizer_->weights().all();
-  for (int number = 0; const Bucket& bucket : optimizer_->accumulator()->buckets().all()) {
-    for (const int weight : bucket.members) {
-      place = std::max(place, last_gradient[weight]);
-    }
-    const bool in_half = strategy.fp16_allreduce && bucket.dtype == at::kFloat;
-    const TensorMeta sent{.dtype = in_half ? at::kHalf : bucket.dtype, .sizes = {bucket.numel}};
-    schedule[place].collectives.push_back(
-        {.bucket = number,
-         .text =
-             format("refleet::all_reduce(bucket {}: {})  # {} to {}{}", number, sent.type_name(),
-                    weights[bucket.members.front()].name, weights[bucket.members.back()].name,
-                    strategy.gradient_merge ? ", once per accumulation cycle" : "")});
-    ++number;
+  for (int bucket = 0; bucket < accumulator.bucket_count(); ++bucket) {
+    place = std::max(place, last_gradient[bucket]);
+    schedule[place].collectives.push_back({.bucket = bucket, .text = accumulator.describe(bucket)});
   }
 }
 

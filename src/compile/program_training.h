@@ -42,6 +42,8 @@ class ProgramTraining {
   /// The value for ProblemOptions::weight_of_input.
   [[nodiscard]] std::vector<int> weights_of(std::span<const at::Tensor> inputs,
                                             bool updates_in_backward) const;
+  /// The value for ProblemOptions::turn_of_weight.
+  [[nodiscard]] std::vector<int> turns() const;
   /// Puts each bucket's all-reduce after its last gradient and after the bucket before it. So all
   /// ranks start them in one order, whatever their plans, and none before the last guard.
   void add_all_reduces(Schedule& schedule) const;

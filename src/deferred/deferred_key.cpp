@@ -2,7 +2,6 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include <stdexcept>
 #include <utility>
 
 #include "deferred/deferrer.h"
@@ -31,10 +30,10 @@ class DeferringObserver final : public OpObserver {
   Deferrer deferrer{/*starts=*/false};
 };
 
-void deferred_key_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/,
-                         torch::jit::Stack* stack) {
-  const c10::impl::ExcludeDispatchKeyGuard excluded(kDeferredKey);
-  const auto arguments = std::span(*stack).last(op.schema().arguments().size());
+bool deferred_key_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet /*below*/,
+                         torch::jit::Stack& stack) {
+  const c10::impl::ExcludeDispatchKeyGuard excluded(kWrapperKey);
+  const auto arguments = std::span(stack).last(op.schema().arguments().size());
   // tolist() and numpy() call this op, which returns its argument, and then read the memory.
   if (op.schema().name() == "aten::resolve_neg") {
     compute_deferred(arguments, "tolist() or numpy()");
@@ -45,7 +44,7 @@ void deferred_key_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet /*ke
   update_deferred_keys(arguments);
   if (DispatchMode::is_open() || deferred_storages_in(arguments).empty()) {
     op.callBoxed(stack);
-    return;
+    return true;
   }
   DeferringObserver observer;
   {
@@ -53,25 +52,13 @@ void deferred_key_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet /*ke
     op.callBoxed(stack);
   }
   observer.deferrer.compute({}, "", nullptr);
+  return true;
 }
 
 }  // namespace
 
 void claim_deferred_key() {
-  // Never released, since deferred tensors may outlive every budget.
-  [[maybe_unused]] static const auto* const fallback = [] {
-    c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
-    if (dispatcher.hasBackendFallbackForDispatchKey(kDeferredKey)) {
-      throw std::runtime_error(
-          "a memory budget with exact=False needs the dispatch key TESTING_ONLY_GenericWrapper, "
-          "which another library has taken. Use exact=True, or do not load that library.");
-    }
-    return std::make_unique<c10::RegistrationHandleRAII>(
-               dispatcher.registerFallback(
-                   kDeferredKey, c10::KernelFunction::makeFromBoxedFunction<&deferred_key_kernel>(),
-                   "refleet"))
-        .release();
-  }();
+  set_wrapper_kernel(Wrapper::kDeferred, &deferred_key_kernel);
 }
 
 void set_thread_deferrer(Deferrer* deferrer, DeferringStep* step) {

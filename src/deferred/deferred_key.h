@@ -1,4 +1,4 @@
-// The kernel of kDeferredKey. It lets ops take deferred tensors anywhere: outside a budget's scope,
+// The kernel of kWrapperKey. It lets ops take deferred tensors anywhere: outside a budget's scope,
 // on another thread, or inside a capture.
 #pragma once
 

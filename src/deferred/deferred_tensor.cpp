@@ -90,9 +90,9 @@ void fill_deferred_storage(const c10::Storage& storage, const c10::Storage& comp
 }
 
 void update_deferred_key(const at::Tensor& tensor) {
-  if (tensor.defined() && is_deferred(tensor) != tensor.key_set().has(kDeferredKey)) {
+  if (tensor.defined() && is_deferred(tensor) != tensor.key_set().has(kWrapperKey)) {
     c10::DispatchKeySet& keys = TensorImplKeys::of(tensor);
-    keys = is_deferred(tensor) ? keys.add(kDeferredKey) : keys.remove(kDeferredKey);
+    keys = is_deferred(tensor) ? keys.add(kWrapperKey) : keys.remove(kWrapperKey);
   }
 }
 

@@ -16,12 +16,10 @@
 #include <vector>
 
 #include "deferred/held_operand.h"
+#include "interop/dispatch/wrapper_key.h"
 #include "ir/program.h"
 
 namespace refleet::detail {
-
-/// torch reserves no key for libraries, and uses this one only in its own C++ tests.
-inline constexpr c10::DispatchKey kDeferredKey = c10::DispatchKey::TESTING_ONLY_GenericWrapper;
 
 /// The large matrix product from which a deferred op descends.
 struct DeferredRoot {
@@ -77,7 +75,7 @@ void set_deferred_value(const c10::Storage& storage, const DeferredValue& value)
 /// Moves the memory of `computed` into the storage, which is then an ordinary one.
 void fill_deferred_storage(const c10::Storage& storage, const c10::Storage& computed);
 
-/// Gives the tensor kDeferredKey if it is deferred, and else takes that away.
+/// Gives the tensor kWrapperKey if it is deferred, and else takes that away.
 void update_deferred_key(const at::Tensor& tensor);
 /// Lets an op that only makes a view ask for the storage's null pointer, or forbids that again.
 void allow_view_of_deferred(const c10::Storage& storage, bool allows);

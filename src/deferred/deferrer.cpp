@@ -398,6 +398,14 @@ void Deferrer::forget_dead(DeferringStep* step) {
   }
 }
 
+void Deferrer::before_weights_are_freed() {
+  for (const std::weak_ptr<HeldOperand>& weak : held_) {
+    if (const auto held = weak.lock()) {
+      held->share_memory();
+    }
+  }
+}
+
 void Deferrer::end_step() {
   storages_.clear();
   roots_.end_step();

@@ -35,6 +35,8 @@ class Deferrer {
   /// Computes the storages, and with them every small value that this deferrer has put off.
   /// `reader` names what needs the storages, for the report.
   void compute(std::vector<c10::Storage> storages, std::string_view reader, DeferringStep* step);
+  /// Call if weights may later be freed by resizing. The ops deferred so far keep their memory.
+  void before_weights_are_freed();
   /// Call when a step has ended. What is still deferred is computed only if some code asks for it.
   void end_step();
 

@@ -21,7 +21,7 @@ bool is_in_embedding_node() {
 }
 
 bool is_held_only_by_engine(const at::Tensor& gradient) {
-  // The engine's buffer holds one reference, and the stacks of kDeferredKey and the mode the rest.
+  // The engine's buffer holds one reference, and the stacks of kWrapperKey and the mode the rest.
   constexpr std::size_t kOwnReferences = 3;
   const bool is_view = gradient.is_view();
   return gradient.use_count() <= kOwnReferences &&

@@ -37,11 +37,14 @@ bool HeldOperand::has_changed() const {
 
 at::Tensor HeldOperand::bytes() const {
   // Under a storage of its own, so that kernels that read it set off no data access hook.
+  if (is_freed()) {
+    return rebase(shared_);
+  }
   return has_changed() ? at::Tensor() : rebase(bytes_);
 }
 
 bool HeldOperand::lies_in(const c10::Storage& storage) const {
-  return bytes_.defined() && same_storage(bytes_.storage(), storage);
+  return bytes_.defined() && !is_freed() && same_storage(bytes_.storage(), storage);
 }
 
 void HeldOperand::keep_copy() {
@@ -57,9 +60,19 @@ void HeldOperand::discard() {
   watch_.reset();
   counter_ = {};
   bytes_.reset();
+  shared_.reset();
+}
+
+void HeldOperand::share_memory() {
+  if (watch_ && !shared_.defined() && !has_changed()) {
+    shared_ = make_tensor(second_owner_of(bytes_.storage()), TensorMeta::of(bytes_));
+  }
 }
 
 void HeldOperand::renew_watch() {
+  if (is_freed()) {
+    return;
+  }
   if (has_changed()) {
     discard();
     return;

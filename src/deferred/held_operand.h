@@ -24,13 +24,18 @@ class HeldOperand {
   /// Call one of these before an op writes the storage.
   void keep_copy();
   void discard();
+  /// From now on the operand keeps its memory, even if the storage is resized to nothing.
+  void share_memory();
   /// A watch may rely on the data access hook of an eager step, which ends with that step.
   void renew_watch();
 
  private:
   [[nodiscard]] bool has_changed() const;
+  [[nodiscard]] bool is_freed() const { return shared_.defined() && watch_->is_resized(); }
 
   at::Tensor bytes_;
+  /// The same bytes under a second owner. Defined only while there is a watch.
+  at::Tensor shared_;
   bool is_weight_;
   c10::VariableVersion counter_;
   std::uint32_t version_ = 0;

@@ -47,15 +47,6 @@ void refuse_graph_in_capture() {
   }
 }
 
-/// A scope is given no model, but both versions of FSDP label their hooks for the profiler.
-bool is_label_of_fsdp(const c10::FunctionSchema& schema, const torch::jit::Stack& stack) {
-  if (!schema.name().starts_with("profiler::_record_function_enter")) {
-    return false;
-  }
-  const std::string_view label = stack[stack.size() - schema.arguments().size()].toStringView();
-  return label.starts_with("FSDP::") || label.starts_with("FullyShardedDataParallel.");
-}
-
 }  // namespace
 
 /// Passes the allocator's calls to the current step. They come from any thread, even between steps.
@@ -192,6 +183,7 @@ void EagerBudget::enter(FrontEnd& front_end) {
   entered_budget = this;
   front_end_ = &front_end;
   has_logged_in_scope_ = false;
+  fsdp_.reset();
   forks_at_entry_ = forks_so_far();
   if (step_ && (step_->awaits_backward() || !limit_)) {
     meter_->resume();
@@ -346,13 +338,43 @@ void EagerBudget::begin_step_if_due(std::span<const c10::IValue> arguments) {
   }
 }
 
+/// Only a block's own weights are there during its backward, so nothing may be recomputed across
+/// the edge of a block.
+void EagerBudget::follow_fsdp(FsdpHooks::Mark mark) {
+  using Hook = FsdpHooks::Hook;
+  if (mark.hook == Hook::kNone) {
+    return;
+  }
+  if (source_) {
+    refuse_fsdp();
+  }
+  step_->trust_refills();
+  if (mark.hook == Hook::kPostForward && mark.begins) {
+    deferrer_.before_weights_are_freed();
+    freed_weights_ = step_->count_freed_weights();
+  } else if (mark.hook == Hook::kPostForward) {
+    // The outermost module usually keeps its weights, and its logits need not be held.
+    if (fsdp_.is_in_module() || step_->count_freed_weights() > freed_weights_) {
+      step_->pin_live_values();
+    } else {
+      step_->keep_latest_weights();
+    }
+  } else if (mark.hook == Hook::kPreForward && mark.begins) {
+    step_->pin_live_values();
+  } else if (mark.hook == Hook::kPostBackward && mark.begins) {
+    deferrer_.compute({}, "", step_.get());
+  } else if (mark.hook == Hook::kCopyOut && mark.begins) {
+    step_->make_room_for_gathered_weights();
+  }
+}
+
 void EagerBudget::observe(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
                           torch::jit::Stack& stack) {
   const OpInfo& info = op_infos_.try_emplace(handle, handle).first->second;
-  if (info.is_marker && is_label_of_fsdp(handle.schema(), stack)) {
-    refuse_fsdp();
-  }
   const bool is_forked = forks_so_far() != forks_at_entry_;
+  if (info.is_marker && !is_forked) {
+    follow_fsdp(fsdp_.note(handle.schema(), stack));
+  }
   const bool computes = !info.is_marker && (!info.only_views || info.lifts_constant) && !is_forked;
   if (computes) {
     begin_step_if_due(std::span(stack).last(handle.schema().arguments().size()));
@@ -360,7 +382,9 @@ void EagerBudget::observe(const c10::OperatorHandle& handle, c10::DispatchKeySet
   if (deferrer_.take(handle, info, keys, stack, is_forked ? nullptr : step_.get())) {
     return;
   }
-  if (computes) {
+  if (computes && fsdp_.is_inside()) {
+    step_->run_op_of_fsdp(handle, keys, stack);
+  } else if (computes) {
     step_->run_op(handle, info, keys, stack);
   } else if (info.is_marker && has_fact(handle.schema().name(), OpFact::kRecordsStream)) {
     step_->record_stream(handle, keys, stack);
@@ -373,13 +397,6 @@ void EagerBudget::before_raw_access(c10::StorageImpl& storage) {
   if (step_) {
     step_->before_raw_access(storage);
   }
-}
-
-void refuse_fsdp() {
-  throw std::invalid_argument(
-      "compile and memory budgets do not support FSDP (fully_shard or FullyShardedDataParallel), "
-      "which frees the weights that they would recompute from. Run the step without them, and "
-      "wrap its blocks in recompute() or name them in recompute_configs.checkpoints.");
 }
 
 void before_graph_replay() {

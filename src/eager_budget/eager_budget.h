@@ -23,6 +23,7 @@
 #include "base/sizes.h"
 #include "eager_budget/budget_source.h"
 #include "eager_budget/eager_step.h"
+#include "eager_budget/fsdp_hooks.h"
 #include "interop/dispatch/dispatch_mode.h"
 #include "interop/tensor/data_access_hook.h"
 
@@ -78,6 +79,7 @@ class EagerBudget : OpObserver, DataAccessHook {
   void observe(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
                torch::jit::Stack& stack) override;
   void before_raw_access(c10::StorageImpl& storage) override;
+  void follow_fsdp(FsdpHooks::Mark mark);
   /// Discards the current step, and begins one with a new meter.
   void start_over();
   void begin_step();
@@ -113,6 +115,9 @@ class EagerBudget : OpObserver, DataAccessHook {
   std::optional<DispatchMode> dispatch_mode_;
   std::shared_ptr<void> kernel_registration_;
   std::shared_ptr<void> saved_tensor_hooks_;
+  FsdpHooks fsdp_;
+  /// As FSDP2's latest hook after a forward began.
+  std::int64_t freed_weights_ = 0;
   bool was_multithreaded_ = true;
   bool has_logged_in_scope_ = false;
   int forks_at_entry_ = 0;
@@ -122,8 +127,5 @@ class EagerBudget : OpObserver, DataAccessHook {
 /// CaptureError in a capture, and recording throws std::runtime_error inside a budget.
 void before_graph_replay();
 void before_graph_recording();
-
-/// Throws the std::invalid_argument with which every kind of budget refuses FSDP.
-[[noreturn]] void refuse_fsdp();
 
 }  // namespace refleet::detail

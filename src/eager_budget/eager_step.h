@@ -38,6 +38,19 @@ class EagerStep final : public DataAccessHook,
   /// Call before kernels that may write any older tensor on the device, other than a weight.
   void before_unobserved_writes();
 
+  // Under FSDP2: see fsdp_step.cpp.
+  void trust_refills();
+  void run_op_of_fsdp(const c10::OperatorHandle& handle, c10::DispatchKeySet keys,
+                      torch::jit::Stack& stack);
+  void make_room_for_gathered_weights();
+  /// What the code refers to now will never be recomputed.
+  void pin_live_values();
+  /// The ops since then can be recomputed even after their weights have been freed, as they are by
+  /// another graph's backward.
+  void keep_latest_weights();
+  /// How many tensors that recorded ops read have no memory now.
+  [[nodiscard]] std::int64_t count_freed_weights();
+
   [[nodiscard]] Memory memory() override;
   [[nodiscard]] std::int64_t spare_bytes() override;
   [[nodiscard]] std::string location() override { return front_end_->location(); }
@@ -89,6 +102,10 @@ class EagerStep final : public DataAccessHook,
   plan::Walker walker_;
   UsedStreams streams_;
   std::optional<KernelSettings> kernel_settings_;
+  /// The largest buffer that FSDP2 has gathered weights into, since it last copied one out.
+  std::int64_t gathered_bytes_ = 0;
+  /// How many calls had run at the latest pin_live_values().
+  std::size_t calls_at_pinning_ = 0;
   bool is_paused_ = false;
   /// Whether a backward has run since forward last saved a tensor. create_graph does not count.
   bool has_run_backward_ = false;

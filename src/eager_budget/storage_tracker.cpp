@@ -119,6 +119,15 @@ void StorageTracker::pin_live_values() {
   sweep(/*in_full=*/true);
 }
 
+void StorageTracker::start_pinned_values() {
+  for (TrackedStorage* tracked : std::vector(in_use_)) {
+    if (tracked->state == State::kInUse && !tracked->storage.expired() &&
+        !is_pinned(tracked->value)) {
+      release(start_value(*tracked));
+    }
+  }
+}
+
 void StorageTracker::before_write(TrackedStorage& tracked) {
   const auto needs_copy = [&] {
     return is_pinned_input(tracked.value) && !values_[tracked.value].copy;
@@ -141,6 +150,9 @@ ValueId StorageTracker::start_value(TrackedStorage& tracked) {
   if (tracked.state != State::kExternal) {
     move_to(tracked, State::kInUse);
     on_event_(Event::Kind::kFree, tracked.value);
+  } else if (trusts_refills_) {
+    // A refill would not bring this write back.
+    tracked.has_escaped = true;
   }
   values_[tracked.value].tracked = nullptr;
   tracked.watch.reset();
@@ -215,6 +227,7 @@ void StorageTracker::move_to(TrackedStorage& tracked, State state) {
 void StorageTracker::update_hold(TrackedStorage& tracked) {
   if (!is_pinned_input(tracked.value)) {
     tracked.watch.reset();
+    tracked.kept_memory = {};
   }
   const bool holds = tracked.saves > 0 || is_pinned_input(tracked.value);
   if (holds != static_cast<bool>(tracked.held)) {
@@ -320,14 +333,16 @@ c10::Storage StorageTracker::contents(ValueId value) {
     // Code may free a result by resizing its storage.
     const bool is_whole =
         counted_bytes(*storage.unsafeGetStorageImpl()) >= trace_.values[value].bytes;
-    storage = values_[value].tracked != nullptr && is_whole ? storage : c10::Storage();
+    storage = is_whole ? storage : tracked->kept_memory;
+    storage = values_[value].tracked != nullptr ? storage : c10::Storage();
   }
   storage = values_[value].copy ? values_[value].copy : storage;
   if (!storage && is_pinned(value)) {
     throw std::runtime_error(
         "the memory budget has evicted a saved tensor, and one that it was computed from has since "
         "been modified or freed, outside the budget's scope or with no op. Change it after "
-        "backward, or use a clone of it.");
+        "backward, or use a clone of it. Under FSDP2, a block's backward must start from what the "
+        "block returns.");
   }
   return storage;
 }

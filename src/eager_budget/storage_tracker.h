@@ -60,6 +60,8 @@ struct TrackedStorage {
   /// Detects unobserved changes to a pinned value that recorded ops read.
   std::shared_ptr<StorageWatch> watch{};
   bool is_verified = false;
+  /// A second owner of the value's memory, in case the storage is resized to nothing.
+  c10::Storage kept_memory{};
   /// The tensor's version counter, which reveals writes made while the tracker is paused.
   c10::VariableVersion counter;
   std::uint32_t paused_version = 0;
@@ -99,6 +101,9 @@ class StorageTracker {
   /// Pins every live value, which frees all that only recorded ops hold. Nothing may be saved.
   void pin_live_values();
 
+  /// Starts a pinned value in each storage that is in use. Earlier readers keep the old values.
+  void start_pinned_values();
+
   void save(TrackedStorage& tracked);
   void unsave(TrackedStorage& tracked);
   /// Hands backward a storage that is not evicted.
@@ -117,6 +122,13 @@ class StorageTracker {
   void before_raw_access(TrackedStorage& tracked);
   /// Treats as overwritten each external value on the device that recorded ops read, but weights.
   void before_unobserved_writes();
+  /// From now on, an external storage that is freed and filled again has its old contents.
+  void trust_refills() { trusts_refills_ = true; }
+  /// While this is set, an access to an external storage is such a refill, or only reads.
+  void set_refilling(bool is_refilling) { is_refilling_ = is_refilling; }
+  [[nodiscard]] std::int64_t count_freed_inputs() const;
+  /// If the value is external, its memory stays for as long as recorded ops read it.
+  void keep_memory_of(ValueId value);
   /// A storage's DataAccessHook is off only during an op whose reads and writes are known.
   void disable_hook(TrackedStorage& tracked);
   void enable_hook(TrackedStorage& tracked);
@@ -165,6 +177,7 @@ class StorageTracker {
   void check_hook(TrackedStorage& tracked);
   void watch(TrackedStorage& tracked);
   void verify(TrackedStorage& tracked);
+  [[nodiscard]] bool is_being_refilled(const TrackedStorage& tracked) const;
   [[nodiscard]] bool is_pinned_input(ValueId value) const {
     return is_pinned(value) && values_[value].readers > 0;
   }
@@ -187,6 +200,8 @@ class StorageTracker {
   std::int64_t evicted_bytes_ = 0;
   std::int64_t overhead_bytes_ = 0;
   bool is_paused_ = false;
+  bool trusts_refills_ = false;
+  bool is_refilling_ = false;
 };
 
 }  // namespace refleet::detail

@@ -1,6 +1,7 @@
 // The part of StorageTracker that handles writes which no observed op declares: through a raw data
 // pointer, or between two scopes of the budget. A replay on such data would give wrong gradients.
 // Hooks announce an access beforehand; versions and watches detect one afterwards.
+#include <algorithm>
 #include <utility>
 
 #include "eager_budget/storage_tracker.h"
@@ -40,10 +41,30 @@ void StorageTracker::mark_escaped(TrackedStorage& tracked, bool may_have_changed
   release(start_value(tracked));
 }
 
+bool StorageTracker::is_being_refilled(const TrackedStorage& tracked) const {
+  return trusts_refills_ && tracked.state == State::kExternal && tracked.watch &&
+         tracked.watch->is_resized();
+}
+
+std::int64_t StorageTracker::count_freed_inputs() const {
+  return std::ranges::count_if(storages_, [](const TrackedStorage& tracked) {
+    return tracked.state == State::kExternal && tracked.held && tracked.held.nbytes() == 0;
+  });
+}
+
+void StorageTracker::keep_memory_of(ValueId value) {
+  TrackedStorage* tracked = values_[value].tracked;
+  if (tracked != nullptr && tracked->state == State::kExternal && is_pinned_input(value) &&
+      tracked->held.resizable() && tracked->held.nbytes() > 0) {
+    tracked->kept_memory = second_owner_of(tracked->held);
+  }
+}
+
 void StorageTracker::before_raw_access(TrackedStorage& tracked) {
   const c10::Storage storage = tracked.lock();
-  if ((is_paused_ || tracked.is_trainable) && tracked.state == State::kExternal &&
-      storage.nbytes() > kLargestCopiedBytes) {
+  if (is_being_refilled(tracked) || (is_refilling_ && tracked.state == State::kExternal) ||
+      ((is_paused_ || tracked.is_trainable) && tracked.state == State::kExternal &&
+       storage.nbytes() > kLargestCopiedBytes)) {
     // Its watch will tell whether this was a write.
     tracked.has_hook = tracked.is_verified = false;
   } else {
@@ -102,6 +123,13 @@ void StorageTracker::watch(TrackedStorage& tracked) {
 }
 
 void StorageTracker::verify(TrackedStorage& tracked) {
+  if (is_being_refilled(tracked)) {
+    if (tracked.lock().nbytes() > 0) {
+      tracked.watch.reset();
+      watch(tracked);
+    }
+    return;
+  }
   if (!tracked.watch || (tracked.is_verified && !tracked.watch->is_resized())) {
     return;
   }

@@ -55,7 +55,7 @@ void bind_budget(py::module_& module) {
       .def(
           "prepare_update",
           [](EagerJob& job, py::handle front_end) {
-            job.prepare_update(PythonFrontEnd<detail::FrontEnd>(front_end));
+            job.prepare_update(PythonFrontEnd<detail::FrontEnd>(front_end).model_tensors());
           },
           WithoutGil())
       .def("enter_loading", [](EagerJob& job, c10::Device device) {

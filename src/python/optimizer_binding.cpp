@@ -1,6 +1,7 @@
 #include <memory>
 #include <tuple>
 
+#include "interop/autograd/after_backward.h"
 #include "python/bindings.h"
 #include "python/python_objects.h"
 #include "train/gradients/plain_parallel.h"
@@ -51,6 +52,21 @@ class PythonAdapter final : public PythonFrontEnd<OptimizerAdapter> {
   [[nodiscard]] std::string shared_state() const override {
     return call<std::string>("shared_state");
   }
+  [[nodiscard]] bool is_elementwise() const override { return call<bool>("is_elementwise"); }
+  void drop_state(const at::Tensor& parameter) override { call<void>("drop_state", parameter); }
+  [[nodiscard]] bool is_fully_sharded() const override { return call<bool>("is_fully_sharded"); }
+  void fully_shard(int degree, std::optional<c10::ScalarType> half) override {
+    call<void>("fully_shard", degree, half);
+  }
+  void forget_failed_backward() override { call<void>("forget_failed_backward"); }
+  void require_reduced() const override { call<void>("require_reduced"); }
+  void reshard() override { call<void>("reshard"); }
+  void require_fully_shardable(bool casts) const override {
+    call<void>("require_fully_shardable", casts);
+  }
+  [[nodiscard]] at::Tensor whole(const at::Tensor& result) const override {
+    return call<at::Tensor>("whole", result);
+  }
   at::Tensor take_velocity(const at::Tensor& parameter) override {
     return call<std::optional<at::Tensor>>("take_velocity", parameter).value_or(at::Tensor());
   }
@@ -67,6 +83,27 @@ class PythonAdapter final : public PythonFrontEnd<OptimizerAdapter> {
   Kind kind_;
   std::string name_;
 };
+
+/// A shard that has some of a weight, and its rows if it has only some.
+using ShardPart = std::pair<int, std::optional<std::pair<std::int64_t, std::int64_t>>>;
+
+std::vector<std::tuple<std::string, at::Tensor, std::vector<ShardPart>>> describe_weights(
+    const OptimizerCore& core) {
+  const detail::Owners& owners = core.weights().owners();
+  return c10::fmap(core.weights().indices(), [&](int index) {
+    const detail::Weight& weight = core.weights().all()[index];
+    std::vector<ShardPart> parts;
+    for (int shard = 0; shard < owners.degree(); ++shard) {
+      if (owners.is_cut(index)) {
+        const auto [begin, end] = owners.rows_of(weight.sizes[0], shard);
+        parts.emplace_back(shard, std::pair(begin, end));
+      } else if (owners.owner_of(index) == shard) {
+        parts.emplace_back(shard, std::nullopt);
+      }
+    }
+    return std::tuple(weight.name, weight.parameter, parts);
+  });
+}
 
 }  // namespace
 
@@ -89,6 +126,10 @@ void bind_optimizer(py::module_& module) {
                            .tensor = std::move(tensor),
                            .module_class = std::move(module_class)};
       }));
+  module.def("run_after_backward", [](py::object callback) {
+    detail::run_after_backward(
+        [held = share(std::move(callback))] { call_method<void>(*held, "__call__"); });
+  });
   module.def("share_values", &detail::share_values, WithoutGil());
   module.def("average_gradients", &detail::average_gradients, WithoutGil());
   py::class_<OptimizerCore, std::shared_ptr<OptimizerCore>>(module, "OptimizerCore")
@@ -126,6 +167,7 @@ void bind_optimizer(py::module_& module) {
           WithoutGil())
       .def("step_unscaled", &OptimizerCore::step_unscaled, WithoutGil())
       .def("note_plain_backward", &OptimizerCore::note_plain_backward, WithoutGil())
+      .def("hooks_plain_backward", &OptimizerCore::hooks_plain_backward)
       .def("is_in_backward", &OptimizerCore::is_in_backward)
       .def("flush", &OptimizerCore::flush, WithoutGil())
       .def("synchronize", &OptimizerCore::synchronize, WithoutGil())
@@ -142,10 +184,11 @@ void bind_optimizer(py::module_& module) {
              return makers;
            })
       .def("has_own_state", &OptimizerCore::has_own_state)
-      .def("with_master_dtypes",
-           [](const OptimizerCore& core, py::handle action) {
-             core.with_master_dtypes([&] { action(); });
-           })
+      .def("sharding_degree",
+           [](const OptimizerCore& core) { return core.weights().owners().degree(); })
+      .def("weights", &describe_weights)
+      .def("with_own_parts", [](const OptimizerCore& core,
+                                py::handle action) { core.with_own_parts([&] { action(); }); })
       .def("load_state",
            [](OptimizerCore& core, const std::optional<py::dict>& saved, py::handle load_wrapped) {
              core.load_state(saved ? std::optional(to_tree(*saved).toGenericDict()) : std::nullopt,

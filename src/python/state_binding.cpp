@@ -1,10 +1,12 @@
 #include <pybind11/stl/filesystem.h>
 
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "python/bindings.h"
 #include "python/python_objects.h"
+#include "train/optimizer_core.h"
 #include "train/state/state_fields.h"
 #include "train/state/state_tree.h"
 #include "train/state/training_state.h"
@@ -18,13 +20,24 @@ using detail::RankState;
 RankState state_from(py::handle make) {
   return run_python([&] {
     const py::tuple fields = make();
-    return RankState{.model = to_tree(fields[0]).toGenericDict(),
-                     .optimizer_class = fields[1].cast<std::string>(),
-                     .switches = fields[2].cast<std::vector<std::string>>(),
-                     .parameter_groups = fields[3].cast<std::vector<std::vector<at::Tensor>>>(),
-                     .optimizer = to_tree(fields[4]),
-                     .host_generators = to_tree(fields[5]),
-                     .extra = to_tree(fields[6])};
+    using Cut = std::tuple<at::Tensor, at::Tensor, std::int64_t>;
+    RankState state{.model = to_tree(fields[0]).toGenericDict(),
+                    .optimizer_class = fields[1].cast<std::string>(),
+                    .switches = fields[2].cast<std::vector<std::string>>(),
+                    .parameter_groups = fields[3].cast<std::vector<std::vector<at::Tensor>>>(),
+                    .optimizer = to_tree(fields[4]),
+                    .host_generators = to_tree(fields[5]),
+                    .extra = to_tree(fields[6]),
+
+                    .cuts = c10::fmap(fields[8].cast<std::vector<Cut>>(),
+                                      [](const Cut& cut) {
+                                        return std::make_from_tuple<detail::CutTensor>(cut);
+                                      }),
+                    .shards = fields[9].cast<int>()};
+    if (auto* core = fields[7].cast<detail::OptimizerCore*>()) {
+      core->describe(state);
+    }
+    return state;
   });
 }
 
@@ -113,8 +126,7 @@ py::object from_tree(const c10::IValue& tree) {
     return entries;
   }
   py::list items;
-  for (const c10::IValue& item :
-       tree.isList() ? tree.toListRef() : tree.toTupleRef().elements().asArrayRef()) {
+  for (const c10::IValue& item : detail::items_of(tree)) {
     items.append(from_tree(item));
   }
   return tree.isList() ? py::object(items) : py::tuple(items);

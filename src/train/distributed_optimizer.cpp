@@ -9,15 +9,13 @@
 #include "train/libtorch_adapter.h"
 #include "train/optimizer_core.h"
 #include "train/state/archive_tree.h"
+#include "train/state/saved_optimizer.h"
 #include "train/state/state_tree.h"
 
 namespace refleet {
 namespace {
 
 using torch::optim::Optimizer;
-
-constexpr const char* kTreeKey = "refleet_tree";
-constexpr const char* kTensorsKey = "refleet_tensors";
 
 const Optimizer& checked_wrappable(const std::unique_ptr<Optimizer>& optimizer) {
   if (!optimizer) {
@@ -139,14 +137,14 @@ void DistributedOptimizer::save(torch::serialize::OutputArchive& archive) const 
   const Optimizer& wrapped = adapter_->optimizer();
   detail::require_own_save(wrapped);
   wrapped.save(archive);
-  archive.write(kTreeKey, c10::IValue(detail::copy_bytes(tree)));
-  archive.write(kTensorsKey, c10::IValue(tensors));
+  archive.write(detail::kFieldsTreeKey, c10::IValue(detail::copy_bytes(tree)));
+  archive.write(detail::kFieldsTensorsKey, c10::IValue(tensors));
 }
 
 void DistributedOptimizer::load(torch::serialize::InputArchive& archive) {
   std::optional<detail::StateDict> saved;
-  if (c10::IValue tree, tensors; archive.try_read(kTreeKey, tree)) {
-    archive.read(kTensorsKey, tensors);
+  if (c10::IValue tree, tensors; archive.try_read(detail::kFieldsTreeKey, tree)) {
+    archive.read(detail::kFieldsTensorsKey, tensors);
     saved = detail::decode_tree(detail::bytes_of(tree.toTensor().cpu()), tensors.toTensorVector())
                 .toGenericDict();
   }

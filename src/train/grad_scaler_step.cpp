@@ -42,7 +42,7 @@ bool OptimizerCore::step_unscaled(double scale, bool overflowed) {
         "a GradScaler cannot unscale gradients that the optimizer's backward() is still merging; "
         "call scaler.step() only after an update's last micro-batch");
   }
-  if (awaits_step_) {
+  if (awaits_step_ || (accumulator_ && accumulator_->is_sharded())) {
     require_one_scale(scale);
   }
   if (overflowed) {

@@ -155,6 +155,17 @@ OptimizerAdapter::Kind LibTorchAdapter::kind() const {
   return dynamic_cast<const optim::LBFGS*>(&optimizer) != nullptr ? Kind::kLbfgs : Kind::kOther;
 }
 
+bool LibTorchAdapter::is_elementwise() const {
+  const optim::Optimizer& optimizer = *optimizer_;
+  return kind() == Kind::kSgd || kind() == Kind::kAdam ||
+         typeid(optimizer) == typeid(optim::RMSprop) || typeid(optimizer) == typeid(optim::Adagrad);
+}
+
+void LibTorchAdapter::require_fully_shardable(bool /*casts*/) const {
+  throw std::invalid_argument(
+      "sharding's stage 3 runs on FSDP2 (fully_shard), which only Python has; use stage 2");
+}
+
 std::string LibTorchAdapter::optimizer_name() const {
   const optim::Optimizer& optimizer = *optimizer_;
   return c10::demangle(typeid(optimizer).name());

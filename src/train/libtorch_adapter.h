@@ -38,6 +38,11 @@ class LibTorchAdapter final : public OptimizerAdapter {
       const std::vector<at::Tensor>& parameters) const override;
   [[nodiscard]] std::shared_ptr<OptimizerAdapter> copy_for(
       const std::vector<std::vector<at::Tensor>>& parameters) override;
+  [[nodiscard]] bool is_elementwise() const override;
+  void drop_state(const at::Tensor& parameter) override {
+    optimizer_->state().erase(parameter.unsafeGetTensorImpl());
+  }
+  void require_fully_shardable(bool casts) const override;
   at::Tensor take_velocity(const at::Tensor& parameter) override;
   [[nodiscard]] std::vector<NamedTensor> parameters() const override {
     return tensors_of(models_, /*buffers=*/false);

@@ -1,9 +1,12 @@
-// The parts of OptimizerCore that a memory limit uses.
+// The parts of OptimizerCore that a memory limit and optimize_offload use.
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
+#include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "train/memory/job_memory.h"
+#include "train/memory/loading.h"
 #include "train/optimizer_core.h"
 
 namespace refleet::detail {
@@ -11,7 +14,7 @@ namespace refleet::detail {
 std::shared_ptr<void> OptimizerCore::enter_loading() {
   const std::shared_ptr<JobMemory> job = job_.lock();
   if (!job) {
-    return nullptr;
+    return offloads_state() ? move_new_tensors_to_host(device_, 0) : nullptr;
   }
   for (const int weight : weights_.indices()) {
     partial_updates().reserve_state(weight, {}, /*on_host=*/false);
@@ -22,18 +25,35 @@ std::shared_ptr<void> OptimizerCore::enter_loading() {
 const UpdateCosts& OptimizerCore::update_costs() {
   if (!update_costs_) {
     update_costs_ = measure_update_costs(*adapter_, weights_, composition_.strategy);
-    if (const std::optional<Shards>& shards = updater().shards()) {
-      update_costs_->exchange_bytes = Reducer::kBroadcastBufferBytes;
-      for (const int weight : weights_.indices()) {
-        std::vector<std::int64_t>& sizes = update_costs_->weights[weight].state_bytes;
-        for (std::int64_t& bytes : sizes) {
-          bytes = shards->own_bytes(weight, bytes);
-        }
-        std::erase(sizes, 0);
+  }
+  return *update_costs_;
+}
+
+void OptimizerCore::lay_out_state() {
+  update_costs_.reset();
+  if (!offloads_state()) {
+    return;
+  }
+  // Room for a few groups of weights, which are fetched, updated and stored side by side.
+  constexpr std::int64_t kSpareBytes = std::int64_t{1} << 30;
+  constexpr std::int64_t kStatePerSpareByte = 8;
+  UpdateLayout layout{.is_whole = false,
+                      .is_state_on_host = std::vector(weights_.all().size(), true)};
+  std::vector<std::vector<at::Tensor>> states = updater().state_of(weights_.indices());
+  for (const int index : weights_.indices()) {
+    const WeightCost& cost = update_costs().weights[index];
+    layout.bytes.push_back(
+        std::reduce(cost.state_bytes.begin(), cost.state_bytes.end(), cost.temporary_bytes));
+    states[index].push_back(weights_.all()[index].master);
+    for (const at::Tensor& tensor : states[index]) {
+      if (const c10::Storage storage = movable_storage(tensor)) {
+        set_on_host(storage, /*wants_host=*/true);
       }
     }
   }
-  return *update_costs_;
+  layout.spare_bytes = std::min(
+      std::reduce(layout.bytes.begin(), layout.bytes.end()) / kStatePerSpareByte, kSpareBytes);
+  partial_updates().set_layout(std::move(layout));
 }
 
 std::string OptimizerCore::obstacle_to_early_updates() {
@@ -84,7 +104,7 @@ std::unique_ptr<StagedStorages> OptimizerCore::stage(int weight) {
   if (bypasses_accumulator_) {
     return partial_updates().stage({weight});
   }
-  const c10::Storage sum = accumulator_->buckets().sum_of(weight).storage();
+  const c10::Storage sum = accumulator_->storage_of(weight);
   return std::make_unique<StagedStorages>(std::span(&sum, 1));
 }
 

@@ -44,7 +44,10 @@ bool OptimizerCore::has_fresh_gradients() const {
       return stale.tensor._unsafe_get_target() == gradient.unsafeGetTensorImpl() &&
              stale.version == gradient._version();
     };
-    return std::ranges::none_of(stale_, is_same) && gradient.any().item<bool>();
+    if (std::ranges::any_of(stale_, is_same) || is_sharded_gradient(gradient)) {
+      return std::ranges::none_of(stale_, is_same);
+    }
+    return (is_fully_sharded_ ? adapter_->whole(gradient.any()) : gradient.any()).item<bool>();
   });
 }
 
@@ -66,6 +69,7 @@ void OptimizerCore::begin(double weight) {
 
 void OptimizerCore::prepare(double weight, bool flushes) {
   require_no_capture();
+  end_plain_backward();
   groups_ = checked_groups();
   register_new_parameters(groups_);
   bypasses_accumulator_ = false;
@@ -123,7 +127,7 @@ void OptimizerCore::fail() {
     total_loss_.reset();
   }
   // The other ranks have not seen the failure, so keep counting in step with them.
-  if (reducer_.size() > 1 && !batch_.is_last) {
+  if (reducer_.size() > 1 && !batch_.is_last && !accumulator_->is_sharded()) {
     micro_batches_ = earlier + 1;
   }
   is_cycle_complete_ = false;
@@ -132,12 +136,28 @@ void OptimizerCore::fail() {
   }
 }
 
+void OptimizerCore::end_plain_backward() {
+  if (accumulator_) {
+    accumulator_->end_plain_backward();
+  }
+}
+
+void OptimizerCore::after_plain_backward() {
+  end_plain_backward();
+  // A weight that has just been unfrozen had no hook, and clipping must not see its local gradient.
+  if (micro_batches_ == 0 && !weights_.new_parameters(adapter_->groups(), *adapter_).empty()) {
+    register_new_parameters(checked_groups());
+    accumulator_->reduce_plain_gradients();
+  }
+}
+
 void OptimizerCore::note_plain_backward(bool reduces) {
   // The hooks last from our own backward() to step(), and notice any other backward themselves.
   if (is_in_backward_ || hooks_ || composition_.strategy.gradient_merge) {
     return;
   }
-  if (is_cycle_complete_ && composition_.strategy.gradient_scale_configs.scale_strategy != "avg") {
+  if (is_cycle_complete_ && !shard_ranks_ &&
+      composition_.strategy.gradient_scale_configs.scale_strategy != "avg") {
     throw std::runtime_error(
         "the gradients have been summed over the ranks already, and another backward has added to "
         "them. Run all but an update's last backward inside no_sync()");
@@ -150,6 +170,7 @@ void OptimizerCore::note_plain_backward(bool reduces) {
 
 /// Counts what the user's own loss.backward() left in `.grad` as a micro-batch.
 void OptimizerCore::count_plain_backward() {
+  end_plain_backward();
   if (hooks_ && std::exchange(hooks_, nullptr)->saw_stray_gradient()) {
     zero_grad();
     throw std::runtime_error(
@@ -168,7 +189,8 @@ void OptimizerCore::count_plain_backward() {
                                           : "amp's loss scaling"));
   }
   require_eager_recompute();
-  begin(has_gradients() ? 1 : 0);
+  // FSDP2 keeps a micro-batch's gradients to itself if it was told not to reduce them.
+  begin(has_gradients() || is_fully_sharded_ ? 1 : 0);
   end({});
 }
 

@@ -14,6 +14,7 @@
 #include "eager_budget/eager_budget.h"
 #include "interop/dispatch/dispatch_mode.h"
 #include "recompute/region_settings.h"
+#include "train/gradients/plain_backward_hooks.h"
 
 namespace refleet::detail {
 
@@ -93,14 +94,18 @@ void OptimizerCore::backward(const at::Tensor& loss, double weight, const Backwa
         "compute it outside no_grad");
   }
   begin(weight);
-  const at::Tensor scaled = updater_->scaler() ? updater_->scaler()->scaled(loss) : loss;
+  at::Tensor scaled = updater_->scaler() ? updater_->scaler()->scaled(loss) : loss;
   try {
     is_in_backward_ = true;
+    const std::shared_ptr<void> claim = PlainBackwardHooks::claim_network();
     const auto leave = c10::make_scope_exit([this] { is_in_backward_ = false; });
     if (accumulator_) {
       accumulator_->open();
-      hooks_ =
-          std::make_unique<GradientHooks>(weights_, *accumulator_, scaled, saw_nested_backward_);
+      scaled = accumulator_->weighted(scaled);
+    }
+    if (accumulator_ && !is_fully_sharded_) {
+      hooks_ = std::make_unique<GradientHooks>(
+          weights_, *accumulator_, GradientHooks::graph_of(scaled), saw_nested_backward_);
     }
     if (budget != nullptr) {
       budget->run(*adapter_, [&] { run(scaled); });
@@ -110,6 +115,9 @@ void OptimizerCore::backward(const at::Tensor& loss, double weight, const Backwa
   } catch (...) {
     zero_grad();
     fail();
+    if (is_fully_sharded_) {
+      adapter_->forget_failed_backward();
+    }
     throw;
   }
   if (hooks_) {
@@ -128,6 +136,10 @@ void OptimizerCore::update() {
           "the parameter '{}' joined the optimizer between backward and step; add it earlier",
           added.name));
     }
+  }
+  if (is_fully_sharded_) {
+    adapter_->require_reduced();
+    adapter_->reshard();
   }
   is_cycle_complete_ = false;
   const auto mark_stale = c10::make_scope_exit([this] { mark_gradients_stale(); });
@@ -160,6 +172,9 @@ at::Tensor OptimizerCore::step(const OptimizerAdapter::Closure& closure) {
 
 void OptimizerCore::flush() {
   require_no_capture();
+  if (is_fully_sharded_) {
+    adapter_->require_reduced();
+  }
   if (awaits_step_ || has_fresh_gradients()) {
     count_plain_backward();
   }

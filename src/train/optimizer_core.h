@@ -1,6 +1,6 @@
 // The distributed optimizer behind both the C++ and the Python class, for eager and compiled steps.
 // A micro-batch is one backward. An accumulation cycle is the micro-batches of one update:
-// gradient_merge's `k_steps`, or else one. A GradientAccumulator sums and all-reduces their
+// gradient_merge's `k_steps`, or else one. An Accumulator sums and reduces their
 // gradients, and an Updater applies the result.
 #pragma once
 
@@ -18,9 +18,10 @@
 #include <vector>
 
 #include "interop/autocast/autocast_scope.h"
-#include "train/gradients/gradient_accumulator.h"
+#include "train/gradients/accumulator.h"
 #include "train/gradients/gradient_hooks.h"
 #include "train/gradients/reducer.h"
+#include "train/gradients/sharded_gradient.h"
 #include "train/gradients/weights.h"
 #include "train/strategy/composition.h"
 #include "train/update/update_costs.h"
@@ -30,6 +31,7 @@ namespace refleet::detail {
 
 class EagerBudget;
 class JobMemory;
+struct RankState;
 
 class OptimizerCore {
  public:
@@ -44,7 +46,7 @@ class OptimizerCore {
   [[nodiscard]] const Updater& updater() const { return *updater_; }
   [[nodiscard]] const std::string& start_up_program() const { return start_up_program_; }
   /// Null if the strategy needs no accumulator, and gradients simply add up in `.grad`.
-  [[nodiscard]] GradientAccumulator* accumulator() { return accumulator_.get(); }
+  [[nodiscard]] Accumulator* accumulator() { return accumulator_.get(); }
   [[nodiscard]] bool reduces_gradients() const {
     return updater_->sync() == GradientSync::kAllReduce;
   }
@@ -57,6 +59,10 @@ class OptimizerCore {
   /// While the result lives, large new tensors go to the host if the job's limit asks for it.
   [[nodiscard]] std::shared_ptr<void> enter_loading();
   [[nodiscard]] const UpdateCosts& update_costs();
+  /// Whether the optimizer's state is on the host whatever the limit.
+  [[nodiscard]] bool offloads_state() const {
+    return composition_.strategy.sharding_configs.optimize_offload;
+  }
   /// A clause on why weights cannot be updated in backward. Empty if they can.
   [[nodiscard]] std::string obstacle_to_early_updates();
   [[nodiscard]] PartialUpdates& partial_updates() { return updater_->partial(); }
@@ -77,11 +83,13 @@ class OptimizerCore {
   [[nodiscard]] StateDict state() { return state_fields().dict(); }
   /// The same, which can also make tensors for the fields that have none yet.
   [[nodiscard]] StateFields state_fields();
+  /// Tells saving and loading about the weights and the strategy.
+  void describe(RankState& state);
   /// Whether the strategy now keeps anything that a plain optimizer's state lacks.
   [[nodiscard]] bool has_own_state() const;
-  /// Runs `action` while each parameter has its master's dtype, which an optimizer gives to the
-  /// state that it makes or loads. `action` must leave the weights as they are.
-  void with_master_dtypes(const std::function<void()>& action) const;
+  /// Runs `action` while each parameter is its master or its own rows, whose dtype and shape an
+  /// optimizer gives to the state that it makes or loads. `action` must leave the weights alone.
+  void with_own_parts(const std::function<void()>& action) const;
   /// Throws std::invalid_argument, and changes nothing, if the state does not fit. `saved` may be
   /// absent only if the strategy keeps no state.
   void load_state(const std::optional<StateDict>& saved, const std::function<void()>& load_wrapped);
@@ -103,6 +111,8 @@ class OptimizerCore {
   /// Call after a plain backward. Its gradients are reduced now if `reduces`, and else in step().
   /// Under gradient merge that is always left to step(), which is what counts a micro-batch.
   void note_plain_backward(bool reduces);
+  /// Whether it notices a plain backward by itself.
+  [[nodiscard]] bool hooks_plain_backward() const { return shard_ranks_ != nullptr; }
   [[nodiscard]] bool is_in_backward() const { return is_in_backward_; }
   void flush();
   void synchronize();
@@ -132,15 +142,22 @@ class OptimizerCore {
   // parameter_registration.cpp
   std::vector<ParameterGroup> checked_groups();
   void require_usable(const std::vector<NamedTensor>& new_parameters) const;
+  void require_shardable(const std::vector<NamedTensor>& parameters);
+  void warn_of_set_up() const;
   void register_weights(const std::vector<NamedTensor>& new_parameters);
   [[nodiscard]] bool needs_accumulator(int ranks) const;
   void make_accumulator();
   void register_new_parameters(const std::vector<ParameterGroup>& groups);
+  // limited_updates.cpp
+  /// Call after the weights or their owners have changed.
+  void lay_out_state();
   // micro_batch_counter.cpp
   [[nodiscard]] bool has_gradients() const;
   [[nodiscard]] bool has_fresh_gradients() const;
   void mark_gradients_stale();
   void prepare(double weight, bool flushes);
+  void end_plain_backward();
+  void after_plain_backward();
   void count_plain_backward();
   // optimizer_state.cpp
   void list_state(StateFields& fields);
@@ -150,6 +167,10 @@ class OptimizerCore {
   c10::Device device_;
   Reducer reducer_;
   Composition composition_;
+  /// Whether FSDP2 holds the weights.
+  bool is_fully_sharded_ = false;
+  /// Null unless sharding is at stage 2.
+  std::shared_ptr<const ShardRanks> shard_ranks_;
   std::shared_ptr<const CastLists> cast_lists_;
   std::shared_ptr<EagerBudget> budget_;
   /// The latest memory limit that has applied. A step, an attachment or `budget_` owns it.
@@ -158,7 +179,7 @@ class OptimizerCore {
   bool has_entered_forward_ = false;
   Weights weights_;
   std::optional<Updater> updater_;
-  std::unique_ptr<GradientAccumulator> accumulator_;
+  std::unique_ptr<Accumulator> accumulator_;
   std::string start_up_program_;
   /// The hooks of the latest eager backward. They stay until step(), to notice any other backward.
   std::unique_ptr<GradientHooks> hooks_;

@@ -6,10 +6,13 @@
 #include <stdexcept>
 #include <utility>
 
+#include "backend/backend.h"
 #include "base/format.h"
 #include "eager_budget/eager_budget.h"
 #include "interop/tensor/storages.h"
 #include "recompute/region_settings.h"
+#include "train/gradients/gradient_accumulator.h"
+#include "train/gradients/sharded_accumulator.h"
 #include "train/memory/eager_job.h"
 #include "train/optimizer_core.h"
 #include "train/strategy/strategy_text.h"
@@ -52,16 +55,12 @@ AccumulatorSettings accumulator_settings(const DistributedStrategy& strategy,
           .keeps_sparse = kind == OptimizerAdapter::Kind::kSparseAdam};
 }
 
-void require_shardable(OptimizerAdapter& adapter, const std::vector<NamedTensor>& parameters) {
-  Weights weights;
-  weights.add(parameters, std::nullopt);
-  if (const std::string obstacle = measure_update_costs(adapter, weights, {}).obstacle;
-      !obstacle.empty()) {
-    throw std::invalid_argument(
-        format("sharding has each rank update some weights by themselves, but {}. Use another "
-               "optimizer, or turn sharding off",
-               obstacle));
-  }
+/// Stage 3 has no owners of ours.
+Owners owners_for(const DistributedStrategy& strategy, const OptimizerAdapter& adapter, int rank) {
+  const ShardingConfigs& sharding = strategy.sharding_configs;
+  return strategy.sharding && sharding.stage < kFullySharded
+             ? Owners(sharding.sharding_degree, rank, adapter.is_elementwise())
+             : Owners();
 }
 
 /// One line for each tensor, with all that must be equal on every rank.
@@ -126,9 +125,15 @@ OptimizerCore::OptimizerCore(std::shared_ptr<OptimizerAdapter> adapter,
       regions_at_set_up_(regions_run()) {
   // Compare the ranks first, so that every check below fails on all of them or on none.
   reducer_.require_same(describe_set_up(strategy, max_grad_norm, *adapter_, adapter_->groups()));
-  composition_ = compose(strategy, reducer_.size());
+  composition_ = compose(strategy, reducer_.size(), supports(device_, Feature::kHostStorages));
   const DistributedStrategy& active = composition_.strategy;
-  const std::vector<ParameterGroup> groups = checked_groups();
+  is_fully_sharded_ = adapter_->is_fully_sharded();
+  const bool shards_fully =
+      !is_fully_sharded_ && active.sharding && active.sharding_configs.stage == kFullySharded;
+  if (is_fully_sharded_ || shards_fully) {
+    require_suits_fsdp(active, *adapter_);
+  }
+  std::vector<ParameterGroup> groups = checked_groups();
   if (active.lars || active.lamb) {
     LayerwiseRule(active).require_usable(groups);
   }
@@ -146,11 +151,54 @@ OptimizerCore::OptimizerCore(std::shared_ptr<OptimizerAdapter> adapter,
   } else if (is_set(memory.memory_budget)) {
     budget_ = std::make_shared<EagerBudget>(memory.memory_budget);
   }
-  const std::vector<NamedTensor> new_parameters = weights_.new_parameters(groups, *adapter_);
-  require_usable(new_parameters);
-  if (active.sharding) {
-    require_shardable(*adapter_, new_parameters);
+  weights_ = Weights(owners_for(active, *adapter_, group.rank()));
+  require_usable(weights_.new_parameters(groups, *adapter_));
+  require_shardable(weights_.new_parameters(groups, *adapter_));
+  warn_of_set_up();
+
+  start_up_program_ = broadcast_from_rank_0(shared_tensors(*adapter_, groups), reducer_);
+  if (shards_fully) {
+    adapter_->fully_shard(active.sharding_configs.sharding_degree, weight_dtype(active));
+    is_fully_sharded_ = true;
+    groups = adapter_->groups();
   }
+  updater_.emplace(active, max_grad_norm, *adapter_, weights_, reducer_, device_);
+  const std::shared_ptr<void> loading = job_.expired() ? nullptr : enter_loading();
+  register_weights(weights_.new_parameters(groups, *adapter_));
+  if (const auto half = weight_dtype(active); half && !is_fully_sharded_) {
+    for (const NamedTensor& parameter : adapter_->parameters()) {
+      // A trainable parameter that we do not train keeps its precision for another optimizer.
+      if (!parameter.tensor.requires_grad()) {
+        cast_to_half(parameter, *half);
+      }
+    }
+  }
+}
+
+void OptimizerCore::require_shardable(const std::vector<NamedTensor>& parameters) {
+  if (weights_.owners().degree() == 1 && !offloads_state()) {
+    return;
+  }
+  Weights weights;
+  weights.add(parameters, std::nullopt);
+  if (const std::string obstacle = measure_update_costs(*adapter_, weights, {}).obstacle;
+      !obstacle.empty()) {
+    throw std::invalid_argument(
+        format("sharding has each rank update some weights by themselves, but {}. Use another "
+               "optimizer, or turn sharding off",
+               obstacle));
+  }
+  if (weights_.owners().degree() > 1 && composition_.strategy.sharding_configs.stage == 2) {
+    if (adapter_->kind() == OptimizerAdapter::Kind::kSparseAdam) {
+      throw std::invalid_argument(
+          "sharding's stage 2 makes gradients dense, which SparseAdam cannot take; use stage 1");
+    }
+    enable_sharded_gradients();
+    shard_ranks_ = std::make_shared<ShardRanks>(reducer_, weights_.owners().degree());
+  }
+}
+
+void OptimizerCore::warn_of_set_up() const {
   for (const std::string& name :
        cast_lists_ ? cast_lists_->ignored() : std::vector<std::string>()) {
     adapter_->warn(
@@ -159,21 +207,8 @@ OptimizerCore::OptimizerCore(std::shared_ptr<OptimizerAdapter> adapter,
   for (const auto& [name, reason] : composition_.inactive) {
     adapter_->warn(format("{} is inactive: {}", name, reason));
   }
-  if (active.lars || active.lamb) {
+  if (const DistributedStrategy& active = composition_.strategy; active.lars || active.lamb) {
     LayerwiseRule(active).warn_of_unused_exclusions(*adapter_);
-  }
-
-  start_up_program_ = broadcast_from_rank_0(shared_tensors(*adapter_, groups), reducer_);
-  updater_.emplace(active, max_grad_norm, *adapter_, weights_, reducer_, device_);
-  const std::shared_ptr<void> loading = enter_loading();
-  register_weights(new_parameters);
-  if (const auto half = weight_dtype(active)) {
-    for (const NamedTensor& parameter : adapter_->parameters()) {
-      // A trainable parameter that we do not train keeps its precision for another optimizer.
-      if (!parameter.tensor.requires_grad()) {
-        cast_to_half(parameter, *half);
-      }
-    }
   }
 }
 
@@ -192,7 +227,7 @@ void OptimizerCore::require_usable(const std::vector<NamedTensor>& new_parameter
           name, tensor.device().str(), device_.str()));
     }
     const char* kind = unusual_kind(tensor);
-    if (kind != nullptr && (reducer_.size() > 1 || needs_accumulator(1))) {
+    if (kind != nullptr && !is_fully_sharded_ && (reducer_.size() > 1 || needs_accumulator(1))) {
       throw std::invalid_argument(format(
           "the parameter '{}' is a {} tensor, whose gradients cannot be merged or reduced; use a "
           "plain dense one",
@@ -205,13 +240,20 @@ void OptimizerCore::require_usable(const std::vector<NamedTensor>& new_parameter
                  name));
     }
   }
+  if (strategy.sharding && reducer_.size() > 1) {
+    weights_.require_separate_memory(new_parameters);
+  }
 }
 
 void OptimizerCore::register_weights(const std::vector<NamedTensor>& new_parameters) {
   const DistributedStrategy& strategy = composition_.strategy;
-  weights_.add(new_parameters, weight_dtype(strategy));
+  for (const NamedTensor& named : new_parameters) {
+    PlainBackwardHooks::retire_on(named.tensor);
+  }
+  // Under FSDP2 the shards are the masters.
+  weights_.add(new_parameters, is_fully_sharded_ ? std::nullopt : weight_dtype(strategy));
   updater_->on_new_weights();
-  update_costs_.reset();
+  lay_out_state();
   if (accumulator_ || needs_accumulator(reducer_.size())) {
     make_accumulator();
   }
@@ -224,9 +266,22 @@ bool OptimizerCore::needs_accumulator(int ranks) const {
 }
 
 void OptimizerCore::make_accumulator() {
-  accumulator_ = std::make_unique<GradientAccumulator>(
-      weights_, reducer_,
-      accumulator_settings(composition_.strategy, adapter_->kind(), reducer_.size()));
+  const AccumulatorSettings settings =
+      accumulator_settings(composition_.strategy, adapter_->kind(), reducer_.size());
+  accumulator_.reset();
+  if (shard_ranks_ || is_fully_sharded_) {
+    ShardedAccumulator::Host host{
+        .ranks = shard_ranks_,
+        .after_plain_backward = [this] { after_plain_backward(); },
+        .warn = [this](const std::string& message) { adapter_->warn(message); }};
+    for (const NamedTensor& named : shared_tensors(*adapter_, adapter_->groups())) {
+      host.model_order.push_back(weights_.index_of(named.tensor));
+    }
+    accumulator_ = std::make_unique<ShardedAccumulator>(weights_, reducer_, settings, host);
+    accumulator_->watch(adapter_->groups());
+  } else {
+    accumulator_ = std::make_unique<GradientAccumulator>(weights_, reducer_, settings);
+  }
 }
 
 void OptimizerCore::note_new_group() {
@@ -242,6 +297,7 @@ void OptimizerCore::register_new_parameters(const std::vector<ParameterGroup>& g
   const std::vector<NamedTensor> added = weights_.new_parameters(groups, *adapter_);
   if (accumulator_) {
     weights_.require_same_gradient_dtypes();
+    accumulator_->watch(groups);
   }
   if (added.empty()) {
     return;
@@ -260,6 +316,7 @@ void OptimizerCore::register_new_parameters(const std::vector<ParameterGroup>& g
 
 void OptimizerCore::synchronize() {
   if (reducer_.size() > 1) {
+    end_plain_backward();
     reducer_.handshake(Reducer::Purpose::kSynchronize);
     reducer_.require_same(describe_tensors(shared_tensors(*adapter_, adapter_->groups())));
     updater_->synchronize();

@@ -47,11 +47,14 @@ RankState describe(const detail::Models& model, const Optimizer* optimizer) {
     for (const torch::optim::OptimizerParamGroup& group : optimizer->param_groups()) {
       state.parameter_groups.push_back(group.params());
     }
-    const detail::OptimizerCore* core = core_of(*optimizer);
+    detail::OptimizerCore* core = core_of(*optimizer);
     const std::string name =
         core != nullptr ? core->optimizer_name() : c10::demangle(typeid(*optimizer).name());
     // Leave out namespaces, which each compiler spells in its own way.
     state.optimizer_class = "C++ " + name.substr(name.rfind(':') + 1);
+    if (core != nullptr) {
+      core->describe(state);
+    }
     state.switches = core != nullptr ? core->composition().applied : std::vector<std::string>();
   }
   return state;

@@ -27,7 +27,7 @@ refleet_run(plan_tests plan_tests)
 
 refleet_test_program(library_tests FOLDERS compile eager_budget recompute train LINK refleet)
 refleet_batch(library_tests internal_tests ROOT ${CMAKE_CURRENT_SOURCE_DIR}
-  FOLDERS base backend ir compile/passes compile/schedule)
+  FOLDERS base backend interop ir compile/passes compile/schedule)
 target_compile_definitions(library_tests PRIVATE PASS_CASES="${CMAKE_CURRENT_SOURCE_DIR}/compile/passes"
   DOCS_FOLDER="${PROJECT_SOURCE_DIR}/docs")
 refleet_run(library_tests library_tests)

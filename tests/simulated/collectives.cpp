@@ -30,7 +30,9 @@ class StreamWork final : public c10d::Work {
 class StreamBackend final : public c10d::Backend {
  public:
   explicit StreamBackend(c10::intrusive_ptr<c10d::Backend> host)
-      : Backend(host->getRank(), host->getSize()), host_(std::move(host)) {}
+      : Backend(host->getRank(), host->getSize()), host_(std::move(host)) {
+    setGroupUid(host_->getGroupUid());
+  }
 
   // NOLINTNEXTLINE(readability-const-return-type)
   const std::string getBackendName() const override { return "sim"; }
@@ -39,6 +41,12 @@ class StreamBackend final : public c10d::Backend {
                                            const c10d::AllreduceOptions& options) override {
     std::vector values{read(tensors.at(0))};
     return deliver(host_->allreduce(values, options), values[0], tensors[0]);
+  }
+
+  c10::intrusive_ptr<c10d::Work> reduce(std::vector<at::Tensor>& tensors,
+                                        const c10d::ReduceOptions& options) override {
+    std::vector values{read(tensors.at(0))};
+    return deliver(host_->reduce(values, options), values[0], tensors[0]);
   }
 
   c10::intrusive_ptr<c10d::Work> broadcast(std::vector<at::Tensor>& tensors,
@@ -52,6 +60,13 @@ class StreamBackend final : public c10d::Backend {
     at::Tensor received = read(output);
     at::Tensor sent = read(input);
     return deliver(host_->_allgather_base(received, sent, options), received, output);
+  }
+
+  c10::intrusive_ptr<c10d::Work> _reduce_scatter_base(
+      at::Tensor& output, at::Tensor& input, const c10d::ReduceScatterOptions& options) override {
+    std::vector values{read(input)};
+    const at::Tensor own = values[0].chunk(getSize())[getRank()].view(output.sizes());
+    return deliver(host_->allreduce(values, {.reduceOp = options.reduceOp}), own, output);
   }
 
  private:

@@ -60,7 +60,7 @@ def capacity(size: int) -> Iterator[None]:
 
 
 def add_backend(group: torch.distributed.ProcessGroup) -> None:
-    """Lets a Gloo group sum, gather and broadcast this device's tensors."""
+    """Lets a Gloo group sum, scatter, gather and broadcast this device's tensors."""
     torch.ops.sim.add_backend(group.boxed())  # type: ignore[attr-defined]
 
 

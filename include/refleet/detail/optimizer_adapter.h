@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -63,6 +64,9 @@ class OptimizerAdapter : public FrontEnd {
       const std::vector<std::vector<at::Tensor>>& parameters) = 0;
   /// As text, the numbers that the optimizer keeps for all weights together, such as a step count.
   [[nodiscard]] virtual std::string shared_state() const { return {}; }
+  /// Whether each element's update depends on that element alone, so that a weight can be cut up.
+  [[nodiscard]] virtual bool is_elementwise() const = 0;
+  virtual void drop_state(const at::Tensor& parameter) = 0;
   /// Removes SGD's velocity for the parameter, and returns it if there was one.
   virtual at::Tensor take_velocity(const at::Tensor& parameter) = 0;
 
@@ -79,6 +83,22 @@ class OptimizerAdapter : public FrontEnd {
     }
     return tensors;
   }
+
+  /// Whether FSDP2 has sharded all the optimizer's parameters over the ranks, and so reduces their
+  /// gradients itself.
+  [[nodiscard]] virtual bool is_fully_sharded() const { return false; }
+  /// Has FSDP2 shard the model, and gives the optimizer the new parameters. With `half`, forward
+  /// gets the weights in that dtype.
+  virtual void fully_shard(int /*degree*/, std::optional<c10::ScalarType> /*half*/) {}
+  /// Throws std::invalid_argument if that would fail. `casts` says that there is a `half`.
+  virtual void require_fully_shardable(bool casts) const = 0;
+  virtual void forget_failed_backward() {}
+  /// Throws std::runtime_error if FSDP2 holds gradients that have not reached `.grad`.
+  virtual void require_reduced() const {}
+  /// Frees the weights that FSDP2 has left gathered.
+  virtual void reshard() {}
+  /// The value of a small result that all ranks have computed from their sharded gradients.
+  [[nodiscard]] virtual at::Tensor whole(const at::Tensor& result) const { return result; }
 
   /// Whether eager forwards recompute the strategy's `checkpoints`.
   [[nodiscard]] virtual bool has_eager_checkpoints() const = 0;

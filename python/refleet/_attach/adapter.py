@@ -46,8 +46,8 @@ class Adapter:
                 del self._attached[id(target)]
 
 
-def require_supported(model: torch.nn.Module) -> None:
-    require_no_fsdp([model])
+def require_supported(model: torch.nn.Module, budgets: Budgets) -> None:
+    require_no_fsdp([model], allows_second=budgets.job is None)
     for module in model.modules():
         if isinstance(module, torch.nn.DataParallel):
             refuse_data_parallel()

@@ -55,7 +55,8 @@ def attach(
         host_memory_limit: As in `compile`.
 
     Raises:
-        ValueError: The target uses FSDP, DeepSpeed or DataParallel.
+        ValueError: The target uses DeepSpeed, DataParallel or FSDP's first version, or has a
+            `memory_limit` under FSDP2.
     """
     require_type(exact, bool, "exact must be True or False")
     limits = limit_texts(memory_limit, host_memory_limit)

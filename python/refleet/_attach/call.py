@@ -20,6 +20,7 @@ from refleet._attach.running import thread
 from refleet._attach.scope import Scope
 from refleet._memory_budget import MemoryBudget, memory_budget
 from refleet._support import user_code
+from refleet._support.autograd import is_backward_running
 from refleet._support.patches import replaced
 from refleet._support.raw_access import hook_raw_access
 
@@ -118,7 +119,7 @@ class Call:
     def _choose_scope(self, is_training: bool) -> Scope | None:
         """None if the call runs inside a scope that it must leave alone, or can have none."""
         calls = running.running_calls()
-        if running.is_backward_running():
+        if is_backward_running():
             if not _native.is_inside_budget():
                 self._warn("is called inside backward, as by a reentrant checkpoint, and so has no")
             return None
@@ -207,7 +208,7 @@ class Call:
     def suspended(self) -> Iterator[None]:
         """Runs a block as if this call, which is the outermost, were not running."""
         scope = self._scope
-        if scope is None or not scope.is_open or running.is_backward_running():
+        if scope is None or not scope.is_open or is_backward_running():
             yield
             return
         scope.pause() if scope is thread.step else scope.close()

@@ -29,7 +29,7 @@ class ModuleAdapter(Adapter):
             raise ValueError("attach needs at least one module")
         for model in models:
             _require_forward_with_hooks(model)
-            require_supported(model)
+            require_supported(model, budgets)
         # DDP's own forward allocates its buckets, which are no part of a step.
         is_ddp = torch.nn.parallel.DistributedDataParallel
         inner = (model.module if isinstance(model, is_ddp) else model for model in models)

@@ -17,6 +17,7 @@ from torch.optim.optimizer import (
 
 from refleet import _native
 from refleet._attach.scope import Scope
+from refleet._support.autograd import is_backward_running
 
 if TYPE_CHECKING:
     from refleet._attach.call import Call
@@ -39,10 +40,6 @@ def running_calls() -> "list[Call]":
     while thread.calls and not thread.calls[-1].is_on_stack():
         thread.calls[-1].fail(None)
     return thread.calls
-
-
-def is_backward_running() -> bool:
-    return torch._C._current_graph_task_id() != -1
 
 
 def may_change_scope() -> bool:

@@ -33,11 +33,12 @@ class TransformersAdapter(Adapter):
     def __init__(self, trainer: Any, budgets: Budgets) -> None:
         if trainer.is_deepspeed_enabled:
             refuse_deepspeed()
-        if trainer.is_fsdp_enabled or trainer.args.fsdp:
+        is_second_fsdp = getattr(trainer.accelerator, "is_fsdp2", False) and budgets.job is None
+        if (trainer.is_fsdp_enabled or trainer.args.fsdp) and not is_second_fsdp:
             _native.refuse_fsdp()
         if trainer.args.n_gpu > 1:
             refuse_data_parallel()
-        require_supported(trainer.model)
+        require_supported(trainer.model, budgets)
         super().__init__([trainer], budgets)
         self._trainer = trainer
 

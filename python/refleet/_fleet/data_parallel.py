@@ -11,7 +11,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
-from refleet import _native
+from refleet import _fsdp, _native
 from refleet._comm.group import native_group, world_group
 from refleet._fleet.topology import HybridCommunicateGroup
 from refleet._support.arguments import require_type
@@ -32,7 +32,9 @@ def _optimizers_of(parameters: list[torch.Tensor]) -> tuple[list[Any], list[torc
 
 
 def _end_backward(parameters: Iterable[torch.Tensor], reduces: bool) -> None:
-    optimizers, rest = _optimizers_of([each for each in parameters if each.requires_grad])
+    optimizers, rest = _optimizers_of(
+        [each for each in parameters if each.requires_grad and not _fsdp.is_distributed(each)]
+    )
     # One optimizer's backward may pass through the weights of another, which then has no loss.
     is_plain = not any(each._core.is_in_backward() for each in job_defaults.optimizers.items())
     for optimizer in optimizers:
@@ -44,12 +46,14 @@ def _end_backward(parameters: Iterable[torch.Tensor], reduces: bool) -> None:
 class _Backward:
     """The models that one backward has reached. An optimizer may span several of them."""
 
-    current: "weakref.WeakValueDictionary[int, _Backward]" = weakref.WeakValueDictionary()
+    # Autograd holds the object until backward has ended or failed.
+    current: "weakref.ref[_Backward] | None" = None
 
     def __init__(self) -> None:
         self.reduces: dict[torch.nn.Module, bool] = {}
 
     def __call__(self) -> None:
+        _Backward.current = None
         for reduces in (False, True):
             models = (
                 each for each in job_defaults.models.items() if self.reduces.get(each) is reduces
@@ -59,10 +63,10 @@ class _Backward:
 
     @classmethod
     def reach(cls, model: "weakref.ref[torch.nn.Module]", reduces: bool, *_: object) -> None:
-        task = torch._C._current_graph_task_id()
-        if (backward := cls.current.get(task)) is None:
-            backward = cls.current[task] = cls()
-            torch.autograd.Variable._execution_engine.queue_callback(backward)
+        if cls.current is None or (backward := cls.current()) is None:
+            backward = cls()
+            cls.current = weakref.ref(backward)
+            _native.run_after_backward(backward)
         if (reached := model()) is not None:
             backward.reduces[reached] = reduces
 
@@ -97,8 +101,14 @@ class GradientSync:
         if not self._is_on or not torch.is_grad_enabled():
             return
         self.remove_hooks()
+        if _fsdp.is_managed(model):
+            return
         weights: list[torch.Tensor] = [each for each in model.parameters() if each.requires_grad]
         if not _native.is_capturing():
+            for optimizer in _optimizers_of(weights)[0]:
+                if optimizer._core.hooks_plain_backward():
+                    trained = job_defaults.trained_ids(optimizer)
+                    weights = [each for each in weights if id(each) not in trained]
             hook = functools.partial(_Backward.reach, weakref.ref(model), self._reduces)
             nodes = (get_gradient_edge(weight).node for weight in weights)
             self._hooked = [(node, node.register_hook(hook)) for node in nodes]

@@ -1,6 +1,8 @@
 """group_sharded_parallel(), which switches sharding on by a call."""
 
 import copy
+import math
+from collections.abc import Iterable
 
 import torch
 import torch.distributed as dist
@@ -21,17 +23,28 @@ def group_sharded_parallel(
     scaler: torch.amp.GradScaler | None = None,
     group: "Group | dist.ProcessGroup | None" = None,
     offload: bool = False,
-    *,
+    sync_buffers: bool = False,
+    buffer_max_size: int | None = None,
+    segment_size: int | None = None,
+    sync_comm: bool = False,
     dp_group: "Group | dist.ProcessGroup | None" = None,
+    exclude_layer: Iterable[object] | None = None,
+    *,
+    max_grad_norm: float | None = None,
 ) -> tuple[torch.nn.Module, DistributedOptimizer, torch.amp.GradScaler | None]:
-    """Shards the optimizer's state over `group`, and returns the model, an optimizer and `scaler`.
+    """Shards the training over `group`, and returns the same model, an optimizer and `scaler`.
 
-    The other switches of the strategy that `init` has stored apply too. Gradients are averaged in
-    the optimizer's `step`, unless the model is a `distributed_model`.
+    The other switches of the strategy that `init` has stored apply too. Every rank must call it.
 
     Args:
-        level: Only "os", which is stage 1. "os_g" and "p_g_os" raise ValueError.
-        offload: True raises ValueError. A `memory_limit` keeps state on the host.
+        level: "os" is stage 1, "os_g" stage 2, and "p_g_os" stage 3. In stage 1, gradients are
+            averaged in the optimizer's `step`, unless the model is a `distributed_model`.
+        offload: As `sharding_configs.optimize_offload`.
+        sync_buffers: Has no effect, since all ranks always start from rank 0's buffers.
+        buffer_max_size: The most bytes of gradients in one message, as `fuse_grad_size_in_MB`.
+        segment_size: Has no effect on the weights, and is ignored. So are `sync_comm` and
+            `exclude_layer`.
+        max_grad_norm: As in `distributed_optimizer`.
         dp_group: With it, or with a `group` from `get_hybrid_communicate_group`, all ranks of the
             job train one model, and only the size of `group` counts.
     """
@@ -46,5 +59,10 @@ def group_sharded_parallel(
         "optimize_offload": offload,
     }
     strategy.sharding = True
+    if buffer_max_size is not None:
+        strategy.fuse_grad_size_in_MB = math.ceil(buffer_max_size / 2**20)
     ranks = None if dp_group is not None or isinstance(group, AxisGroup) else group
-    return model, distributed_optimizer(optimizer, strategy, model, group=ranks), scaler
+    sharded = distributed_optimizer(
+        optimizer, strategy, model, max_grad_norm=max_grad_norm, group=ranks
+    )
+    return model, sharded, scaler

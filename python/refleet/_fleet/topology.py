@@ -1,5 +1,8 @@
 """The groups that a strategy's degrees divide a job's ranks into."""
 
+import math
+from typing import Any
+
 from refleet._comm.group import Group
 from refleet._strategy import DistributedStrategy
 
@@ -29,6 +32,26 @@ def _sharding_degree(strategy: DistributedStrategy, workers: int) -> int:
     return degree
 
 
+class Topology:
+    """The job's ranks, from `HybridCommunicateGroup.topology`. The last axis varies fastest."""
+
+    def __init__(self, replicas: int, shards: int) -> None:
+        self._sizes = {"data": replicas, "pipe": 1, "sharding": shards, "sep": 1, "model": 1}
+
+    def get_hybrid_group_names(self) -> list[str]:
+        return list(self._sizes)
+
+    def get_dim(self, axis_name: str) -> int:
+        if axis_name not in self._sizes:
+            raise ValueError(f"there is no axis {axis_name!r}; use one of {', '.join(self._sizes)}")
+        return self._sizes[axis_name]
+
+    get_dim_size = get_dim
+
+    def world_size(self) -> int:
+        return math.prod(self._sizes.values())
+
+
 class HybridCommunicateGroup:
     """This worker's place on each axis of parallelism. `get_hybrid_communicate_group` returns it.
 
@@ -43,6 +66,10 @@ class HybridCommunicateGroup:
         self._sharding = AxisGroup(world, range(first, first + degree))
         self._data = AxisGroup(world, range(rank % degree, world.size, degree))
         self._model = AxisGroup(world, range(rank, rank + 1))
+
+    def topology(self) -> Any:
+        """Has Fleet's `get_hybrid_group_names()`, `get_dim(name)` and `world_size()`."""
+        return Topology(self._data.size, self._sharding.size)
 
     def get_global_rank(self) -> int:
         """This worker's rank in the job."""

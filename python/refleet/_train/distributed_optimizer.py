@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.amp.grad_scaler import OptState
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map_only
 
 from refleet import _native
 from refleet._comm.group import Group, as_group, native_group
@@ -18,7 +19,7 @@ from refleet._recompute import checkpoints
 from refleet._strategy import DistributedStrategy, to_native
 from refleet._support import interrupts
 from refleet._support.arguments import as_list, device_of, require_type
-from refleet._train import job_defaults
+from refleet._train import fsdp_state, job_defaults
 from refleet._train.callers import calling_grad_scaler, is_called_by_distributed_checkpoint
 from refleet._train.distributed_checkpoint import CheckpointState
 from refleet._train.optimizer_adapter import OptimizerAdapter
@@ -63,7 +64,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._strategy = strategy
         self._group = group
         self._core = adapter.core = core
-        self._checkpoint_state = CheckpointState(adapter.optimizer, core)
+        self._checkpoint_state = CheckpointState(adapter, core, group)
+        if core.sharding_degree() > 1:
+            adapter.guard_shard()
 
     def __getattr__(self, name: str) -> Any:
         if name == "_adapter":
@@ -209,12 +212,15 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """The wrapped optimizer's state, with this rank's strategy state under "refleet"."""
         if is_called_by_distributed_checkpoint():
             return self._checkpoint_state.state_dict()
-        return {"refleet": self._core.state(), **self._adapter.optimizer.state_dict()}
+        return {"refleet": self._core.state(), **self._adapter.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads a `state_dict()`. Raises ValueError, and changes nothing, if it does not fit."""
         state_dict = self._checkpoint_state.as_usual(state_dict)
         wrapped = {key: value for key, value in state_dict.items() if key != "refleet"}
+        if self._core.sharding_degree() > 1:
+            # torch loads the caller's own tensors, and the core cuts those down to the shard.
+            wrapped = tree_map_only(torch.Tensor, torch.Tensor.detach, wrapped)
         load_wrapped = functools.partial(self._adapter.optimizer.load_state_dict, wrapped)
         self._core.load_state(state_dict.get("refleet"), load_wrapped)
 
@@ -277,13 +283,13 @@ def distributed_optimizer(
     strategy = DistributedStrategy() if strategy is None else copy.deepcopy(strategy)
     require_type(strategy, DistributedStrategy, "strategy must be a DistributedStrategy")
     models = job_defaults.models_of(optimizer) if model is None else as_list(model)
-    adapter = OptimizerAdapter(optimizer, models)
+    group = as_group(group)
+    adapter = OptimizerAdapter(optimizer, models, group)
     if not models:
         _require_model(strategy, adapter)
     if strategy.recompute:
         # Check the names first, since the core casts and broadcasts the weights.
         checkpoints.find_for_eager(models, strategy.recompute_configs["checkpoints"])
-    group = as_group(group)
     modules = (module for each in models for module in each.modules())
     if group.size > 1 and any(isinstance(module, DistributedDataParallel) for module in modules):
         raise ValueError(
@@ -295,6 +301,7 @@ def distributed_optimizer(
     core = _native.OptimizerCore(adapter, to_native(strategy), ranks, max_grad_norm)
     if strategy.recompute:
         checkpoints.install(models, strategy.recompute_configs)
+    fsdp_state.recover_in_forward(models)
     result = DistributedOptimizer(adapter, strategy, group, core)
     if group.size > 1:
         job_defaults.optimizers.add(result)

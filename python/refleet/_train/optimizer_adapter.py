@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import inspect
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,14 +12,22 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from torch.utils._pytree import tree_leaves
 
 from refleet import _native
+from refleet._comm.group import Group
 from refleet._support.arguments import plain_name
 from refleet._support.front_end import FrontEnd
-from refleet._train import optimizer_copies
+from refleet._train import fsdp_state, fully_sharded, optimizer_copies
 
 _KINDS = {
     torch.optim.SGD: _native.OptimizerKind.SGD,
     torch.optim.Adam: _native.OptimizerKind.ADAM,
     torch.optim.AdamW: _native.OptimizerKind.ADAM,
+}
+_ELEMENTWISE = {
+    *_KINDS,
+    *(
+        getattr(torch.optim, name)
+        for name in ("ASGD", "Adadelta", "Adagrad", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop")
+    ),
 }
 _UNUSUAL_SETTINGS = ("dampening", "amsgrad", "maximize", "differentiable")
 
@@ -28,10 +37,18 @@ stepping: "contextvars.ContextVar[OptimizerAdapter | None]" = contextvars.Contex
 )
 
 
+_wants_shard = contextvars.ContextVar("wants_shard", default=False)
+
+
 class OptimizerAdapter(FrontEnd):
     """Answers the calls of the C++ class of this name."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, models: list[torch.nn.Module]) -> None:
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        models: list[torch.nn.Module],
+        group: Group | None = None,
+    ) -> None:
         super().__init__(models)
         self.optimizer = optimizer
         self.name = type(optimizer).__name__
@@ -42,6 +59,8 @@ class OptimizerAdapter(FrontEnd):
         elif isinstance(optimizer, torch.optim.SparseAdam):
             self.kind = _native.OptimizerKind.SPARSE_ADAM
         self._models = models
+        self._group = group or Group()
+        self._order: fully_sharded.CallOrder | None = None
         self._is_within_hooks = False
         self.core: _native.OptimizerCore | None = None
 
@@ -93,11 +112,53 @@ class OptimizerAdapter(FrontEnd):
         state = self.optimizer.state
         return [_tensors_in(state.get(parameter, {})) for parameter in parameters]
 
+    def state_dict(self) -> dict[str, Any]:
+        """The optimizer's own, even after `guard_shard`."""
+        token = _wants_shard.set(True)
+        try:
+            return self.optimizer.state_dict()
+        finally:
+            _wants_shard.reset(token)
+
+    def guard_shard(self) -> None:
+        """A shard's state would pass for a whole one, so nobody else may take it."""
+        hook = self.optimizer.register_state_dict_pre_hook(_refuse_shard)
+        weakref.finalize(self, hook.remove)
+
     def copy_for(self, parameters: list[list[torch.Tensor]]) -> "OptimizerAdapter":
         return OptimizerAdapter(optimizer_copies.copy_for(self.optimizer, parameters), [])
 
     def shared_state(self) -> str:
         return optimizer_copies.shared_state(self.optimizer)
+
+    def is_elementwise(self) -> bool:
+        return type(self.optimizer) in _ELEMENTWISE
+
+    def drop_state(self, parameter: torch.Tensor) -> None:
+        self.optimizer.state.pop(parameter, None)
+
+    def is_fully_sharded(self) -> bool:
+        return fully_sharded.is_fully_sharded(self.optimizer, self._group)
+
+    def require_fully_shardable(self, casts: bool) -> None:
+        fully_sharded.require_shardable(self.optimizer, self._models, casts)
+
+    def fully_shard(self, degree: int, half: torch.dtype | None) -> None:
+        self._order = fully_sharded.shard(self.optimizer, self._models, self._group, degree, half)
+
+    def whole(self, result: Any) -> Any:
+        if self._order is not None:
+            self._order.require_same(result.device)
+        return result.full_tensor()
+
+    def forget_failed_backward(self) -> None:
+        fsdp_state.forget_failed_backward(self._models)
+
+    def require_reduced(self) -> None:
+        fsdp_state.require_reduced(self._models)
+
+    def reshard(self) -> None:
+        fsdp_state.reshard(self._models)
 
     def take_velocity(self, parameter: torch.Tensor) -> Any:
         return self.optimizer.state.pop(parameter, {}).get("momentum_buffer")
@@ -141,6 +202,14 @@ class OptimizerAdapter(FrontEnd):
                     named = _native.NamedTensor(whole_name, tensor, type(module).__name__)
                     found.setdefault(id(tensor), named)
         return list(found.values())
+
+
+def _refuse_shard(_: torch.optim.Optimizer) -> None:
+    if not _wants_shard.get():
+        raise RuntimeError(
+            "this optimizer has only its rank's shard of the state; save the one that "
+            "distributed_optimizer has returned"
+        )
 
 
 def _tensors_in(state: Any) -> list[torch.Tensor]:

@@ -62,6 +62,12 @@ class MpiBackend final : public c10d::Backend {
     });
   }
 
+  /// Every rank gets the sum, which keeps it the same bits as allreduce()'s.
+  c10::intrusive_ptr<c10d::Work> reduce(std::vector<at::Tensor>& tensors,
+                                        const c10d::ReduceOptions& options) override {
+    return allreduce(tensors, {.reduceOp = options.reduceOp});
+  }
+
   c10::intrusive_ptr<c10d::Work> _allgather_base(
       at::Tensor& output, at::Tensor& input, const c10d::AllgatherOptions& /*options*/) override {
     return submit(output, [sent = input.cpu()](Communicator& ranks, const at::Tensor& host) {

@@ -11,6 +11,7 @@
 
 #include "base/format.h"
 #include "base/refusal.h"
+#include "interop/autograd/nodes.h"
 
 namespace refleet::detail {
 namespace {
@@ -44,7 +45,7 @@ std::int64_t count_hooks(const at::Tensor& tensor) {
     }
   }
   if (const auto accumulator = autograd_meta->grad_accumulator_.lock()) {
-    count += std::ssize(accumulator->pre_hooks()) + std::ssize(accumulator->post_hooks());
+    count += count_user_hooks(*accumulator);
   }
   return count;
 }

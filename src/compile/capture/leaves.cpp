@@ -106,8 +106,7 @@ void Leaves::intercept(const at::Tensor& tensor) {
   if (inside_.contains(key) || hooks_.contains(key)) {
     return;
   }
-  if (!accumulator->pre_hooks().empty() || !accumulator->post_hooks().empty() ||
-      function_.has_post_accumulate_hooks(leaf)) {
+  if (count_user_hooks(*accumulator) > 0 || function_.has_post_accumulate_hooks(leaf)) {
     throw Refusal(
         format("a parameter ({}) has a hook on the accumulation of its gradient, as DDP, FSDP "
                "and register_post_accumulate_grad_hook add, and a program would not call it",

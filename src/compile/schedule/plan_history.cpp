@@ -57,6 +57,9 @@ std::uint64_t hash_of_ops(const Program& captured, const PassOptions& passes) {
   hasher.add(passes.optimizes, passes.exact, passes.weight_of_input.empty(),
              passes.recompute.no_recompute_segments.size(),
              passes.recompute.refined_ops_patterns.size());
+  if (!passes.turn_of_weight.empty()) {
+    hasher.add(passes.turn_of_weight.size());
+  }
   if (const JobLayout& job = passes.job;
       !job.is_on_host.empty() || passes.recompute.enable_offload) {
     hasher.add(job.updates_in_backward, job.has_gradients, std::ranges::count(job.is_on_host, true),

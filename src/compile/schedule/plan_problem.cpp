@@ -125,6 +125,7 @@ PlanProblem::PlanProblem(const Program& program, std::span<const at::Tensor> inp
     }
     graph_.nodes.push_back(std::move(node));
   }
+  add_held_gradients();
   add_order();
   add_final_node();
   add_fetches();
@@ -244,6 +245,30 @@ void PlanProblem::add_overwrite(plan::Node& node, std::span<const ValueId> candi
   if (must_copy) {
     overwrite.copy_cost =
         seconds_per_copied_byte_ * static_cast<double>(graph_.values[output].bytes);
+  }
+}
+
+/// A gradient is sent once it is complete and all earlier turns have been. add_order() keeps these
+/// ops in the program's order, so it is known here at which one that happens.
+void PlanProblem::add_held_gradients() {
+  std::map<int, std::vector<OpId>> pieces_by_turn;
+  for (OpId id = 0; id < std::ssize(program_.ops) && !options_.turn_of_weight.empty(); ++id) {
+    if (const int weight = weight_of(program_.ops[id]); weight != kNone) {
+      pieces_by_turn[options_.turn_of_weight[weight]].push_back(id);
+    }
+  }
+  for (OpId sent_at = 0; const auto& [turn, pieces] : pieces_by_turn) {
+    sent_at = std::max(sent_at, pieces.back());
+    if (pieces.front() == sent_at) {
+      continue;
+    }
+    const TensorRef& first = program_.ops[pieces.front()].operands[0].ref;
+    const plan::Bytes bytes =
+        std::max(program_.counted_bytes(first.value),
+                 first.meta.numel() * static_cast<plan::Bytes>(c10::elementSize(first.meta.dtype)));
+    const plan::ValueId held = add_value(kNone, bytes);
+    graph_.nodes[pieces.front()].outputs.push_back(held);
+    graph_.nodes[sent_at].inputs.push_back(held);
   }
 }
 

@@ -21,6 +21,9 @@ struct ProblemOptions {
   /// By input: its index among the optimizer's weights, if the optimizer takes its gradient in
   /// place of `.grad`; or kNone. Empty if it takes none.
   std::vector<int> weight_of_input;
+  /// By weight: its place in the order in which gradients are sent, if the optimizer holds each one
+  /// until then. Empty if it adds them to sums that it has anyway.
+  std::vector<int> turn_of_weight;
   bool reuses_buffers = true;
   JobLayout job;
   Offloading offloading;
@@ -58,6 +61,7 @@ class PlanProblem {
   void find_updates(const Uses& uses);
   void add_inputs_on_host(const Uses& uses);
   void add_hand_over(plan::Node& node, const Op& op, const Uses& uses, const at::Tensor& weight);
+  void add_held_gradients();
   void add_order();
   void add_final_node();
   void add_fetches();

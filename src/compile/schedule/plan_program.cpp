@@ -133,6 +133,7 @@ class VariantSearch {
       : inputs_(inputs),
         budget_(budget),
         options_{.weight_of_input = passes.weight_of_input,
+                 .turn_of_weight = passes.turn_of_weight,
                  .reuses_buffers = passes.optimizes,
                  .job = passes.job,
                  .offloading = passes.offloading},

@@ -39,8 +39,9 @@ struct PassOptions {
   /// False gives up on a budget that the usual variants do not fit. The plan's peak then promises
   /// nothing.
   bool is_thorough = true;
-  /// These three are as in ProblemOptions.
+  /// These four are as in ProblemOptions.
   std::vector<int> weight_of_input;
+  std::vector<int> turn_of_weight;
   JobLayout job;
   Offloading offloading;
 };

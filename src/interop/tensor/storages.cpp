@@ -9,6 +9,7 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include <map>
+#include <memory>
 #include <utility>
 
 #include "base/format.h"
@@ -18,6 +19,17 @@ namespace {
 
 c10::Storage borrow_storage(c10::DataPtr data, std::int64_t bytes) {
   return {c10::Storage::use_byte_size_t(), static_cast<std::size_t>(bytes), std::move(data)};
+}
+
+using SharedMemory = std::shared_ptr<c10::DataPtr>;
+
+void release_shared_memory(void* context) {
+  const std::unique_ptr<SharedMemory> memory(static_cast<SharedMemory*>(context));
+}
+
+c10::DataPtr new_owner_of(const SharedMemory& memory) {
+  return {memory->get(), std::make_unique<SharedMemory>(memory).release(), &release_shared_memory,
+          memory->device()};
 }
 
 }  // namespace
@@ -98,6 +110,16 @@ c10::Storage clone_storage(const c10::Storage& storage) {
       allocate_storage(storage.device(), static_cast<std::int64_t>(storage.nbytes()));
   copy_into(copy, storage);
   return copy;
+}
+
+c10::Storage second_owner_of(const c10::Storage& storage) {
+  c10::DataPtr& own = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
+  // Only once, since a lasting storage may get another owner at every step.
+  if (own.get_deleter() != &release_shared_memory) {
+    own = new_owner_of(std::make_shared<c10::DataPtr>(std::move(own)));
+  }
+  return borrow_storage(new_owner_of(*static_cast<SharedMemory*>(own.get_context())),
+                        static_cast<std::int64_t>(storage.nbytes()));
 }
 
 at::Tensor as_bytes(const c10::Storage& storage) {

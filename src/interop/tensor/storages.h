@@ -51,6 +51,8 @@ at::Tensor rebase(const at::Tensor& tensor);
 
 c10::Storage allocate_storage(c10::Device device, std::int64_t bytes);
 c10::Storage clone_storage(const c10::Storage& storage);
+/// Another storage on the same memory, which then lives for as long as either of them has it.
+c10::Storage second_owner_of(const c10::Storage& storage);
 /// Unlike is_alias_of(), this works under forbid_data_access().
 inline bool same_storage(const c10::Storage& left, const c10::Storage& right) {
   return left.unsafeGetStorageImpl() == right.unsafeGetStorageImpl();

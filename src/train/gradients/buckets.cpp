@@ -15,9 +15,7 @@ Buckets::Buckets(const Weights& weights, const BucketSizes& sizes, bool in_float
   std::map<c10::ScalarType, std::size_t> open;
   for (const Weight& weight : weights.all()) {
     const at::Tensor& parameter = weight.parameter;
-    const bool is_upcast =
-        weight.master.defined() || (in_float32 && c10::isReducedFloatingType(weight.grad_dtype));
-    const c10::ScalarType dtype = is_upcast ? at::kFloat : weight.grad_dtype;
+    const c10::ScalarType dtype = sum_dtype_of(weight, in_float32);
     const auto [entry, is_new] =
         open.try_emplace(weight.master.defined() ? dtype : weight.grad_dtype, all_.size());
     if (is_new) {

@@ -1,14 +1,10 @@
 #include "train/gradients/gradient_accumulator.h"
 
-#include <ATen/ScalarOps.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
-#include <ATen/ops/mul.h>
-#include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros_like.h>
 
 #include <algorithm>
-#include <stdexcept>
 #include <utility>
 
 #include "base/format.h"
@@ -16,21 +12,6 @@
 
 namespace refleet::detail {
 namespace {
-
-void scale(const at::Tensor& tensor, double factor) {
-  if (factor != 1) {
-    tensor.mul_(factor);
-  }
-}
-
-void assign_times(at::Tensor& sum, const at::Tensor& gradient, double factor) {
-  if (factor != 1 && gradient.scalar_type() == sum.scalar_type()) {
-    // The overload for a number would compute a temporary, and copy that.
-    at::mul_outf(gradient, at::native::wrapped_scalar_tensor(factor), sum);
-  } else {
-    scale(sum.copy_(gradient), factor);
-  }
-}
 
 /// ATen fuses the multiply and the add only for some layouts. With one layout, all round alike.
 at::Tensor laid_out_like(const at::Tensor& gradient, const at::Tensor& sum) {
@@ -43,7 +24,7 @@ at::Tensor laid_out_like(const at::Tensor& gradient, const at::Tensor& sum) {
 
 GradientAccumulator::GradientAccumulator(const Weights& weights, Reducer& reducer,
                                          const AccumulatorSettings& settings)
-    : weights_(weights),
+    : Accumulator(weights),
       reducer_(reducer),
       settings_(settings),
       buckets_(weights, settings.bucket_sizes, settings.merges),
@@ -55,11 +36,23 @@ GradientAccumulator::GradientAccumulator(const Weights& weights, Reducer& reduce
   }
 }
 
-std::int64_t GradientAccumulator::bytes_of(int weight) const {
-  const c10::ScalarType dtype = buckets_.all()[buckets_.bucket_of(weight)].dtype;
-  const std::size_t half = settings_.sends_half && dtype == at::kFloat ? sizeof(at::Half) : 0;
-  return weights_.all()[weight].parameter.numel() *
-         static_cast<std::int64_t>(c10::elementSize(dtype) + half);
+std::string GradientAccumulator::describe(int bucket) const {
+  const Bucket& own = buckets_.all()[bucket];
+  const bool in_half = settings_.sends_half && own.dtype == at::kFloat;
+  const TensorMeta sent{.dtype = in_half ? at::kHalf : own.dtype, .sizes = {own.numel}};
+  return format("refleet::all_reduce(bucket {}: {})  # {} to {}{}", bucket, sent.type_name(),
+                weights().all()[own.members.front()].name, weights().all()[own.members.back()].name,
+                settings_.merges ? ", once per accumulation cycle" : "");
+}
+
+Accumulator::Footprint GradientAccumulator::footprint(int weight) const {
+  const Bucket& bucket = buckets_.all()[buckets_.bucket_of(weight)];
+  const std::size_t half =
+      settings_.sends_half && bucket.dtype == at::kFloat ? sizeof(at::Half) : 0;
+  return {.bytes = weights().all()[weight].parameter.numel() *
+                   static_cast<std::int64_t>(c10::elementSize(bucket.dtype) + half),
+          .is_allocated = bucket.flat.defined(),
+          .is_on_host = bucket.is_on_host};
 }
 
 void GradientAccumulator::free() {
@@ -68,10 +61,10 @@ void GradientAccumulator::free() {
 }
 
 void GradientAccumulator::allocate() {
-  if (weights_.all().empty() || is_allocated_) {
+  if (weights().all().empty() || is_allocated_) {
     return;
   }
-  buckets_.allocate(weights_.all().front().device);
+  buckets_.allocate(weights().all().front().device);
   for (std::size_t index = 0; index < halves_.size(); ++index) {
     const Bucket& bucket = buckets_.all()[index];
     if (settings_.sends_half && bucket.dtype == at::kFloat && !halves_[index].defined()) {
@@ -87,21 +80,22 @@ void GradientAccumulator::open() {
   }
   const KernelScope kernels;
   allocate();
-  const int ranks = batch_.sync == GradientSync::kLocal ? 1 : reducer_.size();
-  const double own = total_weight_ + batch_.weight;
-  if (batch_.is_last && ranks > 1) {
+  sync_ = batch().sync;
+  const int ranks = sync_ == GradientSync::kLocal ? 1 : reducer_.size();
+  const double own = total_weight_ + batch().weight;
+  if (batch().is_last && ranks > 1) {
     handshake_ = reducer_.start_handshake(
         Reducer::Purpose::kGradients,
-        {own, batch_.lr_hash, batch_.lr_hash * batch_.lr_hash, batch_.flushes ? 0.0 : 1.0});
-  } else if (batch_.is_last) {
+        {own, batch().lr_hash, batch().lr_hash * batch().lr_hash, batch().flushes ? 0.0 : 1.0});
+  } else if (batch().is_last) {
     handshake_ = [own] { return Reducer::Numbers{own}; };
   }
   is_open_ = true;
   has_partial_sums_ = peers_wait_ = false;
-  const int copies = batch_.follows_result && !settings_.averages_ranks ? ranks : 1;
-  for (int index = 0; const Weight& weight : weights_.all()) {
+  const int copies = batch().follows_result && !settings_.averages_ranks ? ranks : 1;
+  for (int index = 0; const Weight& weight : weights().all()) {
     if (const at::Tensor earlier = std::move(weight.parameter.mutable_grad()); earlier.defined()) {
-      add_times(index, earlier, batch_.weight * batch_.loss_scale / copies);
+      add_times(index, earlier, batch().weight * batch().loss_scale / copies);
     }
     ++index;
   }
@@ -112,35 +106,24 @@ void GradientAccumulator::finish_handshake() {
   if (!handshake_) {
     return;
   }
-  const int ranks = batch_.sync == GradientSync::kLocal ? 1 : reducer_.size();
+  const int ranks = sync_ == GradientSync::kLocal ? 1 : reducer_.size();
   // If the handshake throws, the cycle's sums must be discarded.
   const bool had_partial_sums = std::exchange(has_partial_sums_, true);
   const auto [total, hashes, squared_hashes, with_batches] = std::exchange(handshake_, nullptr)();
-  if (total > 0 && !reducer_.were_equal(hashes, squared_hashes)) {
-    throw std::runtime_error(
-        "the ranks have different learning rates, so their weights would drift apart. Step the "
-        "scheduler after every update on every rank, also after flush(), and give it the same "
-        "numbers");
+  if (total > 0) {
+    require_same_rates(reducer_, hashes, squared_hashes);
   }
   has_partial_sums_ = had_partial_sums;
-  news_ = {.any_has_batches = with_batches > 0};
-  batch_.sync = total == 0 ? GradientSync::kLocal : batch_.sync;
-  double divisor = settings_.averages_micro_batches && total > 0 ? total : ranks;
-  divisor /= settings_.averages_ranks ? 1 : ranks;
-  multiplier_ = (batch_.sync == GradientSync::kDeferred ? ranks : 1) / divisor;
-  peers_wait_ = batch_.sync != GradientSync::kLocal;
+  set_news({.any_has_batches = with_batches > 0});
+  sync_ = total == 0 ? GradientSync::kLocal : sync_;
+  multiplier_ =
+      (sync_ == GradientSync::kDeferred ? ranks : 1) / divisor_for(settings_, total, ranks);
+  peers_wait_ = sync_ != GradientSync::kLocal;
 }
 
 void GradientAccumulator::add(int weight, const at::Tensor& gradient) {
   const KernelScope kernels;
-  add_times(weight, gradient, batch_.weight);
-}
-
-void GradientAccumulator::take(int weight) {
-  const at::Tensor gradient = std::move(weights_.all()[weight].parameter.mutable_grad());
-  if (gradient.defined()) {
-    add(weight, gradient);
-  }
+  add_times(weight, gradient, batch().weight);
 }
 
 void GradientAccumulator::add_times(int weight, const at::Tensor& gradient, double factor) {
@@ -161,11 +144,11 @@ void GradientAccumulator::add_times(int weight, const at::Tensor& gradient, doub
     at::Tensor& late = late_[weight];
     late = (late.defined() ? late : at::zeros_like(sum)).add_(dense, factor * multiplier_);
   } else if (state == State::kEmpty) {
-    assign_times(sum, dense, batch_.is_last ? factor * multiplier_ : factor);
-    state = batch_.is_last ? State::kScaled : State::kSummed;
+    assign_times(sum, dense, batch().is_last ? factor * multiplier_ : factor);
+    state = batch().is_last ? State::kScaled : State::kSummed;
   } else {
     sum.add_(laid_out_like(dense, sum), state == State::kScaled ? factor * multiplier_ : factor);
-    if (batch_.is_last) {
+    if (batch().is_last) {
       apply_multiplier(weight);
     }
   }
@@ -181,7 +164,7 @@ void GradientAccumulator::apply_multiplier(int weight) {
 void GradientAccumulator::reduce_through(int bucket) {
   const KernelScope kernels;
   finish_handshake();
-  while (batch_.is_last && batch_.sync == GradientSync::kAllReduce && started_buckets_ <= bucket) {
+  while (batch().is_last && sync_ == GradientSync::kAllReduce && started_buckets_ <= bucket) {
     start_reducing(started_buckets_);
     ++started_buckets_;
   }
@@ -189,7 +172,7 @@ void GradientAccumulator::reduce_through(int bucket) {
 
 void GradientAccumulator::start_reducing(int bucket) {
   const Bucket& own = buckets_.all()[bucket];
-  writers_.join(weights_.all().front().device);
+  writers_.join(weights().all().front().device);
   for (const int member : own.members) {
     apply_multiplier(member);
     if (states_[member] == State::kEmpty) {
@@ -202,7 +185,7 @@ void GradientAccumulator::start_reducing(int bucket) {
   }
 }
 
-/// Finishes the cycle's all-reduces. Returns, by weight, each Flag that any rank has set.
+/// Finishes the cycle's all-reduces. Returns, by weight, each GradientFlag that any rank has set.
 std::vector<std::uint8_t> GradientAccumulator::finish_reduction(bool failed) {
   peers_wait_ = false;
   reduce_through(static_cast<int>(buckets_.all().size()) - 1);
@@ -215,20 +198,13 @@ std::vector<std::uint8_t> GradientAccumulator::finish_reduction(bool failed) {
     flags.push_back(late_[index].defined() ? kUsed | kLate
                                            : (states_[index] == State::kEmpty ? 0 : kUsed));
   }
-  flags.push_back((failed ? kFailed : 0) | (batch_.has_grad_scaler ? kGradScaler : 0));
-  if (batch_.sync == GradientSync::kLocal) {
+  flags.push_back((failed ? kFailed : 0) | (batch().has_grad_scaler ? kGradScaler : 0));
+  if (sync_ == GradientSync::kLocal) {
     return flags;
   }
-  const at::Tensor all = reducer_.gather(at::tensor(flags, at::kByte)).cpu();
-  for (int rank = 0; rank < reducer_.size(); ++rank) {
-    const std::uint8_t* others = all.const_data_ptr<std::uint8_t>() + (rank * flags.size());
-    if ((others[states_.size()] & kFailed) != 0) {
-      throw std::runtime_error(format(
-          "backward failed on rank {}, so every rank has dropped this update's gradients", rank));
-    }
-    std::ranges::transform(flags, std::span(others, flags.size()), flags.begin(), std::bit_or());
-  }
-  news_.any_has_grad_scaler = (flags.back() & kGradScaler) != 0;
+  flags = unite_flags(reducer_, std::move(flags));
+  set_news({.any_has_batches = news().any_has_batches,
+            .any_has_grad_scaler = (flags.back() & kGradScaler) != 0});
   return flags;
 }
 
@@ -252,13 +228,13 @@ void GradientAccumulator::write_gradients(const std::vector<std::uint8_t>& flags
     if ((flags[index] & kUsed) == 0) {
       continue;
     }
-    const Weight& weight = weights_.all()[index];
+    const Weight& weight = weights().all()[index];
     const at::Tensor sum = buckets_.sum_of(index);
     apply_multiplier(index);
-    if (states_[index] == State::kEmpty && batch_.sync != GradientSync::kAllReduce) {
+    if (states_[index] == State::kEmpty && sync_ != GradientSync::kAllReduce) {
       sum.zero_();
     }
-    scale(sum, 1 / batch_.loss_scale);
+    scale(sum, 1 / batch().loss_scale);
     const at::Tensor gradient =
         weight.master.defined() ? sum : buckets_.cast_in_place(index, weight.grad_dtype);
     weight.parameter.mutable_grad() =
@@ -271,8 +247,8 @@ void GradientAccumulator::finish() {
   for (int index = 0; index < std::ssize(states_); ++index) {
     take(index);
   }
-  total_weight_ += batch_.weight;
-  if (batch_.is_last) {
+  total_weight_ += batch().weight;
+  if (batch().is_last) {
     const KernelScope kernels;
     finish_handshake();
     has_partial_sums_ = true;
@@ -283,7 +259,7 @@ void GradientAccumulator::finish() {
       }
     }
     reduce_late(flags);
-    if (sparse_rows_ && batch_.sync != GradientSync::kLocal) {
+    if (sparse_rows_ && sync_ != GradientSync::kLocal) {
       sparse_rows_->unite(reducer_);
     }
     write_gradients(flags);
@@ -296,7 +272,7 @@ bool GradientAccumulator::abandon() noexcept {
   if (!std::exchange(is_open_, false)) {
     return false;
   }
-  for (const Weight& weight : weights_.all()) {
+  for (const Weight& weight : weights().all()) {
     weight.parameter.mutable_grad().reset();
   }
   try {
@@ -326,9 +302,9 @@ void GradientAccumulator::clear() {
   waits_.clear();
 }
 
-void GradientAccumulator::list_state(StateFields& fields) {
+void GradientAccumulator::list_state(StateFields& fields, bool /*is_mid_cycle*/) {
   const auto sums = std::make_shared<std::vector<at::Tensor>>(states_.size());
-  for (int index = 0; const Weight& weight : weights_.all()) {
+  for (int index = 0; const Weight& weight : weights().all()) {
     const c10::ScalarType dtype = buckets_.all()[buckets_.bucket_of(index)].dtype;
     at::Tensor& sum = (*sums)[index];
     sum = states_[index] == State::kEmpty ? at::Tensor() : buckets_.sum_of(index);

@@ -7,11 +7,10 @@
 #include <memory>
 
 namespace refleet::detail {
-namespace {
 
 namespace autograd = torch::autograd;
 
-ska::flat_hash_set<const autograd::Node*> reachable_nodes(const at::Tensor& loss) {
+GradientHooks::HasNode GradientHooks::graph_of(const at::Tensor& loss) {
   const autograd::Edge root = autograd::impl::gradient_edge(loss);
   ska::flat_hash_set<const autograd::Node*> seen;
   std::vector<const autograd::Node*> open{root.function.get()};
@@ -24,22 +23,19 @@ ska::flat_hash_set<const autograd::Node*> reachable_nodes(const at::Tensor& loss
       }
     }
   }
-  return seen;
+  return [seen = std::move(seen)](const autograd::Node* node) { return seen.count(node) > 0; };
 }
 
-}  // namespace
-
-GradientHooks::GradientHooks(const Weights& weights, GradientAccumulator& accumulator,
-                             const at::Tensor& loss, bool saw_nested_backward)
+GradientHooks::GradientHooks(const Weights& weights, Accumulator& accumulator,
+                             const HasNode& is_in_graph, bool saw_nested_backward)
     : accumulator_(accumulator),
       expected_(weights.all().size()),
-      missing_(accumulator.buckets().all().size()),
+      missing_(accumulator.bucket_count()),
       saw_nested_backward_(saw_nested_backward) {
-  const auto reachable = reachable_nodes(loss);
   for (int index = 0; index < std::ssize(expected_); ++index) {
     if (NodePointer node = autograd::impl::grad_accumulator(weights.all()[index].parameter)) {
-      expected_[index] = reachable.count(node.get()) > 0;
-      missing_[accumulator.buckets().bucket_of(index)] += expected_[index] ? 1 : 0;
+      expected_[index] = is_in_graph(node.get());
+      missing_[accumulator.bucket_of(index)] += expected_[index] ? 1 : 0;
       const std::uintptr_t key =
           node->add_post_hook(std::make_unique<autograd::utils::LambdaPostHook>(
               [this, index](const autograd::variable_list& outputs,
@@ -69,7 +65,7 @@ void GradientHooks::on_gradient(int weight) {
   }
   expected_[weight] = false;
   accumulator_.take(weight);
-  --missing_[accumulator_.buckets().bucket_of(weight)];
+  --missing_[accumulator_.bucket_of(weight)];
   while (complete_buckets_ < std::ssize(missing_) && missing_[complete_buckets_] == 0) {
     accumulator_.reduce_through(complete_buckets_++);
   }

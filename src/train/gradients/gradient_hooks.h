@@ -5,11 +5,12 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <functional>
 #include <utility>
 #include <vector>
 
 #include "interop/autograd/nodes.h"
-#include "train/gradients/gradient_accumulator.h"
+#include "train/gradients/accumulator.h"
 #include "train/gradients/weights.h"
 
 namespace refleet::detail {
@@ -19,7 +20,12 @@ namespace refleet::detail {
 /// rest stay in `.grad` until the accumulator's finish().
 class GradientHooks {
  public:
-  GradientHooks(const Weights& weights, GradientAccumulator& accumulator, const at::Tensor& loss,
+  using HasNode = std::function<bool(torch::autograd::Node*)>;
+
+  /// Which nodes a backward from the loss will run.
+  static HasNode graph_of(const at::Tensor& loss);
+
+  GradientHooks(const Weights& weights, Accumulator& accumulator, const HasNode& is_in_graph,
                 bool saw_nested_backward);
   GradientHooks(const GradientHooks&) = delete;
   GradientHooks& operator=(const GradientHooks&) = delete;
@@ -33,7 +39,7 @@ class GradientHooks {
  private:
   void on_gradient(int weight);
 
-  GradientAccumulator& accumulator_;
+  Accumulator& accumulator_;
   std::vector<std::pair<NodePointer, std::uintptr_t>> hooks_;
   std::vector<bool> expected_;
   /// By bucket: how many gradients are still to come.

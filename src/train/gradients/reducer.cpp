@@ -9,6 +9,8 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <atomic>
+#include <cmath>
 #include <cstring>
 #include <deque>
 #include <map>
@@ -22,6 +24,16 @@
 namespace refleet::detail {
 namespace {
 
+/// A header's first number is its purpose, plus this times its flags.
+constexpr double kPurposesPerFlag = 256;
+
+/// Its second is the count of cycles, plus this times the identity.
+constexpr double kCyclesPerIdentity = 0x1p40;
+
+double purpose_in(const double* header) {
+  return std::fmod(header[0], kPurposesPerFlag);
+}
+
 std::string describe_header(const double* header) {
   constexpr std::array kActivities{"setting up parameters",
                                    "reducing gradients",
@@ -30,11 +42,13 @@ std::string describe_header(const double* header) {
                                    "in synchronize()",
                                    "saving",
                                    "loading",
-                                   "in a GradScaler's step()"};
-  const bool known = header[0] >= 0 && header[0] < kActivities.size();
+                                   "in a GradScaler's step()",
+                                   "taking the norm of sharded gradients"};
+  const double purpose = purpose_in(header);
+  const bool known = purpose >= 0 && purpose < kActivities.size();
   return format("{} after {} updates",
-                known ? kActivities.at(static_cast<std::size_t>(header[0])) : "elsewhere",
-                header[1]);
+                known ? kActivities.at(static_cast<std::size_t>(purpose)) : "elsewhere",
+                std::fmod(header[1], kCyclesPerIdentity));
 }
 
 std::pair<std::string, std::string> first_difference(const std::string& left,
@@ -93,6 +107,10 @@ Wait Reducer::start_sum(const at::Tensor& flat) {
   return start_checked([&] { return start_all_reduce(group_, flat); }, flat);
 }
 
+Wait Reducer::start_sum_to(const at::Tensor& flat, int root) {
+  return start_checked([&] { return start_reduce(group_, flat, root); }, flat);
+}
+
 at::Tensor Reducer::gather(const at::Tensor& flat) {
   const at::Tensor sent = flat.to(device_);
   const at::Tensor received = at::empty({size() * sent.numel()}, sent.options());
@@ -114,15 +132,17 @@ void Reducer::broadcast(const at::Tensor& tensor) const {
 void Reducer::broadcast_parts(const std::vector<Part>& parts) {
   constexpr std::size_t kMostInFlight = 4;
   constexpr std::size_t kMessageBytes = kBroadcastBufferBytes / kMostInFlight;
+  constexpr std::size_t kAloneBytes = kMessageBytes / 2;
   std::deque<Wait> waits;
   for (std::size_t first = 0, end = 0; first < parts.size(); first = end) {
     const Part& head = parts[first];
     std::vector<at::Tensor> members;
-    // A tensor of a message's size goes alone, so that it needs no copy.
+    // A large tensor goes alone, so that it needs no copy.
     for (std::size_t bytes = 0; end < parts.size(); ++end) {
       const auto& [tensor, root] = parts[end];
       bytes += tensor.nbytes();
-      if (end > first && (bytes > kMessageBytes || root != head.root ||
+      const bool goes_alone = std::max(tensor.nbytes(), head.tensor.nbytes()) >= kAloneBytes;
+      if (end > first && (goes_alone || bytes > kMessageBytes || root != head.root ||
                           tensor.scalar_type() != head.tensor.scalar_type())) {
         break;
       }
@@ -142,7 +162,13 @@ void Reducer::broadcast_parts(const std::vector<Part>& parts) {
 Wait Reducer::start_joined_broadcast(std::vector<at::Tensor> tensors, int root) {
   const bool is_direct = tensors.size() == 1 && tensors[0].is_contiguous();
   const bool sends = root == group_.rank();
-  const at::Tensor flat = is_direct ? tensors[0] : joined(tensors, device_);
+  std::int64_t elements = 0;
+  for (const at::Tensor& tensor : tensors) {
+    elements += tensor.numel();
+  }
+  const at::Tensor flat =
+      is_direct ? tensors[0]
+                : (sends ? joined(tensors, device_) : tensors[0].new_empty({elements}));
   Wait wait = start_checked([&] { return start_broadcast(group_, flat, root); }, flat);
   bytes_sent_ -= sends ? 0 : static_cast<std::int64_t>(flat.nbytes());
   if (is_direct || sends) {
@@ -154,12 +180,15 @@ Wait Reducer::start_joined_broadcast(std::vector<at::Tensor> tensors, int root) 
   };
 }
 
-Reducer::PendingHandshake Reducer::start_handshake(Purpose purpose, const Numbers& numbers) {
+Reducer::PendingHandshake Reducer::start_handshake(Purpose purpose, const Numbers& numbers,
+                                                   unsigned flags) {
+  flags_of_all_ = flags;
   if (size() == 1) {
     return [numbers] { return numbers; };
   }
-  std::vector<double> own{static_cast<double>(purpose),
-                          static_cast<double>(purpose == Purpose::kLoad ? 0 : cycles_)};
+  std::vector<double> own{static_cast<double>(purpose) + (kPurposesPerFlag * flags),
+                          static_cast<double>(purpose == Purpose::kLoad ? 0 : cycles_) +
+                              (kCyclesPerIdentity * identity_)};
   own.insert(own.end(), numbers.begin(), numbers.end());
   header_.copy_(at::from_blob(own.data(), header_.sizes(), at::kDouble));
   const auto start = [&] { return start_all_gather(group_, headers_, header_); };
@@ -173,18 +202,20 @@ Reducer::PendingHandshake Reducer::start_handshake(Purpose purpose, const Number
   };
 }
 
-Reducer::Numbers Reducer::sum_headers() const {
+Reducer::Numbers Reducer::sum_headers() {
   const at::Tensor all = headers_.cpu();
   const auto* first = all.const_data_ptr<double>();
   Numbers sums{};
   for (int rank = 0; rank < size(); ++rank) {
     const double* header = first + (rank * header_.numel());
-    if (header[0] != first[0] || header[1] != first[1]) {
+    if (purpose_in(header) != purpose_in(first) || header[1] != first[1]) {
       throw std::runtime_error(format(
-          "the ranks are out of step: rank 0 is {}, and rank {} is {}. Give every rank the same "
+          "the ranks are out of step: rank 0 is {}, and rank {} is {}{}. Give every rank the same "
           "number of batches, and make the same calls on all of them",
-          describe_header(first), rank, describe_header(header)));
+          describe_header(first), rank, describe_header(header),
+          std::abs(header[1] - first[1]) > kCyclesPerIdentity / 2 ? " of another optimizer" : ""));
     }
+    flags_of_all_ |= static_cast<unsigned>(header[0] / kPurposesPerFlag);
     std::ranges::transform(sums, std::span(header + 2, sums.size()), sums.begin(), std::plus());
   }
   return sums;
@@ -195,7 +226,10 @@ void Reducer::require_same(const std::string& description) {
     return;
   }
   const auto not_counted = c10::make_scope_exit([this, was = bytes_sent_] { bytes_sent_ = was; });
-  handshake(Purpose::kSetUp);
+  constexpr double kIdentities = 4093;
+  static std::atomic<int> set_ups = 0;
+  const double all_set_ups = handshake(Purpose::kSetUp, {static_cast<double>(++set_ups)})[0];
+  identity_ = identity_ > 0 ? identity_ : 1 + std::fmod(all_set_ups, kIdentities);
   const auto longest = gather(at::tensor(std::ssize(description), at::kLong)).max();
   const at::Tensor padded = at::zeros({longest.item<std::int64_t>() + 1}, at::kByte);
   std::memcpy(padded.mutable_data_ptr(), description.data(), description.size());

@@ -28,7 +28,8 @@ class Reducer {
     kSynchronize,
     kSave,
     kLoad,
-    kUnscale
+    kUnscale,
+    kNorm
   };
   using Numbers = std::array<double, 4>;
   struct Part {
@@ -47,12 +48,15 @@ class Reducer {
   /// Call after each accumulation cycle. Every handshake but kLoad's needs equal counts.
   void count_cycle() { ++cycles_; }
 
-  /// Returns the sums of the ranks' numbers.
-  Numbers handshake(Purpose purpose, const Numbers& numbers = {}) {
-    return start_handshake(purpose, numbers)();
+  /// Returns the sums of the ranks' numbers. `flags` has up to 32 bits.
+  Numbers handshake(Purpose purpose, const Numbers& numbers = {}, unsigned flags = 0) {
+    return start_handshake(purpose, numbers, flags)();
   }
   /// The same without waiting. Call the result before starting any other collective.
-  [[nodiscard]] PendingHandshake start_handshake(Purpose purpose, const Numbers& numbers);
+  [[nodiscard]] PendingHandshake start_handshake(Purpose purpose, const Numbers& numbers,
+                                                 unsigned flags = 0);
+  /// The flags that any rank has set in the latest handshake.
+  [[nodiscard]] unsigned flags_of_all() const { return flags_of_all_; }
   /// A whole number small enough that sums of its squares are exact, as were_equal() needs.
   static double comparable(std::size_t hash) {
     constexpr std::size_t kModulus = 1'048'573;
@@ -67,6 +71,7 @@ class Reducer {
   void require_same(const std::string& description);
 
   [[nodiscard]] Wait start_sum(const at::Tensor& flat);
+  [[nodiscard]] Wait start_sum_to(const at::Tensor& flat, int root);
   /// All-reduces in place, in a few large messages. With `in_half`, float32 is sent as float16, and
   /// again as float32 if that overflows.
   void sum(const std::vector<at::Tensor>& tensors, bool in_half = false);
@@ -81,17 +86,21 @@ class Reducer {
 
  private:
   Wait start_checked(const std::function<Wait()>& start, const at::Tensor& sent);
-  [[nodiscard]] Numbers sum_headers() const;
+  [[nodiscard]] Numbers sum_headers();
   [[nodiscard]] Wait start_joined_broadcast(std::vector<at::Tensor> tensors, int root);
   void sum_joined(const std::vector<at::Tensor>& tensors, bool in_half);
 
   Group group_;
   c10::Device device_;
-  /// Reused by every handshake, since no memory plan can predict when a backend frees tensors.
+  /// Reused by every handshake, since no memory plan can predict when a device's backend frees
+  /// tensors.
   at::Tensor header_;
   at::Tensor headers_;
   std::int64_t cycles_ = 0;
   std::int64_t bytes_sent_ = 0;
+  /// Tells this optimizer from others on the same group. Zero until the first require_same().
+  double identity_ = 0;
+  unsigned flags_of_all_ = 0;
   bool has_failed_ = false;
 };
 

@@ -1,14 +1,16 @@
 #include "train/gradients/weights.h"
 
-#include <ATen/ops/where.h>
+#include <ATen/core/functional.h>
 
 #include <algorithm>
 #include <iterator>
 #include <numeric>
 #include <stdexcept>
 #include <unordered_set>
+#include <utility>
 
 #include "base/format.h"
+#include "interop/tensor/storages.h"
 
 namespace refleet::detail {
 
@@ -21,6 +23,13 @@ std::vector<int> Weights::indices() const {
   std::vector<int> indices(all_.size());
   std::iota(indices.begin(), indices.end(), 0);
   return indices;
+}
+
+at::Tensor Weights::own_values(int index) const {
+  const Weight& weight = all_[index];
+  return weight.master.defined() || owners_.degree() == 1
+             ? weight.updated()
+             : owners_.own_part(weight.parameter, index);
 }
 
 bool Weights::has_masters() const {
@@ -61,6 +70,11 @@ std::vector<NamedTensor> Weights::new_parameters(const std::vector<ParameterGrou
                  "was called; do that first",
                  weight.name));
     }
+    if (owners_.degree() > 1 && weight.parameter.strides() != c10::IntArrayRef(weight.strides)) {
+      throw std::invalid_argument(format(
+          "the parameter '{}' was given another memory format after it was sharded; do that first",
+          weight.name));
+    }
   }
   std::unordered_set<const c10::TensorImpl*> unregistered;
   for (const ParameterGroup& group : groups) {
@@ -88,8 +102,33 @@ void Weights::require_same_gradient_dtypes() const {
   }
 }
 
+void Weights::require_separate_memory(std::vector<NamedTensor> parameters) const {
+  for (const Weight& weight : all_) {
+    parameters.push_back({.name = weight.name, .tensor = weight.parameter});
+  }
+  std::erase_if(parameters, [](const NamedTensor& named) {
+    return unusual_kind(named.tensor) != nullptr || named.tensor.numel() == 0;
+  });
+  const auto start = [](const NamedTensor& named) {
+    return std::pair(named.tensor.storage().unsafeGetStorageImpl(),
+                     named.tensor.storage_offset() * named.tensor.element_size());
+  };
+  std::ranges::stable_sort(parameters, {}, start);
+  const auto first = std::ranges::adjacent_find(parameters, [&](const auto& one, const auto& next) {
+    return start(one).first == start(next).first &&
+           start(next).second < TensorMeta::of(one.tensor).extent_bytes();
+  });
+  if (first != parameters.end()) {
+    throw std::invalid_argument(
+        format("the parameters '{}' and '{}' overlap in memory, so their shards would overwrite "
+               "each other. To tie weights, use one Parameter in both places",
+               first->name, first[1].name));
+  }
+}
+
 void Weights::add(const std::vector<NamedTensor>& new_parameters,
                   std::optional<c10::ScalarType> half) {
+  owners_.add(c10::fmap(new_parameters, [](const NamedTensor& named) { return named.tensor; }));
   std::unordered_set<std::string> taken;
   std::ranges::transform(all_, std::inserter(taken, taken.end()), &Weight::name);
   for (const NamedTensor& named : new_parameters) {
@@ -101,15 +140,30 @@ void Weights::add(const std::vector<NamedTensor>& new_parameters,
       cast_to_half(named, *half);
     }
     const bool has_master = half && c10::isReducedFloatingType(parameter.scalar_type());
-    indices_.emplace(parameter.unsafeGetTensorImpl(), all_.size());
+    const auto index = static_cast<int>(all_.size());
+    indices_.emplace(parameter.unsafeGetTensorImpl(), index);
     all_.push_back({.parameter = parameter,
                     .name = is_free ? named.name : format("{}#{}", named.name, all_.size()),
-                    .master = has_master ? before.to(at::kFloat) : at::Tensor(),
+                    .master = has_master ? make_master(index, before) : at::Tensor(),
                     .dtype = parameter.scalar_type(),
                     .grad_dtype = gradient_dtype(parameter),
                     .sizes = c10::DimVector(parameter.sizes()),
+                    .strides = c10::DimVector(parameter.strides()),
                     .device = parameter.device()});
   }
+}
+
+void Weights::reassign(int index, int owner) {
+  Weight& weight = all_[index];
+  owners_.reassign(index, weight.parameter, owner);
+  if (weight.master.defined()) {
+    weight.master = make_master(index, weight.parameter);
+  }
+}
+
+at::Tensor Weights::make_master(int index, const at::Tensor& values) const {
+  return owners_.own_part(values, index)
+      .to(at::kFloat, /*non_blocking=*/false, /*copy=*/owners_.is_cut(index));
 }
 
 std::vector<NamedTensor> name_by_position(const std::vector<ParameterGroup>& groups) {
@@ -141,49 +195,6 @@ std::vector<NamedTensor> shared_tensors(const OptimizerAdapter& adapter,
 void cast_to_half(const NamedTensor& parameter, c10::ScalarType half) {
   if (parameter.tensor.scalar_type() == at::kFloat && !parameter.in_norm()) {
     parameter.tensor.set_data(parameter.tensor.variable_data().to(half));
-  }
-}
-
-MastersInPlace::MastersInPlace(const Weights& weights)
-    : MastersInPlace(weights, weights.indices()) {}
-
-MastersInPlace::MastersInPlace(const Weights& weights, const std::vector<int>& chosen) {
-  for (const int index : chosen) {
-    if (const Weight& weight = weights.all()[index]; weight.master.defined()) {
-      // Keep any values that the user has loaded or clamped since the last update.
-      const at::Tensor half = weight.parameter.variable_data();
-      weight.master.copy_(at::where(weight.master.to(weight.dtype).eq(half), weight.master, half));
-      swapped_.emplace_back(&weight, half);
-    }
-  }
-  for (const auto& [weight, half] : swapped_) {
-    weight->parameter.set_data(weight->master);
-  }
-}
-
-MastersInPlace::~MastersInPlace() {
-  for (const auto& [weight, half] : swapped_) {
-    // Read the parameter, not the master, since an optimizer may have rebound its data.
-    const at::Tensor updated = weight->parameter.variable_data();
-    if (updated.sizes() == half.sizes()) {
-      if (!updated.is_alias_of(weight->master)) {
-        weight->master.copy_(updated);
-      }
-      half.copy_(updated);
-    }
-    weight->parameter.set_data(half);
-  }
-}
-
-void MastersInPlace::require_same_shapes() const {
-  for (const auto& [weight, half] : swapped_) {
-    if (weight->parameter.sizes() != half.sizes()) {
-      throw std::runtime_error(format(
-          "the optimizer gave the parameter '{}' another shape, which its float32 master cannot "
-          "follow, so it keeps its old values. Reshape it outside the update, and make a new "
-          "optimizer",
-          weight->name));
-    }
   }
 }
 

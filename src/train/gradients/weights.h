@@ -11,6 +11,8 @@
 #include <utility>
 #include <vector>
 
+#include "train/gradients/owners.h"
+
 namespace refleet::detail {
 
 struct Weight {
@@ -18,12 +20,13 @@ struct Weight {
 
   at::Tensor parameter;
   std::string name;
-  /// Undefined if the optimizer updates the parameter itself.
+  /// Undefined if the optimizer updates the parameter itself. It covers only this rank's part.
   at::Tensor master;
   /// The parameter's metadata when it was registered.
   c10::ScalarType dtype = at::kFloat;
   c10::ScalarType grad_dtype = at::kFloat;
   c10::DimVector sizes;
+  c10::DimVector strides;
   c10::Device device = c10::kCPU;
 };
 
@@ -33,7 +36,13 @@ class Weights {
  public:
   static constexpr int kAbsent = -1;
 
+  Weights() = default;
+  explicit Weights(Owners owners) : owners_(std::move(owners)) {}
+
   [[nodiscard]] const std::vector<Weight>& all() const { return all_; }
+  [[nodiscard]] const Owners& owners() const { return owners_; }
+  /// What this rank updates of the weight: its master, or its own part of the parameter.
+  [[nodiscard]] at::Tensor own_values(int index) const;
   [[nodiscard]] int index_of(const at::Tensor& parameter) const;
   [[nodiscard]] std::vector<int> indices() const;
   [[nodiscard]] bool has_masters() const;
@@ -49,11 +58,18 @@ class Weights {
                                                         const OptimizerAdapter& adapter) const;
   /// Throws std::invalid_argument if a parameter's `grad_dtype` was set after its registration.
   void require_same_gradient_dtypes() const;
+  /// Throws std::invalid_argument if any two overlap, of these and the weights so far.
+  void require_separate_memory(std::vector<NamedTensor> parameters) const;
   /// With `half`, each float32 parameter outside a normalisation layer is cast to it, and each
   /// half-precision one gets a master.
   void add(const std::vector<NamedTensor>& new_parameters, std::optional<c10::ScalarType> half);
+  /// Gives a weight another owner. Its master starts again from the parameter.
+  void reassign(int index, int owner);
 
  private:
+  [[nodiscard]] at::Tensor make_master(int index, const at::Tensor& values) const;
+
+  Owners owners_;
   std::vector<Weight> all_;
   std::unordered_map<const c10::TensorImpl*, int> indices_;
 };
@@ -70,25 +86,13 @@ inline c10::ScalarType gradient_dtype(const at::Tensor& parameter) {
   return parameter.is_leaf() ? parameter.grad_dtype().value_or(own) : own;
 }
 
+/// The dtype in which the weight's gradients are added up. `merges` is gradient_merge.
+inline c10::ScalarType sum_dtype_of(const Weight& weight, bool merges) {
+  const bool is_upcast =
+      weight.master.defined() || (merges && c10::isReducedFloatingType(weight.grad_dtype));
+  return is_upcast ? at::kFloat : weight.grad_dtype;
+}
+
 void cast_to_half(const NamedTensor& parameter, c10::ScalarType half);
-
-/// While this object lives, each parameter that has a master holds the master's data, so that any
-/// optimizer updates that. The destructor rounds the results back to half precision.
-class MastersInPlace {
- public:
-  explicit MastersInPlace(const Weights& weights);
-  /// Only for the weights with these indices.
-  MastersInPlace(const Weights& weights, const std::vector<int>& chosen);
-  MastersInPlace(const MastersInPlace&) = delete;
-  MastersInPlace& operator=(const MastersInPlace&) = delete;
-  ~MastersInPlace();
-
-  /// Throws if the optimizer has reshaped a parameter. The destructor puts such a one back.
-  void require_same_shapes() const;
-
- private:
-  /// Each weight that has a master, with its half-precision data.
-  std::vector<std::pair<const Weight*, at::Tensor>> swapped_;
-};
 
 }  // namespace refleet::detail

@@ -5,6 +5,7 @@
 
 #include "base/sizes.h"
 #include "train/memory/job_report.h"
+#include "train/optimizer_core.h"
 
 namespace refleet::detail {
 namespace {
@@ -33,46 +34,36 @@ JobSurvey EagerJob::survey(const std::vector<at::Tensor>& tensors) const {
   return survey;
 }
 
-void EagerJob::prepare_update(const FrontEnd& front_end) {
-  const std::vector<at::Tensor> tensors = front_end.model_tensors();
-  JobSurvey found = survey(tensors);
-  const std::int64_t limit = job_->limit_bytes();
-  for (Holding& holding : found.holdings) {
-    holding.belongs_on_host = holding.belongs_on_host && (has_fitted_ || !holding.may_move);
+void EagerJob::prepare_update(const std::vector<at::Tensor>& model_tensors) {
+  JobSurvey found = survey(model_tensors);
+  if (!has_fitted_) {
+    found.prefer_device();
   }
+  const std::int64_t limit = job_->limit_bytes();
   const std::int64_t for_step =
       plain_peak_bytes_ == 0
           ? limit / kLimitPerFirstWantedByte
           : std::min(plain_peak_bytes_ / kPlainPerWantedByte, limit / kLimitPerWantedByte);
-  const auto for_update = [&] {
-    return room_for_eager(least_update_bytes(found, job_->optimizers()));
-  };
-  // Staging a weight's state takes room too.
-  const auto make_room = [&] {
-    bool has_moved = false;
-    while (job_->move_to_host_until(found, std::max(for_step, for_update()))) {
-      has_moved = true;
-    }
-    return has_moved;
-  };
+  const auto make_room = [&] { return job_->make_room(found, for_step, room_for_eager); };
   make_room();
-  const bool fits = job_->room(found) > for_update();
+  const bool fits =
+      job_->room(found) > room_for_eager(least_update_bytes(found, job_->optimizers()));
   // Moving a tensor may leave a gap in its segment, and then more must follow.
   for (bool has_moved = fits; has_moved; has_moved = make_room()) {
     for (Holding& holding : found.holdings) {
       // A whole update goes past the core, and would free no blocks reserved for its state.
       holding.expected.resize(holding.belongs_on_host ? holding.expected.size() : 0);
     }
-    job_->apply(found);
-    found = survey(tensors);
+    if (job_->apply(found)) {
+      found = survey(model_tensors);
+    }
     has_fitted_ = true;
   }
   new_gradient_bytes_ = 0;
-  for (Holding& holding : found.holdings) {
-    holding.storages.clear();
+  for (const Holding& holding : found.holdings) {
     new_gradient_bytes_ += holding.is_made_by_step ? holding.bytes - holding.device_bytes : 0;
   }
-  latest_ = std::move(found);
+  latest_ = std::move(found).without_storages();
   if (!fits) {
     const std::int64_t least =
         std::max(least_update_bytes(latest_, job_->optimizers()),
@@ -89,11 +80,12 @@ void EagerJob::remove_optimizer(const OptimizerCore* optimizer) {
 
 std::int64_t EagerJob::next_budget(const FrontEnd& front_end, std::int64_t plain_peak_bytes) {
   plain_peak_bytes_ = std::max(plain_peak_bytes_, plain_peak_bytes);
-  prepare_update(front_end);
+  const std::vector<at::Tensor> tensors = front_end.model_tensors();
+  prepare_update(tensors);
   old_gradients_.clear();
-  for (const at::Tensor& tensor :
-       latest_.device.is_cpu() ? front_end.model_tensors() : std::vector<at::Tensor>()) {
-    if (tensor.is_leaf() && tensor.grad().defined() && unusual_kind(tensor.grad()) == nullptr) {
+  for (const at::Tensor& tensor : tensors) {
+    if (latest_.device.is_cpu() && tensor.is_leaf() && tensor.grad().defined() &&
+        unusual_kind(tensor.grad()) == nullptr) {
       old_gradients_.emplace_back(tensor.grad().storage().getWeakStorageImpl(),
                                   tensor.grad().nbytes());
     }

@@ -26,7 +26,7 @@ class EagerJob final : public BudgetSource {
   }
   /// Lays out the job. A step does so as it begins, so only an optimizer that was added since needs
   /// the call. Throws BudgetError.
-  void prepare_update(const FrontEnd& front_end);
+  void prepare_update(const std::vector<at::Tensor>& model_tensors);
 
   std::int64_t next_budget(const FrontEnd& front_end, std::int64_t plain_peak_bytes) override;
   std::int64_t take_freed_bytes() override;

@@ -69,7 +69,7 @@ void put_in_place(const Holding& holding) {
     if (to_host) {
       holding.optimizer->use_accumulator();
     }
-    if (GradientAccumulator* accumulator = holding.optimizer->accumulator()) {
+    if (Accumulator* accumulator = holding.optimizer->accumulator()) {
       accumulator->set_on_host(holding.weight, to_host);
     }
   }
@@ -220,6 +220,17 @@ bool JobMemory::move_to_host_until(JobSurvey& survey, std::int64_t wanted) const
       missing -= holding.bytes;
       left -= holding.bytes;
     }
+  }
+  return has_moved;
+}
+
+bool JobMemory::make_room(JobSurvey& survey, std::int64_t wanted,
+                          const std::function<std::int64_t(std::int64_t)>& with_slack) const {
+  bool has_moved = false;
+  // Staging a weight's state takes room too.
+  while (move_to_host_until(
+      survey, std::max(wanted, with_slack(least_update_bytes(survey, optimizers_))))) {
+    has_moved = true;
   }
   return has_moved;
 }

@@ -5,6 +5,7 @@
 #include <refleet/budget.h>
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -53,6 +54,9 @@ class JobMemory : public std::enable_shared_from_this<JobMemory> {
   /// Gives more holdings to the host, until the room is `wanted` or nothing more can go. Returns
   /// whether it has given any.
   bool move_to_host_until(JobSurvey& survey, std::int64_t wanted) const;
+  /// The same, but the room is also at least `with_slack` of what an update takes.
+  bool make_room(JobSurvey& survey, std::int64_t wanted,
+                 const std::function<std::int64_t(std::int64_t)>& with_slack) const;
   /// Puts each holding where it belongs, and tells the optimizers how to update. Returns whether
   /// the survey is out of date.
   bool apply(const JobSurvey& survey);

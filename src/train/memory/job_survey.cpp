@@ -4,6 +4,7 @@
 #include <numeric>
 #include <unordered_map>
 #include <unordered_set>
+#include <utility>
 
 #include "backend/backend.h"
 #include "backend/offload/host_storages.h"
@@ -124,23 +125,23 @@ class Surveyor {
                        }));
     holding.expected = std::move(expected);
     const std::vector<bool>& is_state_on_host = partial.layout().is_state_on_host;
-    holding.belongs_on_host = holding.may_move && holding.weight < std::ssize(is_state_on_host) &&
-                              is_state_on_host[holding.weight];
+    holding.belongs_on_host =
+        holding.may_move &&
+        (holding.optimizer->offloads_state() ||
+         (holding.weight < std::ssize(is_state_on_host) && is_state_on_host[holding.weight]));
     survey_.holdings.push_back(std::move(holding));
   }
 
   void add_gradient(Holding holding, const at::Tensor& weight) {
     holding.part = Part::kGradient;
-    const GradientAccumulator* accumulator =
+    const Accumulator* accumulator =
         holding.optimizer != nullptr ? holding.optimizer->accumulator() : nullptr;
     holding.is_made_by_step = accumulator == nullptr;
     if (accumulator != nullptr) {
-      const Buckets& buckets = accumulator->buckets();
-      const Bucket& bucket = buckets.all()[buckets.bucket_of(holding.weight)];
-      holding.bytes = accumulator->bytes_of(holding.weight);
-      holding.belongs_on_host = bucket.is_on_host;
-      (bucket.is_on_host ? holding.host_bytes : holding.device_bytes) =
-          bucket.flat.defined() ? holding.bytes : 0;
+      const auto [bytes, is_allocated, is_on_host] = accumulator->footprint(holding.weight);
+      holding.bytes = bytes;
+      holding.belongs_on_host = is_on_host;
+      (is_on_host ? holding.host_bytes : holding.device_bytes) = is_allocated ? bytes : 0;
     } else if (weight.requires_grad() && weight.device() == survey_.device) {
       holding.bytes =
           weight.numel() * static_cast<std::int64_t>(c10::elementSize(gradient_dtype(weight)));
@@ -208,6 +209,20 @@ std::int64_t JobSurvey::bytes(bool on_host) const {
     total += holding.belongs_on_host == on_host ? holding.bytes : 0;
   }
   return total;
+}
+
+void JobSurvey::prefer_device() {
+  for (Holding& holding : holdings) {
+    const bool is_offloaded = holding.part == Part::kState && holding.optimizer->offloads_state();
+    holding.belongs_on_host = holding.belongs_on_host && (is_offloaded || !holding.may_move);
+  }
+}
+
+JobSurvey JobSurvey::without_storages() && {
+  for (Holding& holding : holdings) {
+    holding.storages.clear();
+  }
+  return std::move(*this);
 }
 
 }  // namespace refleet::detail

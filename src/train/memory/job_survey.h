@@ -51,6 +51,10 @@ struct JobSurvey {
   /// What the parts will take where they belong.
   [[nodiscard]] std::int64_t bytes(bool on_host) const;
   [[nodiscard]] std::int64_t bytes(Holding::Part part, bool on_host) const;
+  /// Gives the device all that another limit, or loading, has put on the host.
+  void prefer_device();
+  /// For a survey that outlives a step, and must keep no memory alive.
+  [[nodiscard]] JobSurvey without_storages() &&;
 
   c10::Device device = c10::kCPU;
   /// In the order in which they go to the host.

@@ -12,7 +12,8 @@ namespace refleet::detail {
 namespace {
 
 bool fits(const c10::IValue& saved, const at::Tensor& like) {
-  return saved.isTensor() && unusual_kind(saved.toTensor()) == nullptr &&
+  return saved.isTensor() &&
+         (unusual_kind(saved.toTensor()) == nullptr) == (unusual_kind(like) == nullptr) &&
          saved.toTensor().sizes() == like.sizes() &&
          saved.toTensor().scalar_type() == like.scalar_type();
 }

@@ -5,6 +5,7 @@
 #include <ATen/ops/empty_strided.h>
 #include <c10/util/StringUtil.h>
 #include <c10/util/safe_numerics.h>
+#include <c10/util/strides.h>
 
 #include <algorithm>
 #include <array>
@@ -16,6 +17,7 @@
 
 #include "base/checksum.h"
 #include "base/format.h"
+#include "interop/tensor/storages.h"
 #include "train/state/state_tree.h"
 
 namespace refleet::detail {
@@ -199,12 +201,21 @@ RankIndex RankIndex::decode(std::string_view bytes) {
   return index;
 }
 
-StateLayout::StateLayout(std::vector<RankIndex> ranks, const std::vector<std::string>& names) {
+StateLayout::StateLayout(std::vector<RankIndex> ranks, const std::vector<std::string>& names,
+                         const std::vector<bool>& is_cut, int shards) {
   const auto at = [&](const Block& block) -> StoredTensor& {
     return ranks[block.rank].tensors[block.tensor];
   };
   const auto is_named = [&](const Block& block) {
     return block.rank == 0 && block.tensor < names.size() && !names[block.tensor].empty();
+  };
+  const auto is_piece = [&](const Block& block) {
+    return block.rank < shards && block.tensor < is_cut.size() && is_cut[block.tensor];
+  };
+  const auto add_pieces = [&](const Block& block) {
+    for (int shard = 0; block.rank == 0 && shard < shards; ++shard) {
+      blocks.push_back({.rank = shard, .tensor = block.tensor});
+    }
   };
   std::map<std::pair<std::uint64_t, std::int64_t>, Block> by_contents;
   std::vector<std::pair<Block, Block>> repeats;
@@ -213,7 +224,9 @@ StateLayout::StateLayout(std::vector<RankIndex> ranks, const std::vector<std::st
       const Block block{.rank = rank, .tensor = tensor};
       const auto [first, is_new] =
           by_contents.try_emplace({at(block).checksum, at(block).bytes()}, block);
-      if (is_new || is_named(block)) {
+      if (is_piece(block)) {
+        add_pieces(block);
+      } else if (is_new || is_named(block)) {
         blocks.push_back(block);
       } else {
         repeats.emplace_back(block, first->second);
@@ -227,9 +240,16 @@ StateLayout::StateLayout(std::vector<RankIndex> ranks, const std::vector<std::st
   std::int64_t offset = 0;
   for (const Block& block : blocks) {
     at(block).offset = std::exchange(offset, offset + at(block).bytes());
+    if (is_piece(block) && block.rank > 0) {
+      continue;
+    }
+    StoredTensor whole = at(block);
+    for (int shard = 1; is_piece(block) && shard < shards; ++shard) {
+      whole.sizes[0] += ranks[shard].tensors[block.tensor].sizes[0];
+    }
     json += json_entry(
         is_named(block) ? names[block.tensor] : format(".refleet.{}.{}", block.rank, block.tensor),
-        at(block));
+        whole);
   }
   for (const auto& [repeat, first] : repeats) {
     at(repeat).offset = at(first).offset;
@@ -295,22 +315,36 @@ std::string StateReader::read_bytes(std::int64_t offset, std::int64_t count) {
   return bytes;
 }
 
-c10::IValue StateReader::read(int rank) {
+c10::IValue StateReader::outline(int rank) {
   const RankIndex index = RankIndex::decode(ranks_.at(rank));
   std::vector<at::Tensor> tensors;
   for (const StoredTensor& stored : index.tensors) {
     require_intact(stored.offset >= 0 && stored.bytes() <= data_bytes_ - stored.offset);
-    at::Tensor& tensor = tensors.emplace_back(at::empty(stored.sizes, stored.dtype));
-    read_into(static_cast<char*>(tensor.mutable_data_ptr()), data_start_ + stored.offset,
-              stored.bytes());
-    require_intact(checksum(bytes_of(tensor)) == stored.checksum, "a tensor in it is damaged");
-    if (!stored.strides.empty()) {
-      const at::Tensor permuted = at::empty_strided(stored.sizes, stored.strides, stored.dtype);
-      with_common_dtype(permuted).copy_(with_common_dtype(tensor));
-      tensor = permuted;
-    }
+    const at::Tensor& tensor = tensors.emplace_back(
+        make_dataless_tensor(c10::kCPU, {.dtype = stored.dtype,
+                                         .sizes = c10::DimVector(c10::IntArrayRef(stored.sizes)),
+                                         .strides = c10::contiguous_strides(stored.sizes)}));
+    outlined_.try_emplace(tensor.unsafeGetTensorImpl(), tensor, stored);
   }
   return decode_tree(index.tree, tensors);
+}
+
+at::Tensor StateReader::fetch(const at::Tensor& tensor) {
+  const auto found = outlined_.find(tensor.unsafeGetTensorImpl());
+  if (found == outlined_.end()) {
+    return tensor;
+  }
+  const StoredTensor& stored = found->second.second;
+  at::Tensor plain = at::empty(stored.sizes, stored.dtype);
+  read_into(static_cast<char*>(plain.mutable_data_ptr()), data_start_ + stored.offset,
+            stored.bytes());
+  require_intact(checksum(bytes_of(plain)) == stored.checksum, "a tensor in it is damaged");
+  if (stored.strides.empty()) {
+    return plain;
+  }
+  at::Tensor permuted = at::empty_strided(stored.sizes, stored.strides, stored.dtype);
+  with_common_dtype(permuted).copy_(with_common_dtype(plain));
+  return permuted;
 }
 
 }  // namespace refleet::detail

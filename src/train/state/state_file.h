@@ -7,8 +7,10 @@
 #include <cstdint>
 #include <filesystem>
 #include <fstream>
+#include <map>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 namespace refleet::detail {
@@ -46,7 +48,10 @@ struct StateLayout {
   };
 
   /// `names[i]`, unless it is empty or missing, is the safetensors name of rank 0's tensor `i`.
-  StateLayout(std::vector<RankIndex> ranks, const std::vector<std::string>& names);
+  /// Where `is_cut[i]`, the first `shards` ranks each have some rows of it. Those are stored side
+  /// by side, so that the name gives the whole tensor.
+  StateLayout(std::vector<RankIndex> ranks, const std::vector<std::string>& names,
+              const std::vector<bool>& is_cut = {}, int shards = 1);
 
   /// The file is the head, each block's bytes, and the tail.
   std::string head;
@@ -62,7 +67,10 @@ class StateReader {
   [[nodiscard]] int ranks() const { return static_cast<int>(ranks_.size()); }
   /// A checksum that tells one saved state from another.
   [[nodiscard]] std::uint64_t identity() const { return identity_; }
-  c10::IValue read(int rank);
+  /// The rank's tree, with tensors that have a shape but no data.
+  c10::IValue outline(int rank);
+  /// Reads a tensor of an outline. Any other is returned as it is.
+  at::Tensor fetch(const at::Tensor& tensor);
 
  private:
   std::string read_bytes(std::int64_t offset, std::int64_t count);
@@ -73,6 +81,8 @@ class StateReader {
   std::int64_t data_bytes_ = 0;
   std::uint64_t identity_ = 0;
   std::vector<std::string> ranks_;
+  /// Holding each tensor keeps its address from being used again.
+  std::map<const c10::TensorImpl*, std::pair<at::Tensor, StoredTensor>> outlined_;
 };
 
 }  // namespace refleet::detail

@@ -74,8 +74,7 @@ void encode_node(const c10::IValue& value, int depth, std::string& bytes,
     put(kTensor, std::ssize(tensors));
     tensors.push_back(value.toTensor().detach());
   } else if (value.isList() || value.isTuple()) {
-    const c10::ArrayRef<c10::IValue> items =
-        value.isList() ? value.toListRef() : value.toTupleRef().elements().asArrayRef();
+    const c10::ArrayRef<c10::IValue> items = items_of(value);
     put(value.isList() ? kList : kTuple, std::ssize(items));
     for (const c10::IValue& item : items) {
       encode_node(item, depth + 1, bytes, tensors);
@@ -172,6 +171,38 @@ std::string encode_tree(const c10::IValue& tree, std::vector<at::Tensor>& tensor
 
 c10::IValue decode_tree(std::string_view bytes, std::span<const at::Tensor> tensors) {
   return Decoder(bytes, tensors).whole();
+}
+
+c10::ArrayRef<c10::IValue> items_of(const c10::IValue& sequence) {
+  return sequence.isList() ? sequence.toListRef() : sequence.toTupleRef().elements().asArrayRef();
+}
+
+c10::IValue map_children(
+    const c10::IValue& tree,
+    const std::function<c10::IValue(const c10::IValue&, const c10::IValue&)>& map) {
+  if (tree.isGenericDict()) {
+    const StateDict entries = make_state_dict();
+    for (const auto& entry : tree.toGenericDict()) {
+      entries.insert(entry.key(), map(entry.key(), entry.value()));
+    }
+    return entries;
+  }
+  if (!tree.isList() && !tree.isTuple()) {
+    return tree;
+  }
+  const c10::impl::GenericList items(c10::AnyType::get());
+  for (const c10::IValue& item : items_of(tree)) {
+    items.push_back(map(std::ssize(items), item));
+  }
+  return tree.isList() ? c10::IValue(items) : c10::ivalue::Tuple::create(items.vec());
+}
+
+c10::IValue map_tensors(const c10::IValue& tree,
+                        const std::function<at::Tensor(const at::Tensor&)>& map) {
+  return tree.isTensor() ? map(tree.toTensor())
+                         : map_children(tree, [&](const c10::IValue& /*key*/, const auto& child) {
+                             return map_tensors(child, map);
+                           });
 }
 
 at::Tensor with_common_dtype(const at::Tensor& tensor) {

@@ -5,6 +5,7 @@
 #include <ATen/core/ivalue.h>
 
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -19,6 +20,16 @@ inline constexpr int kMostStateDepth = 64;
 std::string encode_tree(const c10::IValue& tree, std::vector<at::Tensor>& tensors);
 /// Throws std::invalid_argument unless the bytes are one whole tree.
 c10::IValue decode_tree(std::string_view bytes, std::span<const at::Tensor> tensors);
+
+/// The items of a list or a tuple.
+c10::ArrayRef<c10::IValue> items_of(const c10::IValue& sequence);
+/// A new dict, list or tuple with `map(key or position, child)` for each child. Other values stay.
+c10::IValue map_children(
+    const c10::IValue& tree,
+    const std::function<c10::IValue(const c10::IValue&, const c10::IValue&)>& map);
+/// A copy of the tree with `map(tensor)` for each tensor.
+c10::IValue map_tensors(const c10::IValue& tree,
+                        const std::function<at::Tensor(const at::Tensor&)>& map);
 
 /// Views float8, float4 and other narrow dtypes as integers, since few kernels take them.
 at::Tensor with_common_dtype(const at::Tensor& tensor);

@@ -9,6 +9,7 @@
 #include <exception>
 #include <map>
 #include <optional>
+#include <regex>
 #include <set>
 #include <stdexcept>
 #include <utility>
@@ -20,6 +21,8 @@
 #include "interop/tensor/generators.h"
 #include "interop/tensor/storages.h"
 #include "recompute/named_streams.h"
+#include "train/state/resharding.h"
+#include "train/state/saved_optimizer.h"
 #include "train/state/state_file.h"
 #include "train/state/state_tree.h"
 
@@ -173,12 +176,73 @@ std::vector<at::Tensor> other_parameters(const RankState& state) {
   return others;
 }
 
+/// Finds what this rank has of the tensors of a RankState.
+class ShareFinder {
+ public:
+  explicit ShareFinder(const RankState& state) : state_(state) {
+    for (const auto& [sharded, local, first_row] : state.cuts) {
+      const OwnShare share{.sizes = c10::DimVector(sharded.sizes()),
+                           .rows = RowSpan{.begin = first_row, .end = first_row + local.size(0)}};
+      cut_[address_of(local)] = by_identity_[sharded.unsafeGetTensorImpl()] = share;
+    }
+  }
+
+  [[nodiscard]] bool is_sharded() const {
+    return !cut_.empty() || (state_.weights != nullptr && state_.weights->owners().degree() > 1);
+  }
+  [[nodiscard]] OwnShare of_tensor(const at::Tensor& tensor) const {
+    const auto found = cut_.find(address_of(tensor));
+    return found == cut_.end() ? OwnShare{.sizes = c10::DimVector(tensor.sizes())} : found->second;
+  }
+  [[nodiscard]] SharesByName of_model() const {
+    SharesByName shares;
+    for (const auto& entry : state_.model) {
+      if (entry.key().isString() && entry.value().isTensor()) {
+        shares.emplace(entry.key().toStringRef(), of_tensor(entry.value().toTensor()));
+      }
+    }
+    return shares;
+  }
+  /// Of the optimizer's state, for each parameter of its groups.
+  [[nodiscard]] std::vector<OwnShare> of_states() const {
+    std::vector<OwnShare> shares;
+    for (const std::vector<at::Tensor>& parameters : state_.parameter_groups) {
+      for (const at::Tensor& parameter : parameters) {
+        const int index =
+            state_.weights != nullptr ? state_.weights->index_of(parameter) : Weights::kAbsent;
+        shares.push_back(index == Weights::kAbsent ? of_tensor(parameter)
+                                                   : OwnShare::of(*state_.weights, index));
+      }
+    }
+    return shares;
+  }
+  [[nodiscard]] SharesByName of_fields() const {
+    if (state_.weights == nullptr) {
+      return {};
+    }
+    SharesByName shares = shares_of(*state_.weights);
+    for (const Weight& weight : state_.weights->all()) {
+      if (const auto cut = by_identity_.find(weight.parameter.unsafeGetTensorImpl());
+          cut != by_identity_.end()) {
+        shares[weight.name] = cut->second;
+      }
+    }
+    return shares;
+  }
+
+ private:
+  const RankState& state_;
+  std::map<Address, OwnShare> cut_;
+  std::map<const c10::TensorImpl*, OwnShare> by_identity_;
+};
+
 /// These strings are saved and compared, so they are part of the file format.
 std::vector<std::string> describe_optimizer(const RankState& state) {
   if (state.optimizer_class.empty()) {
     return {};
   }
   std::map<Address, std::string> names = names_by_address(state.model);
+  const ShareFinder shares(state);
   std::set<std::string> switches(state.switches.begin(), state.switches.end());
   switches.erase("recompute");
   std::vector<std::string> items{state.optimizer_class,
@@ -186,7 +250,7 @@ std::vector<std::string> describe_optimizer(const RankState& state) {
   for (int group = 0; const std::vector<at::Tensor>& parameters : state.parameter_groups) {
     for (const at::Tensor& parameter : parameters) {
       items.push_back(format("group {}: {}[{}]", group, names[address_of(parameter)],
-                             c10::Join(", ", parameter.sizes())));
+                             c10::Join(", ", shares.of_tensor(parameter).sizes)));
     }
     ++group;
   }
@@ -205,6 +269,16 @@ c10::IValue to_tree(const RankState& state) {
   tree.insert("generators", save_generators());
   tree.insert("foreign_generators", state.host_generators);
   tree.insert("extra", state.extra);
+  if (!state.cuts.empty()) {
+    const StateDict cut = make_state_dict();
+    for (const auto& [name, share] : ShareFinder(state).of_model()) {
+      if (share.rows) {
+        cut.insert(name, true);
+      }
+    }
+    tree.insert("shards", state.shards);
+    tree.insert("cut", cut);
+  }
   return tree;
 }
 
@@ -246,6 +320,16 @@ void require_same_model(const StateDict& present, const StateDict& saved, bool i
   }
 }
 
+/// Leaves out the switches that come and go with the number of ranks, and keep no state.
+std::vector<std::string> for_any_ranks(std::vector<std::string> items) {
+  if (items.size() > 1) {
+    static const std::regex kSwitches("(, )?(sharding|fp16_allreduce)");
+    items[1] =
+        std::regex_replace(std::regex_replace(items[1], kSwitches, ""), std::regex("\\[, "), "[");
+  }
+  return items;
+}
+
 void require_same_optimizer(const std::vector<std::string>& present,
                             const std::vector<std::string>& saved) {
   if (const auto [now, then] = std::ranges::mismatch(present, saved); present != saved) {
@@ -257,11 +341,10 @@ void require_same_optimizer(const std::vector<std::string>& present,
 }
 
 /// Checks the saved parameters now, and returns a function that copies them.
-std::function<void()> prepare_other_parameters(const RankState& present, const StateDict& tree) {
+std::function<void()> prepare_other_parameters(const RankState& present, const c10::IValue& list) {
   const std::vector<at::Tensor> others = other_parameters(present);
-  const std::vector<c10::IValue> saved = tree.contains("other_parameters")
-                                             ? tree.at("other_parameters").toListRef().vec()
-                                             : std::vector<c10::IValue>();
+  const std::vector<c10::IValue> saved =
+      list.isNone() ? std::vector<c10::IValue>() : list.toListRef().vec();
   if (!std::ranges::equal(others, saved, [](const at::Tensor& now, const c10::IValue& then) {
         return describe(now) == describe(then);
       })) {
@@ -276,6 +359,70 @@ std::function<void()> prepare_other_parameters(const RankState& present, const S
   };
 }
 
+/// A damaged tensor keeps its own message.
+template <typename Read>
+auto read_parts(const Read& read) {
+  try {
+    return read();
+  } catch (const std::invalid_argument&) {
+    throw;
+  } catch (const std::exception&) {
+    throw std::invalid_argument(
+        "it lacks a part, or its generators' states do not suit this torch");
+  }
+}
+
+/// What has been read and checked, and is ready to be put in place.
+struct LoadedState {
+  RankState state;
+  std::function<void()> install_generators = [] {};
+  std::function<void()> install_other_parameters = [] {};
+};
+
+LoadedState read_state(StateReader& reader, const RankState& now, const Group& group) {
+  const bool resumes = !now.optimizer_class.empty();
+  const ShareFinder shares(now);
+  const SavedShards saved =
+      read_parts([&] { return SavedShards(reader, resumes ? group.rank() % reader.ranks() : 0); });
+  const bool reshards = saved.is_sharded() || shares.is_sharded();
+  if (resumes && reader.ranks() != group.size() && (!reshards || saved.is_mid_cycle())) {
+    throw std::invalid_argument(format(
+        "it was saved by {} ranks{}, and this job has {}. Start as many, or load the "
+        "model alone",
+        reader.ranks(), reshards ? " between the micro-batches of an update" : "", group.size()));
+  }
+  LoadedState loaded;
+  loaded.state.model = read_parts([&] { return saved.model(shares.of_model()); });
+  loaded.state.extra = saved.own("extra");
+  require_same_model(now.model, loaded.state.model, /*in_dtype=*/resumes);
+  if (!resumes) {
+    return loaded;
+  }
+  const std::vector<std::string> saved_kind = read_parts([&] {
+    return c10::fmap(saved.own("optimizer_kind").toListRef(),
+                     [](const c10::IValue& item) { return item.toStringRef(); });
+  });
+  const std::vector<std::string> kind = describe_optimizer(now);
+  require_same_optimizer(reshards ? for_any_ranks(kind) : kind,
+                         reshards ? for_any_ranks(saved_kind) : saved_kind);
+  read_parts([&] {
+    loaded.install_other_parameters = prepare_other_parameters(now, saved.own("other_parameters"));
+    loaded.state.optimizer =
+        reshards ? saved.optimizer(shares.of_states(), shares.of_fields()) : saved.own("optimizer");
+    // Copies of another rank's generators would repeat its dropout masks.
+    if (group.rank() < reader.ranks()) {
+      loaded.install_generators = prepare_generators(saved.own("generators"));
+      loaded.state.host_generators = saved.own("foreign_generators");
+    }
+  });
+  // Each shard has fields of its own, so one rank alone may refuse them.
+  if (const c10::IValue fields = SavedOptimizer(loaded.state.optimizer, reader).fields();
+      reshards && now.cuts.empty() && now.check_fields && fields.isGenericDict()) {
+    now.check_fields(fields.toGenericDict());
+  }
+  return loaded;
+}
+
 }  // namespace
 
 void save_state(const fs::path& folder, const Ranks& ranks,
@@ -287,6 +434,8 @@ void save_state(const fs::path& folder, const Ranks& ranks,
   CollectiveAttempt attempt(ranks, format("cannot save the state to '{}'", folder.string()));
   std::vector<at::Tensor> tensors;
   std::vector<std::string> names;
+  std::vector<bool> is_cut;
+  int shards = 1;
   std::string index;
   std::optional<DraftFile> draft;
   attempt.run([&] {
@@ -294,12 +443,22 @@ void save_state(const fs::path& folder, const Ranks& ranks,
     const std::string tree = encode_tree(to_tree(state), tensors);
     index = RankIndex{.tree = tree, .tensors = c10::fmap(tensors, StoredTensor::of)}.encode();
     names = names_of_tensors(state.model);
+    shards = state.shards;
+    if (ranks.group.size() % shards != 0) {
+      throw std::invalid_argument(
+          format("the model is sharded over {} ranks, but the group has {}; save with all of them",
+                 shards, ranks.group.size()));
+    }
+    const ShareFinder shares(state);
+    for (std::size_t position = 0; position < names.size(); ++position) {
+      is_cut.push_back(shares.of_tensor(tensors[position]).rows.has_value());
+    }
   });
   attempt.throw_if_any_failed();
 
   const std::vector<RankIndex> all = c10::fmap(all_gather_text(ranks, index), RankIndex::decode);
   // Names add only blocks of rank 0, so all ranks agree on the order of the blocks that are sent.
-  const StateLayout layout(all, own_rank == 0 ? names : std::vector<std::string>());
+  const StateLayout layout(all, own_rank == 0 ? names : std::vector<std::string>(), is_cut, shards);
   const auto on_rank_0 = [&](const auto& action) {
     if (own_rank == 0) {
       attempt.run(action);
@@ -339,13 +498,10 @@ void load_state(const fs::path& folder, const Ranks& ranks,
   // Makes the model's device current, so that its generator is the one restored.
   const c10::DeviceGuard on_device(ranks.device);
   CollectiveAttempt attempt(ranks, format("cannot load the state in '{}'", folder.string()));
-  RankState saved;
-  std::function<void()> install_generators = [] {};
-  std::function<void()> install_other_parameters = [] {};
+  LoadedState loaded;
   std::string identity;
   attempt.run([&] {
     const RankState now = present();
-    const bool resumes = !now.optimizer_class.empty();
     std::error_code ignored;
     const fs::path file = fs::is_directory(folder, ignored) ? folder / kFileName : folder;
     if (!fs::is_regular_file(file, ignored)) {
@@ -353,32 +509,7 @@ void load_state(const fs::path& folder, const Ranks& ranks,
     }
     StateReader reader(file);
     identity = std::to_string(reader.identity());
-    if (resumes && reader.ranks() != ranks.group.size()) {
-      throw std::invalid_argument(
-          format("it was saved by {} ranks, and this job has {}. Start as many, or load the "
-                 "model alone",
-                 reader.ranks(), ranks.group.size()));
-    }
-    const c10::IValue whole = reader.read(resumes ? ranks.group.rank() : 0);
-    std::vector<std::string> saved_kind;
-    try {
-      const StateDict tree = whole.toGenericDict();
-      saved = {.model = tree.at("model").toGenericDict(),
-               .optimizer = tree.at("optimizer"),
-               .host_generators = tree.at("foreign_generators"),
-               .extra = tree.at("extra")};
-      saved_kind = c10::fmap(tree.at("optimizer_kind").toListRef(),
-                             [](const c10::IValue& item) { return item.toStringRef(); });
-      install_generators = resumes ? prepare_generators(tree.at("generators")) : install_generators;
-    } catch (const std::exception&) {
-      throw std::invalid_argument(
-          "it lacks a part, or its generators' states do not suit this torch");
-    }
-    require_same_model(now.model, saved.model, /*in_dtype=*/resumes);
-    if (resumes) {
-      require_same_optimizer(describe_optimizer(now), saved_kind);
-      install_other_parameters = prepare_other_parameters(now, whole.toGenericDict());
-    }
+    loaded = read_state(reader, now, ranks.group);
   });
   const std::vector<std::string> identities = all_gather_text(ranks, identity);
   attempt.throw_if_any_failed();
@@ -386,9 +517,9 @@ void load_state(const fs::path& folder, const Ranks& ranks,
     if (std::ranges::count(identities, identity) != std::ssize(identities)) {
       throw std::invalid_argument("the ranks see different files there; give all the same one");
     }
-    apply(saved);
-    install_other_parameters();
-    install_generators();
+    apply(loaded.state);
+    loaded.install_other_parameters();
+    loaded.install_generators();
   });
   attempt.throw_if_any_failed();
 }

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "base/format.h"
+#include "base/sizes.h"
 
 namespace refleet::detail {
 namespace {
@@ -135,9 +136,8 @@ Strategy with_sharding_switch(Strategy strategy) {
 }
 
 void require_usable(const ShardingConfigs& sharding, int ranks) {
-  require_setting(sharding.stage == 1, "sharding_configs.stage", sharding.stage,
-                  "1, which shards the optimizer's state. To shard gradients or weights too, use "
-                  "torch.distributed.fsdp.fully_shard");
+  require_setting(sharding.stage >= 1 && sharding.stage <= kFullySharded, "sharding_configs.stage",
+                  sharding.stage, "1, 2 or 3");
   require_at_least(1, "sharding_degree", sharding.sharding_degree);
   require_setting(ranks == 1 || ranks % sharding.sharding_degree == 0, "sharding_degree",
                   sharding.sharding_degree, format("a divisor of the {} ranks", ranks));
@@ -194,7 +194,7 @@ bool scales_loss(const DistributedStrategy& strategy) {
          (configs.use_dynamic_loss_scaling || configs.init_loss_scaling != 1);
 }
 
-Composition compose(const DistributedStrategy& requested, int ranks) {
+Composition compose(const DistributedStrategy& requested, int ranks, bool can_offload) {
   const Strategy strategy = with_sharding_switch(requested);
   require_combinable(strategy);
   require_in_range(strategy);
@@ -212,7 +212,43 @@ Composition compose(const DistributedStrategy& requested, int ranks) {
       composition.applied.emplace_back(each.name);
     }
   }
+  bool& offloads = composition.strategy.sharding_configs.optimize_offload;
+  if (strategy.sharding && offloads && !can_offload) {
+    composition.inactive.emplace("optimize_offload", "the weights are on the host themselves");
+  }
+  offloads = strategy.sharding && offloads && can_offload;
   return composition;
+}
+
+void require_suits_fsdp(const DistributedStrategy& strategy, const OptimizerAdapter& adapter) {
+  const auto refuse = [](bool applies, std::string_view setting, std::string_view remedy) {
+    if (applies) {
+      throw std::invalid_argument(format(
+          "{} does not work under FSDP2, which runs sharding's stage 3. {}", setting, remedy));
+    }
+  };
+  constexpr std::string_view kUseStage2 = "Leave it out, or use stage 2 on a plain model";
+  const ShardingConfigs& sharding = strategy.sharding_configs;
+  const AmpConfigs& amp = strategy.amp_configs;
+  for (const Switch& each : {kDgc, kLocal, kAdaptive}) {
+    refuse(strategy.*each.flag, each.name, "Turn it off");
+  }
+  refuse(strategy.fp16_allreduce, kHalfAllReduce.name,
+         "Give fully_shard a MixedPrecisionPolicy with a reduce_dtype");
+  refuse(sharding.optimize_offload, "optimize_offload", "Give fully_shard a CPUOffloadPolicy");
+  refuse(strategy.sharding && sharding.stage != kFullySharded, format("stage {}", sharding.stage),
+         "Turn sharding off, or pass a plain model");
+  refuse(strategy.amp && (amp.use_pure_fp16 || amp.use_pure_bf16) && adapter.is_fully_sharded(),
+         "casting the weights of a model that is sharded already",
+         "Give fully_shard a MixedPrecisionPolicy, and turn pure half precision off");
+  refuse(strategy.recompute && is_set(strategy.recompute_configs.memory_limit), "memory_limit",
+         "Give a memory_budget");
+  refuse(strategy.gradient_scale_configs.scale_strategy != "avg", "summing over the ranks",
+         kUseStage2);
+  refuse(adapter.kind() == OptimizerAdapter::Kind::kLbfgs, "L-BFGS", "Use another optimizer");
+  if (!adapter.is_fully_sharded()) {
+    adapter.require_fully_shardable(weight_dtype(strategy).has_value());
+  }
 }
 
 void require_suitable(const Composition& composition, std::optional<double> max_grad_norm,

@@ -12,6 +12,9 @@
 
 namespace refleet::detail {
 
+/// The stage of sharding that FSDP2 runs.
+inline constexpr int kFullySharded = 3;
+
 struct Composition {
   DistributedStrategy requested;
   /// `requested`, with the inactive switches turned off.
@@ -36,7 +39,11 @@ inline int cycle_length(const DistributedStrategy& strategy) {
 }
 
 /// Throws std::invalid_argument for a setting out of range, and for switches that do not combine.
-Composition compose(const DistributedStrategy& requested, int ranks);
+/// `can_offload` says that the device has a host to keep tensors on.
+Composition compose(const DistributedStrategy& requested, int ranks, bool can_offload = false);
+
+/// The same for the switches that cannot work on a model that is, or is to be, under FSDP2.
+void require_suits_fsdp(const DistributedStrategy& strategy, const OptimizerAdapter& adapter);
 
 /// Throws std::invalid_argument if the optimizer, as it is now set, cannot serve the switches.
 void require_suitable(const Composition& composition, std::optional<double> max_grad_norm,

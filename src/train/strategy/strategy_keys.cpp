@@ -72,7 +72,7 @@ constexpr auto fields() {
   } else if constexpr (std::same_as<Owner, AdaptiveLocalSgdConfigs>) {
     return std::tuple(FIELD(init_k_steps), FIELD(begin_step));
   } else if constexpr (std::same_as<Owner, ShardingConfigs>) {
-    return std::tuple(FIELD(sharding_degree), FIELD(stage));
+    return std::tuple(FIELD(sharding_degree), FIELD(stage), FIELD(optimize_offload));
   } else if constexpr (std::same_as<Owner, HybridConfigs>) {
     return std::tuple(FIELD(sharding_degree));
   } else {

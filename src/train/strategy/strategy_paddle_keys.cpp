@@ -83,7 +83,6 @@ void add_paddle_groups(Keys& top) {
   add_list(sharding, "segment_anchors", Type::kText);
   add(sharding, {"dp_degree"}, 1);
   add(sharding, {"mp_degree", "pp_degree", "gradient_merge_acc_step"}, 1, Support::kRefused);
-  add(sharding, {"optimize_offload"}, false, Support::kRefused);
   add(sharding,
       {"hybrid_dp", "pp_allreduce_in_optimize", "optimize_cast", "_dp_as_optimizer_sharding",
        "enable_tuning", "use_calc_stream"},
@@ -148,8 +147,7 @@ std::optional<std::string_view> remedy_for(const SettingKey& key, const Setting&
       {"mp_degree", "Set it to 1, or use torch.distributed.tensor.parallel"},
       {"a_sync", "Use torch.distributed.rpc for parameter servers"},
       {"sync_batch_norm", "Use torch.nn.SyncBatchNorm"},
-      {"gradient_merge_acc_step", "Set it to 1, and use gradient_merge"},
-      {"optimize_offload", "Switch it off, and set recompute_configs.memory_limit"}};
+      {"gradient_merge_acc_step", "Set it to 1, and use gradient_merge"}};
   if (const auto remedy = kRemedies.find(key.name); remedy != kRemedies.end()) {
     return remedy->second;
   }

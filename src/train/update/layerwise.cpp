@@ -83,6 +83,23 @@ at::Tensor norm_of(const at::Tensor& tensor) {
                                 tensor.is_cpu() ? at::kDouble : tensor.scalar_type());
 }
 
+Norms whole_norms(const LayerwiseState& state, const Norms& own) {
+  return state.whole_norms ? state.whole_norms(own) : own;
+}
+
+/// For the weight and its direction. They stay on the device unless other ranks must be asked.
+std::pair<at::Tensor, at::Tensor> whole_norms(const LayerwiseState& state, const at::Tensor& weight,
+                                              const at::Tensor& direction) {
+  std::pair norms(norm_of(weight), norm_of(direction));
+  if (state.whole_norms) {
+    const Norms whole = state.whole_norms(
+        {.weight = norms.first.item<double>(), .direction = norms.second.item<double>()});
+    norms.first.fill_(whole.weight);
+    norms.second.fill_(whole.direction);
+  }
+  return norms;
+}
+
 /// LARS's local learning rate, for doubles or tensors.
 template <typename Number>
 Number lars_rate(const Number& weight_norm, const Number& gradient_norm,
@@ -91,15 +108,15 @@ Number lars_rate(const Number& weight_norm, const Number& gradient_norm,
          (gradient_norm + (weight_norm * settings.weight_decay) + settings.epsilon);
 }
 
-void fused_lars(const at::Tensor& weight, const at::Tensor& gradient, const at::Tensor& velocity,
+void fused_lars(const at::Tensor& weight, const at::Tensor& gradient, const LayerwiseState& state,
                 const LarsSettings& settings) {
   const LarsPasses passes{.size = weight.numel(),
                           .weight = mutable_floats(weight),
                           .gradient = gradient.const_data_ptr<float>(),
-                          .velocity = mutable_floats(velocity),
+                          .velocity = mutable_floats(state.tensors[0]),
                           .momentum = static_cast<float>(settings.momentum),
                           .weight_decay = static_cast<float>(settings.weight_decay)};
-  const Norms norms = settings.weight_decay > 0 ? passes.measure() : Norms{};
+  const Norms norms = settings.weight_decay > 0 ? whole_norms(state, passes.measure()) : Norms{};
   const bool adapts = norms.weight > 0 && norms.direction > 0;
   passes.move(adapts ? lars_rate(norms.weight, norms.direction, settings) : settings.lr);
 }
@@ -109,15 +126,14 @@ void update_weight(const at::Tensor& weight, const LayerwiseState& state,
   const at::Tensor& gradient = weight.grad();
   const at::Tensor& velocity = state.tensors[0];
   if (can_fuse(weight, gradient, velocity)) {
-    fused_lars(weight, gradient, velocity, settings);
+    fused_lars(weight, gradient, state, settings);
     return;
   }
   const at::Tensor cast_weight = weight.to(velocity.scalar_type());
   const at::Tensor cast_gradient = gradient.to(velocity.scalar_type());
   velocity.mul_(settings.momentum);
   if (settings.weight_decay > 0) {
-    const at::Tensor weight_norm = norm_of(cast_weight);
-    const at::Tensor gradient_norm = norm_of(cast_gradient);
+    const auto [weight_norm, gradient_norm] = whole_norms(state, cast_weight, cast_gradient);
     const at::Tensor rate = at::where(weight_norm.gt(0).logical_and(gradient_norm.gt(0)),
                                       lars_rate(weight_norm, gradient_norm, settings), settings.lr);
     velocity.addcmul_(cast_gradient.add(cast_weight, settings.weight_decay), rate);
@@ -136,13 +152,14 @@ double positive_eps(const LambSettings& settings) {
   return std::max<double>(settings.eps, std::numeric_limits<float>::min());
 }
 
-void fused_lamb(const at::Tensor& weight, const at::Tensor& gradient, const at::Tensor& mean,
-                const at::Tensor& mean_square, std::int64_t step, const LambSettings& settings) {
+void fused_lamb(const at::Tensor& weight, const at::Tensor& gradient, const LayerwiseState& state,
+                const LambSettings& settings) {
+  const std::int64_t step = state.step;
   const LambPasses passes{.size = weight.numel(),
                           .weight = mutable_floats(weight),
                           .gradient = gradient.const_data_ptr<float>(),
-                          .mean = mutable_floats(mean),
-                          .mean_square = mutable_floats(mean_square),
+                          .mean = mutable_floats(state.tensors[0]),
+                          .mean_square = mutable_floats(state.tensors[1]),
                           .beta1 = static_cast<float>(settings.beta1),
                           .beta2 = static_cast<float>(settings.beta2),
                           .gain1 = static_cast<float>(1 - settings.beta1),
@@ -151,7 +168,7 @@ void fused_lamb(const at::Tensor& weight, const at::Tensor& gradient, const at::
                           .correction2 = static_cast<float>(bias_correction(settings.beta2, step)),
                           .eps = static_cast<float>(positive_eps(settings)),
                           .weight_decay = static_cast<float>(settings.weight_decay)};
-  const Norms norms = passes.measure();
+  const Norms norms = whole_norms(state, passes.measure());
   const bool adapts = norms.weight > 0 && norms.direction > 0;
   passes.move(settings.lr * (adapts ? norms.weight / norms.direction : 1));
 }
@@ -164,7 +181,7 @@ void update_weight(const at::Tensor& weight, const LayerwiseState& state,
   const at::Tensor& mean = state.tensors[0];
   const at::Tensor& mean_square = state.tensors[1];
   if (can_fuse(weight, gradient, mean, mean_square)) {
-    fused_lamb(weight, gradient, mean, mean_square, step, settings);
+    fused_lamb(weight, gradient, state, settings);
     return;
   }
   const at::Tensor cast_weight = weight.to(mean.scalar_type());
@@ -176,8 +193,7 @@ void update_weight(const at::Tensor& weight, const LayerwiseState& state,
   const at::Tensor direction = mean.mul(bias_correction(settings.beta1, step))
                                    .div_(denominator)
                                    .add_(cast_weight, settings.weight_decay);
-  const at::Tensor weight_norm = norm_of(cast_weight);
-  const at::Tensor direction_norm = norm_of(direction);
+  const auto [weight_norm, direction_norm] = whole_norms(state, cast_weight, direction);
   const at::Tensor trust = at::where(weight_norm.gt(0).logical_and(direction_norm.gt(0)),
                                      weight_norm.div(direction_norm), 1);
   weight.copy_(cast_weight.addcmul_(direction, trust, -settings.lr));

@@ -10,6 +10,8 @@
 #include <variant>
 #include <vector>
 
+#include "backend/cpu/layerwise_kernels.h"
+
 namespace torch::optim {
 class OptimizerParamState;
 }
@@ -40,6 +42,8 @@ struct LayerwiseState {
   std::int64_t step = 0;
   /// LARS's velocity, or LAMB's two moments, in the weight's layout and in at least float32.
   std::vector<at::Tensor> tensors;
+  /// Set if the weight is some rows of a larger one. It turns their norms into those of the whole.
+  std::function<Norms(const Norms&)> whole_norms{};
 };
 
 inline int state_tensor_count(const LayerwiseSettings& settings) {

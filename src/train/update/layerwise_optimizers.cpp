@@ -86,7 +86,7 @@ void write_group(OutputArchive& archive, const OptimizerParamGroup& group,
                  const torch::optim::Optimizer& optimizer) {
   group.options().serialize(archive);
   for (std::size_t i = 0; i < group.params().size(); ++i) {
-    const auto [step, tensors] = find_state(optimizer, group.params()[i]);
+    const auto [step, tensors, whole_norms] = find_state(optimizer, group.params()[i]);
     archive.write(state_key(i, "step"), c10::IValue(step));
     for (std::size_t part = 0; part < tensors.size(); ++part) {
       archive.write(state_key(i, std::to_string(part)), c10::IValue(tensors[part]));

@@ -55,7 +55,8 @@ void LayerwiseRule::match_exclusions(const Weights& weights, const OptimizerAdap
   }
 }
 
-void LayerwiseRule::update(const std::vector<ParameterGroup>& groups, const Weights& weights) {
+void LayerwiseRule::update(const std::vector<ParameterGroup>& groups, const Weights& weights,
+                           const std::function<Norms(const Norms&)>& whole_norms) {
   // One group for each weight, since the decay depends on the weight's name.
   std::vector<LayerwiseGroup> singles;
   for (const auto& [group, index] : weights.with_gradients(groups)) {
@@ -64,8 +65,10 @@ void LayerwiseRule::update(const std::vector<ParameterGroup>& groups, const Weig
   }
   states_.resize(weights.all().size());
   const auto find = [&](const at::Tensor& weight) {
-    const LayerwiseState& state = states_[weights.index_of(weight)];
-    return state.step > 0 ? state : LayerwiseState();
+    const int index = weights.index_of(weight);
+    LayerwiseState state = states_[index].step > 0 ? states_[index] : LayerwiseState();
+    state.whole_norms = weights.owners().is_cut(index) ? whole_norms : nullptr;
+    return state;
   };
   layerwise_step(singles, find, [&](const at::Tensor& weight, const LayerwiseState& state) {
     states_[weights.index_of(weight)] = state;
@@ -75,11 +78,16 @@ void LayerwiseRule::update(const std::vector<ParameterGroup>& groups, const Weig
 void LayerwiseRule::list_state(StateFields& fields, const Weights& weights) {
   states_.resize(weights.all().size());
   const std::string prefix = is_lars_ ? "lars." : "lamb.";
-  for (std::size_t index = 0; const Weight& weight : weights.all()) {
-    auto& [step, tensors] = states_[index++];
+  for (const int index : weights.indices()) {
+    if (!weights.owners().has_part(index)) {
+      fields.after_loading([this, index] { states_[index] = {}; });
+      continue;
+    }
+    const Weight& weight = weights.all()[index];
+    std::vector<at::Tensor>& tensors = states_[index].tensors;
     tensors.resize(is_lars_ ? 1 : 2);
-    const auto make = [&weight] { return make_update_state(weight.updated()); };
-    const bool has_stepped = fields.count(prefix + "steps." + weight.name, step) > 0;
+    const auto make = [&weights, index] { return make_update_state(weights.own_values(index)); };
+    const bool has_stepped = fields.count(prefix + "steps." + weight.name, states_[index].step) > 0;
     const bool has_mean = fields.tensor(prefix + "mean." + weight.name, tensors[0], make);
     const bool is_whole = is_lars_ || fields.tensor(prefix + "mean_square." + weight.name,
                                                     tensors[1], make) == has_mean;

@@ -25,7 +25,9 @@ class LayerwiseRule {
   /// Call after registering weights.
   void match_exclusions(const Weights& weights, const OptimizerAdapter& adapter);
 
-  void update(const std::vector<ParameterGroup>& groups, const Weights& weights);
+  /// `whole_norms` is for the weights that sharding has cut.
+  void update(const std::vector<ParameterGroup>& groups, const Weights& weights,
+              const std::function<Norms(const Norms&)>& whole_norms);
   [[nodiscard]] std::vector<at::Tensor> state_of(int weight) const {
     return weight < std::ssize(states_) ? states_[weight].tensors : std::vector<at::Tensor>();
   }

@@ -13,6 +13,7 @@
 
 #include "base/format.h"
 #include "interop/tensor/storages.h"
+#include "train/gradients/own_parts.h"
 
 namespace refleet::detail {
 namespace {
@@ -136,9 +137,9 @@ void PartialUpdates::update(const std::vector<int>& chosen,
   updating_ = chosen;
   try {
     const auto hidden = hide_other_gradients(weights_, chosen, groups);
-    const MastersInPlace masters(weights_, chosen);
+    const OwnPartsInPlace own_parts(weights_, chosen);
     with_reserved_state(chosen, [&] { rule_.step(groups); });
-    masters.require_same_shapes();
+    own_parts.require_same_shapes();
   } catch (...) {
     staged.store();
     throw;

@@ -1,142 +1,108 @@
 #include "train/update/shards.h"
 
-#include <c10/util/ScopeExit.h>
+#include <ATen/core/functional.h>
+#include <c10/util/hash.h>
 
-#include <algorithm>
-#include <exception>
-#include <functional>
-#include <optional>
+#include <cmath>
+#include <cstdint>
 #include <stdexcept>
+#include <string>
 #include <utility>
 
 namespace refleet::detail {
 namespace {
 
-/// A weight above this part of a shard is cut, so that no shard is more than that part too large.
-constexpr std::int64_t kShardPerWholeWeight = 8;
+std::string owner_field(const Weight& weight) {
+  return "sharding.owner." + weight.name;
+}
 
-/// Whether runs of rows are runs of memory, as they are in the contiguous and channels-last
-/// layouts.
-bool has_separate_rows(const at::Tensor& tensor, int at_least) {
-  return tensor.dim() > 0 && tensor.size(0) >= at_least && tensor.is_non_overlapping_and_dense() &&
-         tensor.size(0) * tensor.stride(0) == tensor.numel();
+/// A hash and its complement, so that the union of two different ones equals neither.
+unsigned flags_for(const Owners& owners) {
+  const auto hash = static_cast<std::uint16_t>(c10::get_hash(owners.all()));
+  return (unsigned{hash} << 16U) | static_cast<std::uint16_t>(~hash);
 }
 
 }  // namespace
 
-Shards::Shards(const Weights& weights, Reducer& reducer, int degree, bool splits)
-    : weights_(weights), reducer_(reducer), degree_(degree), splits_(splits), loads_(degree) {}
-
-void Shards::assign_new_weights() {
-  const auto numel_of = [&](int weight) { return weights_.all()[weight].parameter.numel(); };
-  std::vector<int> added = weights_.indices();
-  std::int64_t total = 0;
-  for (const int weight : added) {
-    total += numel_of(weight);
-  }
-  added.erase(added.begin(), added.begin() + std::ssize(owners_));
-  std::ranges::stable_sort(added, std::greater(), numel_of);
-  owners_.resize(weights_.all().size(), kAllShards);
-  for (const int weight : added) {
-    if (!splits_ || numel_of(weight) * kShardPerWholeWeight * degree_ <= total ||
-        !has_separate_rows(weights_.all()[weight].parameter, degree_)) {
-      const auto least = std::ranges::min_element(loads_);
-      *least += numel_of(weight);
-      owners_[weight] = static_cast<int>(least - loads_.begin());
+std::optional<Weights> with_saved_owners(const Weights& weights, const StateDict& saved) {
+  std::optional<Weights> changed;
+  for (const int index : weights.indices()) {
+    const Weight& weight = weights.all()[index];
+    const auto found = saved.find(owner_field(weight));
+    if (found == saved.end() || !found->value().isInt()) {
+      return std::nullopt;
+    }
+    const std::int64_t owner = found->value().toInt();
+    if (owner != weights.owners().owner_of(index) &&
+        weights.owners().allows(weight.parameter, owner)) {
+      (changed ? *changed : changed.emplace(weights)).reassign(index, static_cast<int>(owner));
     }
   }
+  return changed;
 }
 
-at::Tensor Shards::part_of(const at::Tensor& tensor, int weight, int shard) const {
-  if (owners_[weight] != kAllShards) {
-    return owners_[weight] == shard ? tensor.variable_data() : at::Tensor();
-  }
-  const std::int64_t rows = tensor.size(0);
-  return tensor.slice(0, rows * shard / degree_, rows * (shard + 1) / degree_).variable_data();
-}
-
-std::int64_t Shards::own_bytes(int weight, std::int64_t bytes) const {
-  const at::Tensor& parameter = weights_.all()[weight].parameter;
-  const at::Tensor own = part_of(parameter.variable_data(), weight, own_shard());
-  if (owners_[weight] != kAllShards) {
-    return own.defined() ? bytes : 0;
-  }
-  return bytes < parameter.numel() ? bytes : bytes / parameter.size(0) * own.size(0);
-}
-
-void Shards::trim_state(const std::vector<std::vector<at::Tensor>>& states) const {
-  for (const int weight : weights_.indices()) {
-    const at::IntArrayRef whole = weights_.all()[weight].parameter.sizes();
-    for (const at::Tensor& tensor : states[weight]) {
-      if (owners_[weight] != own_shard() && tensor.dim() > 0 && tensor.sizes() == whole) {
-        const at::Tensor own = part_of(tensor, weight, own_shard());
-        tensor.set_data(own.defined() ? own.clone() : tensor.new_empty({0}));
-      }
-    }
-  }
-}
-
-void Shards::run_on_own(const std::function<void()>& step) const {
-  struct Whole {
-    at::Tensor parameter;
-    at::Tensor data;
-    at::Tensor gradient;
-  };
-  std::vector<Whole> changed;
-  const auto restore = c10::make_scope_exit([&] {
-    for (const auto& [parameter, data, gradient] : changed) {
-      if (data.defined()) {
-        parameter.set_data(data);
-      }
-      parameter.mutable_grad() = gradient;
-    }
-  });
+void Shards::trim_state(OptimizerAdapter& adapter) const {
+  const Owners& owners = weights_.owners();
+  const auto states =
+      adapter.state_of(c10::fmap(weights_.all(), [](const Weight& own) { return own.parameter; }));
   for (const int weight : weights_.indices()) {
     const at::Tensor& parameter = weights_.all()[weight].parameter;
-    if (!parameter.grad().defined() || owners_[weight] == own_shard()) {
-      continue;
+    if (!owners.has_part(weight) && !states[weight].empty()) {
+      adapter.drop_state(parameter);
     }
-    Whole& whole =
-        changed.emplace_back(parameter, at::Tensor(), std::move(parameter.mutable_grad()));
-    if (owners_[weight] == kAllShards) {
-      whole.data = parameter.variable_data();
-      parameter.set_data(part_of(whole.data, weight, own_shard()));
-      parameter.mutable_grad() = part_of(whole.gradient, weight, own_shard());
+    for (const at::Tensor& tensor : states[weight]) {
+      if (owners.is_cut(weight) && tensor.sizes() == parameter.sizes()) {
+        tensor.set_data(owners.own_part(tensor, weight).clone());
+      }
     }
   }
-  step();
 }
 
-void Shards::update_and_exchange(const std::function<void()>& update,
-                                 bool has_masters_in_place) const {
-  std::exception_ptr error;
-  try {
-    update();
-  } catch (...) {
-    error = std::current_exception();
+Reducer::Numbers Shards::agree(const Reducer::Numbers& numbers) {
+  is_failure_known_ = true;
+  const unsigned flags = flags_for(weights_.owners());
+  const Reducer::Numbers sums = reducer_.handshake(Reducer::Purpose::kUpdate, numbers, flags);
+  if (reducer_.flags_of_all() != flags) {
+    throw std::runtime_error(
+        "the ranks disagree on who updates which weight, since they have not all loaded their "
+        "optimizer's state from one job. Load that and the model again on every rank");
   }
-  const double failures = reducer_.handshake(Reducer::Purpose::kUpdate, {error ? 1.0 : 0.0})[0];
-  if (error) {
-    std::rethrow_exception(error);
-  }
-  if (failures > 0) {
+  if (sums[0] > 0 && numbers[0] == 0) {
     throw std::runtime_error(
         "the optimizer failed on another rank, so each rank has updated only its own shard of the "
         "weights. Resume from a saved state");
   }
-  std::optional<MastersInPlace> masters;
-  if (!has_masters_in_place) {
-    masters.emplace(weights_);
+  is_failure_known_ = false;
+  return sums;
+}
+
+Norms Shards::whole_norms(const Norms& own) {
+  const double counts = reducer_.group().rank() < weights_.owners().degree() ? 1 : 0;
+  const Reducer::Numbers squares =
+      agree({0, counts * own.weight * own.weight, counts * own.direction * own.direction});
+  return {.weight = std::sqrt(squares[1]), .direction = std::sqrt(squares[2])};
+}
+
+void Shards::update_and_exchange(const std::function<void()>& update) {
+  is_failure_known_ = false;
+  try {
+    update();
+  } catch (...) {
+    if (!is_failure_known_) {
+      agree({1});
+    }
+    throw;
   }
+  agree({0});
   exchange();
 }
 
 void Shards::exchange() const {
   std::vector<Reducer::Part> parts;
-  for (int shard = 0; shard < degree_; ++shard) {
+  for (int shard = 0; shard < weights_.owners().degree(); ++shard) {
     for (const int weight : weights_.indices()) {
-      const at::Tensor& parameter = weights_.all()[weight].parameter;
-      if (at::Tensor part = part_of(parameter.variable_data(), weight, shard); part.defined()) {
+      at::Tensor part = weights_.owners().part_of(weights_.all()[weight].parameter, weight, shard);
+      if (part.numel() > 0) {
         parts.push_back({.tensor = std::move(part), .root = shard});
       }
     }
@@ -151,9 +117,9 @@ void Shards::exchange() const {
 }
 
 void Shards::list_state(StateFields& fields) const {
-  fields.constant("sharding.degree", degree_);
+  fields.constant("sharding.degree", weights_.owners().degree());
   for (const int weight : weights_.indices()) {
-    fields.constant("sharding.owner." + weights_.all()[weight].name, owners_[weight]);
+    fields.constant(owner_field(weights_.all()[weight]), weights_.owners().owner_of(weight));
   }
 }
 

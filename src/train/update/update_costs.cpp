@@ -9,14 +9,17 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <map>
 #include <memory>
+#include <numeric>
 #include <tuple>
 
 #include "backend/memory_meter.h"
 #include "base/format.h"
 #include "compile/cost/op_estimate.h"
 #include "interop/tensor/generators.h"
+#include "train/gradients/reducer.h"
 #include "train/libtorch_adapter.h"
 
 namespace refleet::detail {
@@ -194,7 +197,7 @@ class Trials {
 UpdateCosts guess_costs(const Weights& weights, std::string obstacle) {
   UpdateCosts costs{.obstacle = std::move(obstacle), .is_guess = true};
   for (const Weight& weight : weights.all()) {
-    const std::int64_t bytes = weight.updated().numel() * weight.updated().element_size();
+    const std::int64_t bytes = weight.parameter.numel() * weight.updated().element_size();
     costs.weights.push_back({.state_bytes = {bytes, bytes}, .temporary_bytes = bytes});
     costs.whole_temporary_bytes += bytes;
   }
@@ -228,6 +231,19 @@ UpdateCosts try_optimizer(OptimizerAdapter& adapter, const Weights& weights,
   return costs;
 }
 
+/// Scales what grows with the weight down to the elements that this rank updates.
+void keep_own_share(WeightCost& cost, std::int64_t own_elements, std::int64_t elements) {
+  const double share =
+      static_cast<double>(own_elements) / static_cast<double>(std::max<std::int64_t>(elements, 1));
+  for (std::int64_t& bytes : cost.state_bytes) {
+    if (bytes >= elements || own_elements == 0) {
+      bytes = std::llround(share * static_cast<double>(bytes));
+    }
+  }
+  std::erase(cost.state_bytes, 0);
+  cost.temporary_bytes = std::llround(share * static_cast<double>(cost.temporary_bytes));
+}
+
 }  // namespace
 
 UpdateCosts measure_update_costs(OptimizerAdapter& adapter, const Weights& weights,
@@ -259,10 +275,14 @@ UpdateCosts measure_update_costs(OptimizerAdapter& adapter, const Weights& weigh
                                     adapter.optimizer_name(), cause.substr(0, cause.find('\n'))));
   }
   std::int64_t most_for_master = 0;
-  for (std::size_t index = 0; const Weight& weight : weights.all()) {
-    WeightCost& cost = costs.weights[index++];
-    std::int64_t touched = cost.block_bytes =
-        weight.updated().numel() * weight.updated().element_size();
+  for (const int index : weights.indices()) {
+    const Weight& weight = weights.all()[index];
+    WeightCost& cost = costs.weights[index];
+    const std::int64_t own_elements = weights.own_values(index).numel();
+    if (weights.owners().degree() > 1) {
+      keep_own_share(cost, own_elements, weight.parameter.numel());
+    }
+    std::int64_t touched = cost.block_bytes = own_elements * weight.updated().element_size();
     for (const std::int64_t bytes : cost.state_bytes) {
       touched += bytes;
       cost.block_bytes = std::max(cost.block_bytes, bytes);
@@ -274,6 +294,13 @@ UpdateCosts measure_update_costs(OptimizerAdapter& adapter, const Weights& weigh
       most_for_master = std::max(most_for_master, for_master);
     }
     cost.seconds = estimated_copy_seconds(2 * (touched + cost.temporary_bytes), device);
+  }
+  if (weights.owners().degree() > 1) {
+    costs.exchange_bytes = Reducer::kBroadcastBufferBytes;
+    costs.whole_temporary_bytes =
+        std::min(costs.whole_temporary_bytes,
+                 std::transform_reduce(costs.weights.begin(), costs.weights.end(), std::int64_t{0},
+                                       std::plus(), std::mem_fn(&WeightCost::temporary_bytes)));
   }
   costs.whole_temporary_bytes = std::max(costs.whole_temporary_bytes, most_for_master);
   return costs;

@@ -15,6 +15,8 @@
 
 #include "base/format.h"
 #include "interop/tensor/storages.h"
+#include "train/gradients/own_parts.h"
+#include "train/gradients/sharded_gradient.h"
 #include "train/strategy/composition.h"
 
 namespace refleet::detail {
@@ -28,9 +30,15 @@ std::vector<at::Tensor> norms_of(const std::vector<at::Tensor>& gradients) {
     (c10::isReducedFloatingType(gradient.scalar_type()) ? half : full)
         .push_back(gradient.is_sparse() ? gradient.coalesce()._values() : gradient);
   }
-  std::vector<at::Tensor> norms = full.empty() ? full : at::_foreach_norm(full, 2);
+  // Its purpose keeps it from pairing with a norm that the user takes on only some ranks.
+  const auto take = [](const std::vector<at::Tensor>& list, std::optional<c10::ScalarType> dtype) {
+    return std::ranges::any_of(list, is_sharded_gradient)
+               ? norms_over_shards(list, 2, dtype, Reducer::Purpose::kUpdate)
+               : at::_foreach_norm(list, 2, dtype);
+  };
+  std::vector<at::Tensor> norms = full.empty() ? full : take(full, std::nullopt);
   if (!half.empty()) {
-    const std::vector<at::Tensor> more = at::_foreach_norm(half, 2, at::kFloat);
+    const std::vector<at::Tensor> more = take(half, at::kFloat);
     norms.insert(norms.end(), more.begin(), more.end());
   }
   return norms;
@@ -85,6 +93,7 @@ Updater::Updater(const DistributedStrategy& strategy, std::optional<double> max_
       reducer_(reducer),
       max_grad_norm_(max_grad_norm),
       sends_half_(strategy.fp16_allreduce),
+      is_fully_sharded_(adapter.is_fully_sharded()),
       partial_(weights,
                {.step = [this](const std::vector<ParameterGroup>& groups) { step_own(groups); },
                 .state_of = [this](const std::vector<int>& chosen) { return state_of(chosen); }}) {
@@ -101,10 +110,8 @@ Updater::Updater(const DistributedStrategy& strategy, std::optional<double> max_
   if (uses_local_sgd(strategy)) {
     local_sgd_.emplace(strategy);
   }
-  if (strategy.sharding) {
-    const bool is_elementwise = !layerwise_ && (adapter.kind() == OptimizerAdapter::Kind::kSgd ||
-                                                adapter.kind() == OptimizerAdapter::Kind::kAdam);
-    shards_.emplace(weights, reducer, strategy.sharding_configs.sharding_degree, is_elementwise);
+  if (weights.owners().degree() > 1) {
+    shards_.emplace(weights, reducer);
   }
 }
 
@@ -143,9 +150,12 @@ void Updater::on_new_weights() {
   if (local_sgd_) {
     local_sgd_->take_snapshots(weights_);
   }
+  trim_state();
+}
+
+void Updater::trim_state() {
   if (shards_) {
-    shards_->assign_new_weights();
-    shards_->trim_state(state_of(weights_.indices()));
+    shards_->trim_state(adapter_);
   }
 }
 
@@ -166,22 +176,38 @@ bool Updater::is_finite(std::size_t gradient_count, bool has_grad_scaler) {
 }
 
 void Updater::step_own(const std::vector<ParameterGroup>& groups) {
-  const auto step = [&] {
-    layerwise_ ? layerwise_->update(groups, weights_) : adapter_.step_without_hooks();
+  const auto whole_norms = [this](const Norms& own) {
+    return shards_ ? shards_->whole_norms(own) : own;
   };
-  shards_ ? shards_->run_on_own(step) : step();
+  layerwise_ ? layerwise_->update(groups, weights_, whole_norms) : adapter_.step_without_hooks();
 }
 
-void Updater::step_by(const std::function<void()>& update, bool has_masters_in_place) {
-  adapter_.step_by(
-      [&] { shards_ ? shards_->update_and_exchange(update, has_masters_in_place) : update(); });
+void Updater::step_by(const std::function<void()>& update) {
+  adapter_.step_by([&] { shards_ ? shards_->update_and_exchange(update) : update(); });
+}
+
+void Updater::apply_whole(const std::vector<ParameterGroup>& groups, bool compresses) {
+  const auto on_own_parts = [&](const std::function<void()>& step) {
+    const OwnPartsInPlace own_parts(weights_);
+    partial_.with_reserved_state(weights_.indices(), step);
+    own_parts.require_same_shapes();
+  };
+  // Step hooks see the masters, unless those are only parts.
+  if (shards_) {
+    step_by([&] { on_own_parts([&] { step_own(groups); }); });
+  } else if (compresses) {
+    on_own_parts([&] {
+      step_by([&] { dgc_->update(stats_.updates, groups, weights_, adapter_, reducer_); });
+    });
+  } else {
+    on_own_parts([&] { layerwise_ ? step_by([&] { step_own(groups); }) : adapter_.step({}); });
+  }
 }
 
 void Updater::apply(const std::vector<ParameterGroup>& groups,
                     const std::vector<at::Tensor>& gradients) {
-  if (shards_) {
-    shards_->trim_state(state_of(weights_.indices()));
-  }
+  // The user may have loaded a state into the wrapped optimizer itself.
+  trim_state();
   const bool compresses = sync() == GradientSync::kDeferred;
   // Each rank's share of the mean is held to max_grad_norm / sqrt(ranks), as in DGC's paper.
   const at::Tensor factor =
@@ -197,22 +223,10 @@ void Updater::apply(const std::vector<ParameterGroup>& groups,
     }
   }
   if (is_whole) {
-    const MastersInPlace masters(weights_);
-    partial_.with_reserved_state(weights_.indices(), [&] {
-      if (compresses) {
-        adapter_.step_by(
-            [&] { dgc_->update(stats_.updates, groups, weights_, adapter_, reducer_); });
-      } else if (layerwise_ || shards_) {
-        step_by([&] { step_own(groups); }, /*has_masters_in_place=*/true);
-      } else {
-        adapter_.step({});
-      }
-    });
-    masters.require_same_shapes();
+    apply_whole(groups, compresses);
   } else {
     try {
-      step_by([&] { partial_.update_in_groups(groups, defers ? factor : at::Tensor()); },
-              /*has_masters_in_place=*/false);
+      step_by([&] { partial_.update_in_groups(groups, defers ? factor : at::Tensor()); });
     } catch (...) {
       partial_.throw_if_begun();
       throw;
@@ -251,7 +265,7 @@ void Updater::update(const std::vector<ParameterGroup>& groups, double loss, boo
         norms.push_back(norm);
       }
     }
-    norm_ = total_norm(norms);
+    norm_ = is_fully_sharded_ ? adapter_.whole(total_norm(norms)) : total_norm(norms);
     const bool finite = is_finite(present.size(), has_grad_scaler);
     if (finite) {
       apply(groups, present);
@@ -265,7 +279,7 @@ void Updater::update(const std::vector<ParameterGroup>& groups, double loss, boo
   }
   reducer_.count_cycle();
   if (local_sgd_) {
-    const MastersInPlace masters(weights_);
+    const OwnPartsInPlace masters(weights_);
     local_sgd_->after_update(weights_, reducer_, loss, groups.front().lr);
   }
   constexpr std::int64_t kMostSkipsInARow = 10;
@@ -291,10 +305,11 @@ void Updater::update_by(const OptimizerAdapter::Closure& closure) {
 
 void Updater::synchronize() {
   const c10::NoGradGuard no_grad;
-  const MastersInPlace masters(weights_);
+  // A sharded master follows its weight at the next update.
+  const OwnPartsInPlace masters(weights_, shards_ ? std::vector<int>() : weights_.indices());
   if (local_sgd_) {
     local_sgd_->average(weights_, reducer_);
-  } else {
+  } else if (!is_fully_sharded_) {
     for (const Weight& weight : weights_.all()) {
       reducer_.broadcast(weight.parameter);
     }
@@ -315,8 +330,9 @@ void Updater::list_state(StateFields& fields) {
   const auto norm = std::make_shared<at::Tensor>(norm_.defined() ? norm_.to(at::kDouble) : norm_);
   fields.tensor("grad_norm", *norm, [] { return at::empty({}, at::kDouble); });
   fields.after_loading([this, norm] { norm_ = *norm; });
-  for (const Weight& weight : weights_.all()) {
-    if (weight.master.defined()) {
+  for (const int index : weights_.indices()) {
+    if (const Weight& weight = weights_.all()[index];
+        weight.master.defined() && weights_.owners().has_part(index)) {
       fields.contents("amp.master." + weight.name, weight.master);
     }
   }
@@ -332,7 +348,7 @@ void Updater::list_state(StateFields& fields) {
   if (local_sgd_) {
     local_sgd_->list_state(fields, weights_);
   }
-  if (shards_) {
+  if (shards_ && is_for_one_shard(fields)) {
     shards_->list_state(fields);
   }
 }

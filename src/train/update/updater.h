@@ -13,7 +13,7 @@
 #include <utility>
 #include <vector>
 
-#include "train/gradients/gradient_accumulator.h"
+#include "train/gradients/accumulator.h"
 #include "train/gradients/reducer.h"
 #include "train/gradients/weights.h"
 #include "train/update/dgc.h"
@@ -34,7 +34,6 @@ class Updater {
   /// How the gradients for the next update must be combined across ranks.
   [[nodiscard]] GradientSync sync() const;
   [[nodiscard]] const std::optional<LossScaler>& scaler() const { return scaler_; }
-  [[nodiscard]] const std::optional<Shards>& shards() const { return shards_; }
   [[nodiscard]] OptimizerStats stats() const;
   [[nodiscard]] bool has_updated() const { return stats_.updated; }
   [[nodiscard]] std::int64_t update_count() const { return stats_.updates; }
@@ -46,6 +45,8 @@ class Updater {
 
   /// Call after registering weights.
   void on_new_weights();
+  /// Cuts a plain optimizer's state down to this rank's shard.
+  void trim_state();
   /// Checks, clips and applies `.grad`. `loss` is the cycle's mean loss on this rank.
   /// `has_grad_scaler` says that the user scales the loss, so that overflows are routine.
   void update(const std::vector<ParameterGroup>& groups, double loss, bool has_grad_scaler);
@@ -61,10 +62,11 @@ class Updater {
 
  private:
   bool is_finite(std::size_t gradient_count, bool has_grad_scaler);
-  /// Updates those of this rank's weights that have a gradient, without the optimizer's hooks.
+  /// Updates the weights that have a gradient, without the optimizer's hooks.
   void step_own(const std::vector<ParameterGroup>& groups);
   /// Runs `update` between the optimizer's hooks. Under sharding the ranks then exchange results.
-  void step_by(const std::function<void()>& update, bool has_masters_in_place);
+  void step_by(const std::function<void()>& update);
+  void apply_whole(const std::vector<ParameterGroup>& groups, bool compresses);
   void apply(const std::vector<ParameterGroup>& groups, const std::vector<at::Tensor>& gradients);
 
   OptimizerAdapter& adapter_;
@@ -72,6 +74,7 @@ class Updater {
   Reducer& reducer_;
   std::optional<double> max_grad_norm_;
   bool sends_half_;
+  bool is_fully_sharded_;
   std::optional<LossScaler> scaler_;
   std::optional<LayerwiseRule> layerwise_;
   std::optional<Dgc> dgc_;

@@ -1,6 +1,7 @@
 """What a step holds on a device, by torch's own statistics, and when its host waits."""
 
 import contextlib
+import gc
 import os
 import subprocess
 import sys
@@ -48,7 +49,9 @@ def test_a_steps_meter_works_under_a_higher_peak():
 
 
 def test_auto_respects_the_memory_fraction(monkeypatch):
-    share = 512 * MIB / accelerator.mem_get_info()[1]
+    # Earlier tests may still hold memory.
+    gc.collect()
+    share = (accelerator.memory_allocated() + 512 * MIB) / accelerator.mem_get_info()[1]
     monkeypatch.setattr(accelerator, "get_per_process_memory_fraction", lambda _: share, False)
     twins = Twins(lambda: mlp().to(DEVICE), squared, "auto").train(lambda: rows().to(DEVICE), 1)
     assert 256 * MIB < twins.step.report().budget_bytes < 512 * MIB

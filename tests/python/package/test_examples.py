@@ -10,6 +10,7 @@ from torch import nn
 import refleet as fleet
 from example_scripts import example_runner
 from paths import ROOT
+from rank_pool import run_in_new_processes
 
 
 @pytest.fixture(scope="module")
@@ -87,5 +88,19 @@ def test_the_python_in_the_docs_runs(page, tmp_path, monkeypatch):
             exec(block, dict(names))
     finally:
         fleet.get_rng_state_tracker().reset()
-    for target in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text()):
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    for target in re.findall(r"\]\(([\w./-]+)[#)]", prose):
         assert (page.parent / target).exists()
+
+
+def run_the_ported_fleet_script(world):
+    page = (ROOT / "docs/coming-from.md").read_text()
+    lines = re.search(r"```diff\n(.*?)```", page, re.DOTALL)[1].splitlines()
+    names = {}
+    exec("\n".join(line[1:] for line in lines if not line.startswith("-")), names)
+    assert names["optimizer"].applied() == ["sharding"]
+    assert world.rank > 0 or f"`loss {names['loss'].item():.5f}`" in page
+
+
+def test_the_ported_fleet_script_prints_what_paddle_does():
+    run_in_new_processes(run_the_ported_fleet_script, 2)

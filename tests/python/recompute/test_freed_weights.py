@@ -119,7 +119,7 @@ def test_a_region_keeps_no_copy_of_gathered_weights(world):
 
 
 @on_ranks(2)
-def test_the_budgets_refuse_fsdp_by_name(world):
+def test_programs_refuse_fsdp_by_name_and_budgets_its_first_version(world):
     from torch.distributed.fsdp import FullyShardedDataParallel
 
     def first_version(net):
@@ -129,9 +129,9 @@ def test_the_budgets_refuse_fsdp_by_name(world):
         net = wrap(Net("", directly))
         with pytest.raises(ValueError, match="do not support FSDP"):
             fleet.compile(functools.partial(squared, net), net)
-        with pytest.raises(ValueError, match="do not support FSDP"), fleet.memory_budget("1GiB"):
-            squared(net, rows())
         squared(net, rows()).backward()
+    with pytest.raises(ValueError, match="only its second version"), fleet.memory_budget("1GiB"):
+        squared(first_version(Net("", directly)), rows())
     net = Net("", directly)
     step = fleet.compile(functools.partial(squared, net), net)
     shard(net, world)

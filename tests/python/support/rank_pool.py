@@ -36,6 +36,11 @@ def process_group(world):
     return _process_groups[world.size]
 
 
+def first_ranks(size):
+    """A smaller `world`, for the ranks below `size`."""
+    return fleet.Group(_process_groups.get(size))
+
+
 def _join(rank, ranks, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     timeout = datetime.timedelta(seconds=SECONDS / 2)

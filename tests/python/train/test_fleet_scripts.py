@@ -2,16 +2,19 @@
 
 import contextlib
 import copy
+import itertools
 import pickle
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import refleet as fleet
 from rank_pool import run_in_new_processes
 from refleet.utils import recompute
 from refleet.utils.hybrid_parallel_util import fused_allreduce_gradients
-from training import assert_close_weights, batch, error_of, net, optimize, strategy_of
+from sharded_jobs import whole_weights
+from training import batch, error_of, net, optimize, strategy_of
 
 
 def sgd(model):
@@ -34,7 +37,7 @@ def assert_trained_as_one(model, clips=False):
             torch.nn.utils.clip_grad_norm_(plain.parameters(), 0.1)
         optimizer.step()
         optimizer.zero_grad()
-    assert_close_weights(model, plain)
+    torch.testing.assert_close(whole_weights(model), whole_weights(plain))
 
 
 def eager_script(strategy, wraps_optimizer, reduces_by_hand, syncs_each_backward=False):
@@ -85,10 +88,11 @@ def scaler_script(level):
     assert_trained_as_one(model)
 
 
-def static_script(compiles):
+def static_script(compiles, stage):
     strategy = fleet.DistributedStrategy()
     strategy.gradient_merge, strategy.gradient_merge_configs = True, {"k_steps": 2}
     strategy.sharding, strategy.sharding_configs = True, {"sharding_degree": fleet.worker_num()}
+    strategy.sharding_configs = {"stage": stage}
     model = fleet.distributed_model(net())
     optimizer = fleet.distributed_optimizer(sgd(model), strategy=strategy)
     step = fleet.compile(lambda x: error_of(model, x), model, optimizer=optimizer, fallback=False)
@@ -118,6 +122,27 @@ def unusual_backwards(wraps_optimizer):
     assert_trained_as_one(model)
 
 
+class Checkpointed(torch.nn.Sequential):
+    def forward(self, x):
+        for layer in self:
+            x = checkpoint(layer, x.requires_grad_(), use_reentrant=True)
+        return x
+
+
+def reentrant_script():
+    """Each checkpoint has a backward of its own, and only the outermost may reduce."""
+    fleet.init(strategy=fleet.DistributedStrategy())
+    model = fleet.distributed_model(Checkpointed(*net()))
+    optimizer = fleet.distributed_optimizer(sgd(model))
+    for number in range(6):
+        (error_of(model, own_batch(number)) / 2).backward()
+        if number % 2:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_trained_as_one(model)
+    assert optimizer.stats().bytes_sent < 6 * 1.2 * sum(each.nbytes for each in model.parameters())
+
+
 def run_scripts(world):
     workers = world.size
     for degree in {1, workers // 2, workers}:
@@ -134,13 +159,21 @@ def run_scripts(world):
         for group in (groups.get_data_parallel_group(), groups.get_sharding_parallel_group()):
             assert group.all_gather(torch.tensor(world.rank)).tolist() == group.ranks
         place = groups.get_data_parallel_rank(), groups.get_sharding_parallel_rank()
+        assert (
+            groups.topology().get_dim("data") * degree == groups.topology().world_size() == workers
+        )
         assert place == divmod(groups.get_global_rank(), degree)
-    for level in (None, "os"):
+    for level in (None, "os", "os_g", "p_g_os"):
         scaler_script(level)
-    for compiles in (False, True):
-        static_script(compiles)
+    for stage in (2, 3):
+        sharding = {"sharding_degree": smallest_degree(), "stage": stage}
+        for by_hand in (False, True):
+            eager_script(strategy_of(sharding=sharding), True, by_hand)
+    for compiles, stage in itertools.product((False, True), (1, 2)):
+        static_script(compiles, stage)
     for wraps_optimizer in (False, True):
         unusual_backwards(wraps_optimizer)
+    reentrant_script()
     fleet.barrier_worker()
     assert fleet.is_first_worker() == (world.rank == 0)
 
@@ -150,8 +183,6 @@ def run_scripts(world):
         torch.autograd.grad(error_of(model, batch(0)), model[0].weight)
     with pytest.raises(ValueError, match="give an optimizer of all its weights"):
         fleet.compile(lambda x: error_of(model, x), model)(batch(0))
-    with pytest.raises(ValueError, match="stage is 2"):
-        fleet.group_sharded_parallel(model, sgd(model), "os_g")
     with pytest.raises(ValueError, match=f"but the job has {workers}"):
         fleet.init(strategy=strategy_of(hybrid_configs={"dp_degree": 8}))
     with pytest.raises(ValueError, match="models differ"):

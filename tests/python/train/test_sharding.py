@@ -1,64 +1,22 @@
 """Sharding of the optimizer's state, against plain data parallelism and against one process."""
 
+import copy
 import functools
-import tempfile
 
 import pytest
 import torch
-from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import refleet as fleet
-from allocations import allocator_peak
+from allocations import allocator_bytes, allocator_peak
 from harness import assert_same
-from limited_jobs import OPTIMIZERS, Job
-from paths import FIXTURES
+from limited_jobs import Job
 from rank_pool import on_ranks
-from training import assert_close_weights, batch, error_of, net, optimize, weights_of
-
-SMALL = Job(width=16, depth=3, rows=16)
-MIXES = {
-    "adamw": ("foreach", {}),
-    "fused, clipped and merged": (
-        "fused",
-        {"max_grad_norm": 0.1, "gradient_merge": {"k_steps": 2}},
-    ),
-    "sgd in float16": ("sgd", {"amp": {"init_loss_scaling": 2.0**30, "decr_ratio": 2.0**-10}}),
-    "masters": ("adamw", {"amp": {"use_pure_bf16": True}}),
-    "adafactor": ("adafactor", {}),
-    "lars": ("plain sgd", {"lars": True}),
-    "lamb": ("adam", {"lamb": True}),
-    "checkpoints": ("nesterov", {"recompute": {"checkpoints": ["layers.0", "layers.1"]}}),
-}
-KINDS = OPTIMIZERS | {
-    "adam": torch.optim.Adam,
-    "plain sgd": functools.partial(torch.optim.SGD, lr=1, momentum=0.9),
-}
-
-
-def shards(degree):
-    return {"sharding": {"sharding_degree": degree}}
+from sharded_jobs import MIXES, SMALL, assert_close, shards, start, train
+from training import batch, error_of, net, optimize, weights_of
 
 
 def state_elements(optimizer):
     return sum(value.numel() for state in optimizer.state.values() for value in state.values())
-
-
-def start(world, kind, **settings):
-    model = SMALL.make_model()
-    return model, optimize(model, world, KINDS[kind](model.parameters()), **settings)
-
-
-def train(world, model, optimizer, numbers, compiles=False):
-    step = compiles and fleet.compile(model, model, optimizer=optimizer, fallback=False)
-    for number in numbers:
-        tokens = SMALL.batch(10 * number + world.rank)
-        if step:
-            step(tokens)
-            continue
-        with optimizer.autocast():
-            loss = model(tokens)
-        optimizer.minimize(loss)
-    return weights_of(model), optimizer.stats().grad_norm
 
 
 @pytest.mark.parametrize("mix", MIXES)
@@ -67,25 +25,41 @@ def test_it_gives_the_bits_of_data_parallelism(world, mix):
     kind, settings = MIXES[mix]
     expected = train(world, *start(world, kind, **settings), range(8))
     model, optimizer = start(world, kind, **settings, **shards(world.size))
-    assert_same(train(world, model, optimizer, range(8), compiles=world.size == 2), expected)
+    found = train(world, model, optimizer, range(8), compiles=world.size == 2)
+    # The norm of a weight that is cut adds up in another order.
+    (assert_close if mix in ("lars", "lamb") else assert_same)(found, expected)
     assert "sharding" in optimizer.applied() and optimizer.stats().updates > 2
 
 
-@pytest.mark.parametrize("degree", [2, 4])
+@pytest.mark.parametrize(
+    ("degree", "settings"),
+    [(2, {}), (4, {}), (2, {"lamb": True}), (4, {"amp": {"use_pure_bf16": True}})],
+)
 @on_ranks(4)
-def test_a_huge_embedding_is_cut_and_a_replica_has_the_same_shard(world, degree):
-    def run(**settings):
-        torch.manual_seed(0)
-        model = torch.nn.Sequential(torch.nn.Embedding(5003, 16), *(net(seed) for seed in range(3)))
-        inner = torch.optim.AdamW(model.parameters())
-        optimizer = optimize(model, world, inner, **settings)
-        for number in range(3):
-            optimizer.minimize(model(torch.arange(number, 5003, 7 + world.rank)).square().mean())
-        return weights_of(model), state_elements(inner)
+def test_a_huge_embedding_is_cut_and_a_replica_has_the_same_shard(world, degree, settings):
+    def run(**sharding):
+        made = []
+
+        def train_from_scratch():
+            torch.manual_seed(0)
+            layers = torch.nn.Embedding(20003, 16), *(net(seed) for seed in range(3))
+            model = torch.nn.Sequential(*layers)
+            inner = torch.optim.AdamW(model.parameters(), weight_decay=0)
+            optimizer = optimize(model, world, inner, **settings, **sharding)
+            made.extend((model, optimizer))
+            for number in range(3):
+                with optimizer.autocast():
+                    loss = model(torch.arange(number, 20003, 70 + world.rank)).square().mean()
+                optimizer.minimize(loss)
+
+        held = allocator_bytes(train_from_scratch)[1]
+        # All else is the weights, and their gradients' float32 sums.
+        weights = sum(weight.nbytes + 4 * weight.numel() for weight in made[0].parameters())
+        return weights_of(made[0]), held - weights
 
     expected, whole = run()
     found, own = run(hybrid_configs={"dp_degree": 4 // degree, "sharding_degree": degree})
-    assert_same(found, expected)
+    (assert_close if "lamb" in settings else assert_same)(found, expected)
     assert own <= 1.05 * whole / degree
 
 
@@ -108,8 +82,9 @@ def test_unused_unfrozen_and_channels_last_weights(world):
     assert_same(run(**shards(2)), run())
 
 
+@pytest.mark.parametrize(("stage", "weights"), [(1, 3.9), (2, 3.25)])
 @on_ranks(2)
-def test_a_limit_counts_only_the_own_shard(world):
+def test_a_limit_counts_only_the_own_shard(world, stage, weights):
     def run(limit, **settings):
         job = Job("foreach", width=384)
         model = job.make_model()
@@ -120,35 +95,12 @@ def test_a_limit_counts_only_the_own_shard(world):
         found.append(weights_of(model) if limit is None else model.state_dict())
         return step
 
-    found, limit = [], int(3.9 * Job(width=384).weight_bytes())
+    found, limit = [], int(weights * Job(width=384).weight_bytes())
     with pytest.raises(fleet.BudgetError):
-        run(limit)
-    assert allocator_peak(lambda: run(limit, **shards(2))) <= limit
+        run(limit, **shards(2, stage - 1))
+    assert allocator_peak(lambda: run(limit, **shards(2, stage))) <= limit
     run(None)
     assert_same({name: found[0][name] for name in found[1]}, found[1])
-
-
-@on_ranks(2)
-def test_it_resumes_and_refuses_another_ranks_state(world):
-    settings = {"gradient_merge": {"k_steps": 2}, **shards(2)}
-    expected = train(world, *start(world, "adamw", **settings), range(6))
-    model, optimizer = start(world, "adamw", **settings)
-    train(world, model, optimizer, range(3))
-    with tempfile.TemporaryDirectory() as own:
-        name = world.all_gather(torch.tensor(list(own.encode())))[0]
-        folder = bytes(name.tolist()).decode()
-        fleet.save(folder, model, optimizer)
-        with pytest.raises(ValueError, match="switches"):
-            fleet.load(folder, *start(world, "adamw", gradient_merge={"k_steps": 2}))
-        model, optimizer = start(world, "adamw", **settings)
-        fleet.load(folder, model, optimizer)
-        assert_same(train(world, model, optimizer, range(3, 6)), expected)
-    state = optimizer.state_dict()
-    state["refleet"]["rank"] = 1 - world.rank
-    with pytest.raises(ValueError, match="its 'rank' is"):
-        optimizer.load_state_dict(state)
-    with pytest.raises(ValueError, match="each rank has its own under sharding"):
-        get_optimizer_state_dict(model, optimizer)
 
 
 @on_ranks(2)
@@ -165,24 +117,29 @@ def test_a_plain_optimizers_state_is_cut_down(world):
     assert own < 0.55 * whole
 
 
-def recorded_job(world):
-    model = net(width=4)
-    return model, optimize(model, world, torch.optim.AdamW(model.parameters()), **shards(2))
-
-
-def take_steps(world, model, optimizer, numbers):
-    for number in numbers:
-        optimizer.minimize(error_of(model, batch(number, world.rank, width=4)))
+@on_ranks(2)
+def test_a_whole_state_stays_whole_and_a_shard_never_passes_for_one(world):
+    model = SMALL.make_model()
+    plain, inner = torch.optim.AdamW(model.parameters()), torch.optim.AdamW(model.parameters())
+    SMALL.plain_update(model, plain, [0])
+    before = copy.deepcopy(plain.state_dict())
+    optimizer = optimize(model, world, inner, **shards(2))
+    optimizer.load_state_dict(plain.state_dict())
+    assert_same(plain.state_dict(), before)
+    with pytest.raises(RuntimeError, match="only its rank's shard"):
+        inner.state_dict()
 
 
 @on_ranks(2)
-def test_a_recorded_sharded_state_resumes(world):
-    """It was saved after the first two steps."""
-    expected, resumed = recorded_job(world), recorded_job(world)
-    take_steps(world, *expected, range(4))
-    fleet.load(FIXTURES / "sharded_state_format_1", *resumed)
-    take_steps(world, *resumed, range(2, 4))
-    assert_close_weights(resumed[0], expected[0])
+def test_weights_may_share_a_storage_but_no_elements(world):
+    model, flat = net(), torch.randn(2 * 256)
+    model[0].weight.data, model[3].weight.data = flat.view(2, 16, 16)
+    assert "sharding" in optimize(model, world, **shards(2)).applied()
+    for tied in (model[0].weight.data.t(), flat[255:511].view(16, 16)):
+        model[3].weight.data = tied
+        for stage in (1, 2):
+            with pytest.raises(ValueError, match=r"'0\.weight' and '3\.weight' overlap"):
+                optimize(model, world, **shards(2, stage))
 
 
 class Failing(torch.optim.RMSprop):
@@ -215,7 +172,7 @@ def test_refusals(world):
     patched.step = functools.partial(patched.step)
     for settings, message in [
         ({"sharding": True}, "sharding_degree is 8; it must be a divisor of the 2 ranks"),
-        ({"sharding": {"sharding_degree": 2, "stage": 3}}, "fully_shard"),
+        ({"sharding": {"sharding_degree": 2, "stage": 4}}, "it must be 1, 2 or 3"),
         ({"inner": patched, **shards(2)}, "its `step` has been replaced"),
         ({"localsgd": True, **shards(2)}, "localsgd and sharding do not combine"),
         ({"hybrid_configs": {"sharding_degree": 2}, **shards(1)}, "set only one"),
@@ -224,6 +181,19 @@ def test_refusals(world):
         with pytest.raises(ValueError, match=message):
             optimize(model, world, **settings)
     assert_same(weights_of(model), before)
+
+
+@on_ranks(2)
+def test_a_failure_between_the_norms_of_a_cut_weight_raises_on_all(world):
+    model = net()
+    optimizer = optimize(model, world, torch.optim.Adam(model.parameters()), lamb=True, **shards(2))
+    optimizer.backward(error_of(model, batch(0)))
+    if world.rank:
+        model[0].weight.grad = model[0].weight.grad.to_sparse()
+    with pytest.raises((ValueError, RuntimeError), match="." if world.rank else "on another rank"):
+        optimizer.step()
+    optimizer.zero_grad()
+    assert optimizer.minimize(error_of(model, batch(0)))
 
 
 def test_one_worker_has_nothing_to_shard():

@@ -1,7 +1,9 @@
 #include <gmock/gmock.h>
 #include <refleet/refleet.h>
 #include <torch/torch.h>
+#include <unistd.h>
 
+#include <filesystem>
 #include <memory>
 
 namespace {
@@ -77,12 +79,67 @@ TEST(DataParallel, EagerAndProgramAgreeAndRanksEndEqual) {
   }
 }
 
+refleet::DistributedStrategy sharded(int stage) {
+  return {.sharding = stage > 0,
+          .sharding_configs = {.sharding_degree = refleet::init().size(), .stage = stage}};
+}
+
 TEST(DataParallel, ShardingChangesNoBit) {
-  const refleet::DistributedStrategy sharded{
-      .hybrid_configs = {.sharding_degree = refleet::init().size()}};
   const at::Tensor expected = train({}, false);
-  EXPECT_TRUE(train(sharded, false).equal(expected));
-  EXPECT_TRUE(train(sharded, true).equal(expected));
+  for (const int stage : {1, 2}) {
+    EXPECT_TRUE(train(sharded(stage), false).equal(expected));
+    EXPECT_TRUE(train(sharded(stage), true).equal(expected));
+  }
+  EXPECT_THAT([] { train(sharded(3), false); },
+              testing::ThrowsMessage<std::invalid_argument>(testing::HasSubstr("only Python")));
+}
+
+/// Each entry of `stages` is a new job, which resumes from the one before.
+template <typename Optimizer>
+at::Tensor train_through(const std::vector<int>& stages) {
+  const at::Tensor process = torch::tensor(static_cast<std::int64_t>(getpid()));
+  refleet::init().broadcast(process);
+  const std::filesystem::path folder =
+      std::filesystem::temp_directory_path() / c10::str("refleet-", process.item<std::int64_t>());
+  nn::Sequential net;
+  for (int job = 0; const int stage : stages) {
+    net = make_net(job);
+    auto optimizer = refleet::distributed_optimizer(std::make_unique<Optimizer>(net->parameters()),
+                                                    sharded(stage), net);
+    if (job > 0) {
+      refleet::load(folder, net, optimizer);
+    }
+    torch::manual_seed(job++);
+    loss_of(net, torch::randn({refleet::init().size(), 4, kWidth})[refleet::init().rank()])
+        .backward();
+    optimizer.step();
+    refleet::save(folder, net, optimizer);
+  }
+  if (refleet::init().rank() == 0) {
+    std::filesystem::remove_all(folder);
+  }
+  return nn::utils::parameters_to_vector(net->parameters()).detach();
+}
+
+TEST(DataParallel, AShardedJobResumesAtAnyStage) {
+  const std::vector<int> stages{2, 1, 0, 2};
+  const std::vector<int> plain(stages.size(), 0);
+  EXPECT_TRUE(train_through<optim::AdamW>(stages).equal(train_through<optim::AdamW>(plain)));
+  EXPECT_TRUE(train_through<refleet::Lamb>(stages).equal(train_through<refleet::Lamb>(plain)));
+}
+
+TEST(DataParallel, LibTorchClipsShardedGradients) {
+  const auto clipped_norm = [](int stage) {
+    nn::Sequential net = make_net(0);
+    auto optimizer = refleet::distributed_optimizer(sgd(net), sharded(stage), net);
+    torch::manual_seed(refleet::init().rank());
+    optimizer.backward(loss_of(net, torch::randn({4, kWidth})));
+    const double before = nn::utils::clip_grad_norm_(net->parameters(), 0.01);
+    optimizer.step();
+    EXPECT_NEAR(optimizer.stats().grad_norm.value_or(0), 0.01, 1e-6);
+    return before;
+  };
+  EXPECT_NEAR(clipped_norm(2), clipped_norm(0), 1e-6);
 }
 
 TEST(DataParallel, RanksThatDifferAllThrow) {

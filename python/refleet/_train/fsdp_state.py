@@ -1,0 +1,74 @@
+"""What FSDP2 keeps from one call to the next, which a distributed optimizer must not miss."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch.nn import Module
+
+from refleet._support.autograd import is_backward_running
+
+
+def recover_in_forward(models: list[Module]) -> None:
+    """For a plain backward, whose failure the optimizer does not see."""
+    for model in models:
+        if hasattr(model, "_get_fsdp_state") and _recover not in model._forward_pre_hooks.values():
+            model.register_forward_pre_hook(_recover, prepend=True)
+
+
+def forget_failed_backward(models: list[Module]) -> None:
+    """FSDP2 would otherwise never end a backward again."""
+    for model in models:
+        if reset := getattr(model, "reset_iter_state", None):
+            # It refuses a module that is not the outermost one under FSDP2.
+            with contextlib.suppress(RuntimeError):
+                reset()
+    # The next backward would add these to its own.
+    for group in _parameter_groups(models):
+        for parameter in group.fsdp_params:
+            parameter.unsharded_accumulated_grad = None
+            if hasattr(parameter, "_unsharded_param"):
+                parameter._unsharded_param.grad = None
+
+
+def reshard(models: list[Module]) -> None:
+    """After an update, a forward would go on using the weights that are still gathered."""
+    for group in _parameter_groups(models):
+        group.reshard()
+
+
+def require_reduced(models: list[Module]) -> None:
+    for group in _parameter_groups(models):
+        if group._partial_reduce_output is not None or any(map(_has_gradient, group.fsdp_params)):
+            raise RuntimeError(
+                "FSDP2 holds gradients that it was told not to reduce, and these would be left "
+                "out. Call set_requires_gradient_sync(True) before the last micro-batch that "
+                "precedes an update, a flush or a save"
+            )
+
+
+def _recover(model: Any, args: object) -> None:
+    is_unfinished = model._get_fsdp_state()._state_ctx.post_backward_final_callback_queued
+    if is_unfinished and not is_backward_running():
+        if not hasattr(model, "reset_iter_state"):
+            raise RuntimeError(
+                "a backward has failed, and this torch's FSDP2 cannot go on after that; restart "
+                "the job"
+            )
+        forget_failed_backward([model])
+
+
+def _parameter_groups(models: list[Module]) -> Iterator[Any]:
+    modules: Iterator[Any] = (module for model in models for module in model.modules())
+    for module in modules:
+        if hasattr(type(module), "_get_fsdp_state"):
+            state = module._get_fsdp_state()
+            # Older releases of torch have at most one.
+            groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+            yield from filter(None, groups)
+
+
+def _has_gradient(parameter: Any) -> bool:
+    gathered = getattr(parameter, "_unsharded_param", None)
+    held = parameter.unsharded_accumulated_grad, getattr(gathered, "grad", None)
+    return any(each is not None for each in held)

@@ -1,0 +1,45 @@
+#include "interop/dispatch/wrapper_key.h"
+
+#include <array>
+#include <atomic>
+#include <memory>
+#include <stdexcept>
+
+namespace refleet::detail {
+namespace {
+
+std::array<std::atomic<WrapperKernel>, 2> wrapper_kernels;
+
+void wrapper_fallback(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                      torch::jit::Stack* stack) {
+  const auto below = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kWrapperKey);
+  for (const WrapperKernel kernel : wrapper_kernels) {
+    if (kernel != nullptr && kernel(op, below, *stack)) {
+      return;
+    }
+  }
+  op.redispatchBoxed(below, stack);
+}
+
+}  // namespace
+
+void set_wrapper_kernel(Wrapper kind, WrapperKernel kernel) {
+  // Never released, since the tensors may outlive whatever has made them.
+  [[maybe_unused]] static const auto* const fallback = [] {
+    c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+    if (dispatcher.hasBackendFallbackForDispatchKey(kWrapperKey)) {
+      throw std::runtime_error(
+          "a memory budget with exact=False, and sharding's stage 2, need the dispatch key "
+          "TESTING_ONLY_GenericWrapper, which another library has taken. Use exact=True and stage "
+          "1, or do not load that library.");
+    }
+    return std::make_unique<c10::RegistrationHandleRAII>(
+               dispatcher.registerFallback(
+                   kWrapperKey, c10::KernelFunction::makeFromBoxedFunction<&wrapper_fallback>(),
+                   "refleet"))
+        .release();
+  }();
+  wrapper_kernels.at(static_cast<std::size_t>(kind)) = kernel;
+}
+
+}  // namespace refleet::detail
