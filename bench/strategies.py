@@ -1,5 +1,6 @@
 """Prints the benchmark tables for data parallelism, LARS and LAMB, DGC and LocalSGD."""
 
+import itertools
 import os
 import re
 import statistics
@@ -13,6 +14,8 @@ from tables import KEEPING_MALLOC, header, measure, paired_ratio, row
 SAVERS = ("fp16_allreduce", "dgc", "localsgd")
 LINK_MEGABITS = (10_000, 3_000, 1_000, 300)
 LINK_ROUNDS = 6
+# Short sequences and small images leave mostly communication and the update.
+SHARDING_SIZES = ("whole", "short")
 
 TRAINING_STEPS = 300
 TRAINING_STRATEGIES = {
@@ -30,12 +33,28 @@ def compare_with_ddp(workloads: Sequence[str], rounds: int) -> None:
         row(name, f"{statistics.median(seconds['ddp']):.2f} s", *ratios)
 
 
-def compare_with_zero(workloads: Sequence[str], rounds: int) -> None:
-    header("Two ranks", "DDP with ZeroRedundancyOptimizer", "Sharding")
+def compare_sharding(workloads: Sequence[str], rounds: int) -> None:
+    header("Two ranks", "ZeroRedundancyOptimizer", "Stage 1", "FSDP2, no resharding", "Stage 2")
+    for name, size in itertools.product(workloads, SHARDING_SIZES):
+        seconds = measure(KEEPING_MALLOC, "sharding", name, rounds, size, script="ranks.py")
+        cells = []
+        for peer, ours in (("zero", "sharding"), ("fsdp2", "stage 2")):
+            cells.append(f"{statistics.median(seconds[peer]):.2f} s")
+            cells.append(paired_ratio(seconds[ours], seconds[peer]))
+        row(f"{name}, {size}", *cells)
+
+
+def compare_under_fsdp2(workloads: Sequence[str], rounds: int) -> None:
+    header("Under FSDP2", "Plain", "Checkpoints", "Eager budget", "Of checkpoints", "Same bits")
     for name in workloads:
-        seconds = measure(KEEPING_MALLOC, "against_zero", name, rounds, script="ranks.py")
-        ratio = paired_ratio(seconds["sharding"], seconds["zero"])
-        row(name, f"{statistics.median(seconds['zero']):.2f} s", ratio)
+        result = measure(KEEPING_MALLOC, "budget_under_fsdp2", name, rounds, script="ranks.py")
+        seconds = result["seconds"]
+        cells = [
+            f"{peak / 2**20:.0f} MiB, {statistics.median(times):.2f} s"
+            for peak, times in zip(result["peaks"], seconds.values(), strict=True)
+        ]
+        ratio = paired_ratio(seconds["budget"], seconds["checkpoints"])
+        row(name, *cells, ratio, "yes" if result["same"] else "no")
 
 
 def compare_updates(_: Sequence[str], rounds: int) -> None:
@@ -94,7 +113,8 @@ def compare_final_losses(_: Sequence[str], __: int) -> None:
 
 TABLES: dict[str, Callable[[Sequence[str], int], None]] = {
     "ddp": compare_with_ddp,
-    "sharding": compare_with_zero,
+    "sharding": compare_sharding,
+    "fsdp2": compare_under_fsdp2,
     "updates": compare_updates,
     "wire": compare_wire_bytes,
     "links": compare_on_links,
