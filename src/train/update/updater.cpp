@@ -1,5 +1,6 @@
 #include "train/update/updater.h"
 
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/functional.h>
 #include <ATen/ops/_foreach_norm.h>
 #include <ATen/ops/empty.h>
@@ -30,11 +31,18 @@ std::vector<at::Tensor> norms_of(const std::vector<at::Tensor>& gradients) {
     (c10::isReducedFloatingType(gradient.scalar_type()) ? half : full)
         .push_back(gradient.is_sparse() ? gradient.coalesce()._values() : gradient);
   }
-  // Its purpose keeps it from pairing with a norm that the user takes on only some ranks.
   const auto take = [](const std::vector<at::Tensor>& list, std::optional<c10::ScalarType> dtype) {
-    return std::ranges::any_of(list, is_sharded_gradient)
-               ? norms_over_shards(list, 2, dtype, Reducer::Purpose::kUpdate)
-               : at::_foreach_norm(list, 2, dtype);
+    if (std::ranges::any_of(list, is_sharded_gradient)) {
+      // Its purpose keeps it from pairing with a norm that the user takes on only some ranks.
+      return norms_over_shards(list, 2, dtype, Reducer::Purpose::kUpdate);
+    }
+    // A DTensor's _foreach_norm mistakes the dtype for a dimension.
+    if (dtype && at::areAnyTensorSubclassLike(list)) {
+      return c10::fmap(list, [&](const at::Tensor& gradient) {
+        return at::linalg_vector_norm(gradient, 2, std::nullopt, /*keepdim=*/false, dtype);
+      });
+    }
+    return at::_foreach_norm(list, 2, dtype);
   };
   std::vector<at::Tensor> norms = full.empty() ? full : take(full, std::nullopt);
   if (!half.empty()) {

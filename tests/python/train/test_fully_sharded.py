@@ -2,14 +2,26 @@
 
 import pytest
 import torch
+import transformers
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.nn.utils import clip_grad_norm_
 
 import refleet as fleet
+from architectures import DECODER
 from harness import assert_same
 from rank_pool import on_ranks, process_group
-from sharded_jobs import KINDS, MIXES, SMALL, assert_close, shards, start, train, whole_weights
+from sharded_jobs import (
+    KINDS,
+    MIXES,
+    SMALL,
+    assert_close,
+    shards,
+    start,
+    train,
+    whole,
+    whole_weights,
+)
 from training import batch, error_of, net, optimize, weights_of
 
 
@@ -49,6 +61,51 @@ def test_a_model_that_is_sharded_already_has_the_bits_of_plain_fsdp2(world):
     optimizer = optimize(model, world, inner, recompute={"memory_budget": "min"})
     assert_same(train(world, model, optimizer, range(3))[0], whole_weights(plain))
     assert optimizer.report().recomputed_ops > 0
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@on_ranks(2)
+def test_half_precision_weights_have_the_bits_of_plain_fsdp2(world, dtype, tmp_path):
+    def make():
+        torch.manual_seed(0)
+        config = transformers.LlamaConfig(**DECODER, use_cache=False)
+        return transformers.LlamaForCausalLM(config).to(dtype)
+
+    def loss_of(model, number):
+        torch.manual_seed(2 * number + world.rank)
+        tokens = torch.randint(model.config.vocab_size, (2, 9 + number + world.rank))
+        return model(input_ids=tokens, labels=tokens).loss
+
+    plain = make()
+    sharded_by_hand(plain, world, plain.model.layers)
+    reference = KINDS["adam"](plain.parameters())
+    for number in range(3):
+        loss_of(plain, number).backward()
+        gradients = [whole(weight.grad).float().flatten() for weight in plain.parameters()]
+        reference.step()
+        reference.zero_grad()
+
+        model = make()
+        optimizer = optimize(model, world, KINDS["adam"](model.parameters()), **shards(2, 3))
+        if number > 0:
+            fleet.load(tmp_path, model, optimizer)
+        optimizer.minimize(loss_of(model, number))
+        fleet.save(tmp_path, model, optimizer)
+        assert_same(whole_weights(model), whole_weights(plain))
+        norm = torch.cat(gradients).norm().item()
+        assert optimizer.stats().grad_norm == pytest.approx(norm, rel=1e-5)
+
+
+@pytest.mark.parametrize("mix", ["fused, clipped and merged", "lars", "lamb"])
+@on_ranks(2)
+def test_the_switches_take_bfloat16_shards(world, mix):
+    def run(stage):
+        (kind, settings), model = MIXES[mix], SMALL.make_model().bfloat16()
+        inner = KINDS[kind](model.parameters())
+        optimizer = optimize(model, world, inner, **settings, **shards(2, stage))
+        return train(world, model, optimizer, range(4))
+
+    torch.testing.assert_close(run(3), run(0), rtol=0.02, atol=0.004)
 
 
 @pytest.mark.parametrize("way", ["weights", "plain", "no sync"])
