@@ -133,7 +133,8 @@ bool PlainBackwardHooks::end_backward() {
   saw_nested_backward_ = saw_nested_backward_ || (hooks_ && hooks_->saw_nested_backward());
   hooks_.reset();
   const std::shared_ptr<bool> running = std::exchange(backward_, {}).lock();
-  return running && std::exchange(*running, false);
+  // A backward's callback may outlive its failure, in a graph or on a device's thread.
+  return running && std::exchange(*running, false) && autograd::get_current_graph_task_id() >= 0;
 }
 
 }  // namespace refleet::detail

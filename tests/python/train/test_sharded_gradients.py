@@ -196,6 +196,18 @@ def test_a_backward_that_fails_on_one_rank_is_dropped_on_all(world, plain):
 
 
 @on_ranks(2)
+def test_a_failed_backward_is_dropped_even_while_its_graph_lives(world):
+    model = net()
+    optimizer, before = optimize(model, world, **shards(2, 2)), weights_of(model)
+    loss = checkpoint(error_of, model, batch(0).requires_grad_(), use_reentrant=True)
+    loss.grad_fn.register_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        loss.backward()
+    optimizer.step()
+    assert_same(weights_of(model), before)
+
+
+@on_ranks(2)
 def test_a_later_optimizer_takes_the_weights_over(world):
     def run(*stages):
         model = net()
