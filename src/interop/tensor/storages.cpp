@@ -10,6 +10,7 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <utility>
 
 #include "base/format.h"
@@ -21,16 +22,41 @@ c10::Storage borrow_storage(c10::DataPtr data, std::int64_t bytes) {
   return {c10::Storage::use_byte_size_t(), static_cast<std::size_t>(bytes), std::move(data)};
 }
 
-using SharedMemory = std::shared_ptr<c10::DataPtr>;
-
-void release_shared_memory(void* context) {
-  const std::unique_ptr<SharedMemory> memory(static_cast<SharedMemory*>(context));
+c10::DataPtr& data_of(c10::StorageImpl& storage) {
+  return storage._mutable_data_ptr_no_checks();
 }
 
-c10::DataPtr new_owner_of(const SharedMemory& memory) {
-  return {memory->get(), std::make_unique<SharedMemory>(memory).release(), &release_shared_memory,
-          memory->device()};
-}
+/// The context of a data pointer whose memory several storages own.
+struct MemoryShare {
+  static void release(void* context) {
+    const std::unique_ptr<MemoryShare> share(static_cast<MemoryShare*>(context));
+    share->give_back();
+  }
+
+  static MemoryShare* in(const c10::DataPtr& data) {
+    return data.get_deleter() == &release ? static_cast<MemoryShare*>(data.get_context()) : nullptr;
+  }
+
+  [[nodiscard]] c10::DataPtr as_data() const {
+    return {memory->get(), std::make_unique<MemoryShare>(*this).release(), &release,
+            memory->device()};
+  }
+
+  /// A device's allocator ignores record_stream() unless the pointer is its own.
+  void give_back() const {
+    if (!first_owner || first_owner->expired() || memory.use_count() != 2) {
+      return;
+    }
+    c10::DataPtr& data = data_of(*first_owner->_unsafe_get_target());
+    if (const MemoryShare* other = in(data); other != nullptr && other->memory == memory) {
+      data = std::move(*memory);
+    }
+  }
+
+  std::shared_ptr<c10::DataPtr> memory;
+  /// Empty in that owner's own share.
+  std::optional<WeakStorage> first_owner{};
+};
 
 }  // namespace
 
@@ -113,13 +139,13 @@ c10::Storage clone_storage(const c10::Storage& storage) {
 }
 
 c10::Storage second_owner_of(const c10::Storage& storage) {
-  c10::DataPtr& own = storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
-  // Only once, since a lasting storage may get another owner at every step.
-  if (own.get_deleter() != &release_shared_memory) {
-    own = new_owner_of(std::make_shared<c10::DataPtr>(std::move(own)));
+  c10::DataPtr& own = data_of(*storage.unsafeGetStorageImpl());
+  if (MemoryShare::in(own) == nullptr) {
+    own = MemoryShare{.memory = std::make_shared<c10::DataPtr>(std::move(own))}.as_data();
   }
-  return borrow_storage(new_owner_of(*static_cast<SharedMemory*>(own.get_context())),
-                        static_cast<std::int64_t>(storage.nbytes()));
+  const MemoryShare share{.memory = MemoryShare::in(own)->memory,
+                          .first_owner = storage.getWeakStorageImpl()};
+  return borrow_storage(share.as_data(), static_cast<std::int64_t>(storage.nbytes()));
 }
 
 at::Tensor as_bytes(const c10::Storage& storage) {
