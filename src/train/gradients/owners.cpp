@@ -2,13 +2,16 @@
 
 #include <algorithm>
 #include <functional>
+#include <iterator>
 #include <numeric>
 
 namespace refleet::detail {
 namespace {
 
-/// A weight above this part of a shard is cut, so that no shard is more than that part too large.
-constexpr std::int64_t kShardPerWholeWeight = 8;
+/// No shard is more than this part too large, which only a weight above that size can make it.
+constexpr std::int64_t kShardPerExcess = 8;
+/// A cut weight takes a message for each shard. Beyond this many, only those are cut that must be.
+constexpr std::size_t kCheapMessages = 256;
 
 /// Whether runs of rows are runs of memory, as they are in the contiguous and channels-last
 /// layouts.
@@ -27,16 +30,31 @@ void Owners::add(std::span<const at::Tensor> parameters) {
   for (const at::Tensor& parameter : parameters) {
     elements_ += parameter.numel();
   }
-  const std::size_t first = owners_.size();
-  owners_.resize(first + parameters.size(), kAllShards);
-  for (const std::size_t at : order) {
-    const at::Tensor& parameter = parameters[at];
-    if (parameter.numel() * kShardPerWholeWeight * degree_ <= elements_ ||
-        !allows(parameter, kAllShards)) {
-      const auto least = std::ranges::min_element(loads_) - loads_.begin();
-      reassign(static_cast<int>(first + at), parameter, static_cast<int>(least));
+  std::vector<std::size_t> large;
+  std::ranges::copy_if(order, std::back_inserter(large), [&](std::size_t at) {
+    return is_excess(parameters[at].numel()) && allows(parameters[at], kAllShards);
+  });
+  const Owners before = *this;
+  for (std::size_t cuts = kCheapMessages / degree_;; cuts += 1 + (cuts / 4)) {
+    const auto cut = std::span(large).first(std::min(cuts, large.size()));
+    *this = before;
+    owners_.resize(owners_.size() + parameters.size(), kAllShards);
+    for (const std::size_t at : order) {
+      if (std::ranges::find(cut, at) == cut.end()) {
+        const auto least = std::ranges::min_element(loads_) - loads_.begin();
+        reassign(static_cast<int>(before.owners_.size() + at), parameters[at],
+                 static_cast<int>(least));
+      }
+    }
+    const std::int64_t mean = std::reduce(loads_.begin(), loads_.end()) / degree_;
+    if (cut.size() == large.size() || !is_excess(std::ranges::max(loads_) - mean)) {
+      return;
     }
   }
+}
+
+bool Owners::is_excess(std::int64_t elements) const {
+  return elements * kShardPerExcess * degree_ > elements_;
 }
 
 bool Owners::allows(const at::Tensor& parameter, std::int64_t owner) const {

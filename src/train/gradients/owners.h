@@ -53,6 +53,9 @@ class Owners {
   }
 
  private:
+  /// Whether a shard may not be this much larger than the mean.
+  [[nodiscard]] bool is_excess(std::int64_t elements) const;
+
   int degree_ = 1;
   int own_shard_ = 0;
   bool cuts_ = false;
