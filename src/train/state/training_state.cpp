@@ -12,6 +12,7 @@
 #include <regex>
 #include <set>
 #include <stdexcept>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -33,13 +34,15 @@ namespace fs = std::filesystem;
 
 constexpr const char* kFileName = "state.safetensors";
 
-/// Returns the bytes of `root` on every rank. Each rank passes a tensor of the right size.
-at::Tensor broadcast_bytes(const Ranks& ranks, int root, const at::Tensor& bytes) {
-  const at::Tensor sent = bytes.to(ranks.device);
-  if (sent.numel() > 0) {
+/// Returns the `size` bytes of `root` on every rank's device. Only that rank's `own` are read.
+at::Tensor broadcast_bytes(const Ranks& ranks, int root, std::string_view own, std::int64_t size) {
+  const at::Tensor sent = root == ranks.group.rank()
+                              ? copy_bytes(own).to(ranks.device)
+                              : at::empty({size}, at::device(ranks.device).dtype(at::kByte));
+  if (size > 0) {
     ranks.group.broadcast(sent, root);
   }
-  return sent.cpu();
+  return sent;
 }
 
 std::vector<std::string> all_gather_text(const Ranks& ranks, const std::string& own) {
@@ -49,10 +52,8 @@ std::vector<std::string> all_gather_text(const Ranks& ranks, const std::string& 
           .cpu();
   std::vector<std::string> texts;
   for (int rank = 0; rank < ranks.group.size(); ++rank) {
-    const at::Tensor bytes = rank == ranks.group.rank()
-                                 ? copy_bytes(own)
-                                 : at::empty({sizes[rank].item<std::int64_t>()}, at::kByte);
-    texts.emplace_back(bytes_of(broadcast_bytes(ranks, rank, bytes)));
+    texts.emplace_back(
+        bytes_of(broadcast_bytes(ranks, rank, own, sizes[rank].item<std::int64_t>()).cpu()));
   }
   return texts;
 }
@@ -473,11 +474,10 @@ void save_state(const fs::path& folder, const Ranks& ranks,
     const StoredTensor& stored = all[rank].tensors[position];
     at::Tensor block = rank == own_rank ? StoredTensor::to_plain(tensors[position]) : at::Tensor();
     if (rank != 0) {
-      block = broadcast_bytes(
-          ranks, rank,
-          rank == own_rank ? copy_bytes(bytes_of(block)) : at::empty({stored.bytes()}, at::kByte));
+      block = broadcast_bytes(ranks, rank, rank == own_rank ? bytes_of(block) : "", stored.bytes());
     }
     on_rank_0([&] {
+      block = block.cpu();
       if (checksum(bytes_of(block)) != stored.checksum) {
         throw std::invalid_argument("a tensor changed meanwhile; let no other thread train");
       }
