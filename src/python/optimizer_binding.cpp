@@ -59,6 +59,7 @@ class PythonAdapter final : public PythonFrontEnd<OptimizerAdapter> {
     call<void>("fully_shard", degree, half);
   }
   void forget_failed_backward() override { call<void>("forget_failed_backward"); }
+  void wait_for_reduction() const override { call<void>("wait_for_reduction"); }
   void require_reduced() const override { call<void>("require_reduced"); }
   void reshard() override { call<void>("reshard"); }
   void require_fully_shardable(bool casts) const override {

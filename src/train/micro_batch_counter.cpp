@@ -70,6 +70,9 @@ void OptimizerCore::begin(double weight) {
 void OptimizerCore::prepare(double weight, bool flushes) {
   require_no_capture();
   end_plain_backward();
+  if (is_fully_sharded_) {
+    adapter_->wait_for_reduction();
+  }
   groups_ = checked_groups();
   register_new_parameters(groups_);
   bypasses_accumulator_ = false;
@@ -92,6 +95,9 @@ void OptimizerCore::prepare(double weight, bool flushes) {
 void OptimizerCore::end(const at::Tensor& loss) {
   if (accumulator_ && !bypasses_accumulator_) {
     try {
+      if (is_fully_sharded_) {
+        adapter_->wait_for_reduction();
+      }
       accumulator_->finish();
     } catch (...) {
       fail();

@@ -93,6 +93,8 @@ class OptimizerAdapter : public FrontEnd {
   /// Throws std::invalid_argument if that would fail. `casts` says that there is a `half`.
   virtual void require_fully_shardable(bool casts) const = 0;
   virtual void forget_failed_backward() {}
+  /// Makes `.grad` safe to use on the current stream, since FSDP2 may be told not to.
+  virtual void wait_for_reduction() const {}
   /// Throws std::runtime_error if FSDP2 holds gradients that have not reached `.grad`.
   virtual void require_reduced() const {}
   /// Frees the weights that FSDP2 has left gathered.

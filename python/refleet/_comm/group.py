@@ -88,6 +88,11 @@ def as_group(group: "Group | dist.ProcessGroup | None") -> Group:
 def native_group(group: Group, device: torch.device) -> _native.Group:
     if group._process_group is None or group.size == 1:
         return _native.Group()
+    if torch.device(device.type) not in group._process_group._device_types:
+        raise RuntimeError(
+            f"the process group has no backend for tensors on {device.type}; start it with "
+            'refleet\'s init(), or name a backend for each device, as in "cpu:gloo,cuda:nccl"'
+        )
     return _native.Group(group._process_group._get_backend(device))
 
 

@@ -49,7 +49,8 @@ def like(sharded: Any, state: Any) -> Any:
         from torch.distributed.tensor import DTensor
 
         layout = {"shape": sharded.shape, "stride": sharded.stride()}
-        on_device = local.to(sharded.device)
-        return DTensor.from_local(on_device, sharded.device_mesh, sharded.placements, **layout)
+        on_mesh = DTensor.from_local(local, sharded.device_mesh, sharded.placements, **layout)
+        # FSDP2 may keep its shards on the host.
+        return on_mesh.to(sharded.device)
 
     return tree_map(convert, state) if _fsdp.is_distributed(sharded) else state

@@ -11,9 +11,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
-from refleet import _fsdp, _native
+from refleet import _native
 from refleet._comm.group import Group, device_for
 from refleet._train import even_shards
 from refleet._train.optimizer_adapter import OptimizerAdapter
@@ -119,8 +118,11 @@ class CheckpointState:
         return list(by_name.values())
 
     def _collected(self, saved: dict[str, Any]) -> dict[str, Any]:
-        """Turns the DTensors of `_spread` into this rank's parts."""
-        if self._degree == 1 or not any(map(_fsdp.is_distributed, tree_leaves(saved))):
+        """Takes this rank's parts of a whole state, before torch moves all of it to the device."""
+        if self._degree == 1 or "sharding.degree" in saved.get(_KEY, {}):
+            return saved
+        if _group_sizes(saved["param_groups"]) != _group_sizes(self._optimizer.param_groups):
+            # torch says what is wrong.
             return saved
         keys, fields, state = self._keys(saved), dict(saved.get(_KEY, {})), dict(saved["state"])
         by_weight = self._take_weight_fields(fields)
@@ -134,7 +136,8 @@ class CheckpointState:
     def _has_stepped(self) -> bool:
         if self._degree == 1:
             return bool(self._optimizer.state)
-        count = torch.tensor(len(self._optimizer.state), device=device_for(self._group, []))
+        device = device_for(self._group, self._optimizer.param_groups[0]["params"])
+        count = torch.tensor(len(self._optimizer.state), device=device)
         self._group.all_reduce(count)
         return bool(count)
 
@@ -207,6 +210,10 @@ class CheckpointState:
             yield
         finally:
             self._optimizer.state = collections.defaultdict(dict)
+
+
+def _group_sizes(groups: list[dict[str, Any]]) -> list[int]:
+    return [len(group["params"]) for group in groups]
 
 
 def _flattened(fields: dict[str, Any], prefix: str = "") -> dict[str, Any]:

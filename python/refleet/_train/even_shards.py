@@ -50,19 +50,26 @@ def spread(
 def collect(
     state: Mapping[str, Any], parameter: torch.Tensor, parts: Parts, own_shard: int
 ) -> dict[str, Any]:
-    """The reverse, for one weight. Every rank must call it."""
+    """The reverse, for one weight. It also takes plain whole tensors. Every rank must call it."""
     own = dict(parts)
     result = {}
     for name, value in state.items():
         whole = value.full_tensor() if _fsdp.is_distributed(value) else value
         if own_shard not in own:
             continue
-        if torch.is_tensor(whole) and whole.shape == parameter.shape and whole.dim() > 0:
-            rows = slice(*own[own_shard] or (None,))
-            # A fused optimizer needs its state in the weight's layout.
-            whole = torch.empty_like(parameter.data[rows], dtype=whole.dtype).copy_(whole[rows])
-        result[name] = whole
+        result[name] = _own_part(whole, parameter, own[own_shard])
     return result
+
+
+def _own_part(state: Any, parameter: torch.Tensor, rows: tuple[int, int] | None) -> Any:
+    if not torch.is_tensor(state) or state.shape != parameter.shape or state.is_sparse:
+        return state
+    if rows is None and state.stride() == parameter.stride():
+        return state
+    part = slice(*rows or (None,))
+    # A fused optimizer needs its state in the weight's layout.
+    own = torch.empty_like(parameter.data[part], dtype=state.dtype, device=state.device)
+    return own.copy_(state.detach()[part])
 
 
 def _outline(value: Any) -> Any:

@@ -37,7 +37,17 @@ def reshard(models: list[Module]) -> None:
         group.reshard()
 
 
+def wait_for_reduction(models: list[Module]) -> None:
+    """After `set_is_last_backward(False)`, another stream may still be writing `.grad`."""
+    for group in _parameter_groups(models):
+        group._wait_for_post_backward()
+        for parameter in group.fsdp_params:
+            if parameter.grad_offload_event is not None:
+                parameter.grad_offload_event.synchronize()
+
+
 def require_reduced(models: list[Module]) -> None:
+    wait_for_reduction(models)
     for group in _parameter_groups(models):
         if group._partial_reduce_output is not None or any(map(_has_gradient, group.fsdp_params)):
             raise RuntimeError(

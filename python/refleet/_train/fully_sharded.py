@@ -59,6 +59,19 @@ def is_fully_sharded(optimizer: torch.optim.Optimizer, group: Group) -> bool:
     return True
 
 
+def require_current_device(optimizer: torch.optim.Optimizer, group: Group) -> None:
+    """FSDP2 would move the model to the current device, so that all ranks shared the first."""
+    device = _parameters_of(optimizer)[0].device
+    if device.type == "cpu":
+        return
+    is_other = torch.tensor(device.index != torch.accelerator.current_device_index(), device=device)
+    for rank in group.all_gather(is_other).nonzero().flatten().tolist():
+        raise ValueError(
+            f"sharding's stage 3 runs on the current device, but rank {rank} has its weights on "
+            "another; call torch.accelerator.set_device_index() with theirs first"
+        )
+
+
 def require_shardable(optimizer: torch.optim.Optimizer, models: list[Module], casts: bool) -> None:
     """Changes nothing. `casts` says that there is pure half precision."""
     places = [id(each) for model in models for each in model.parameters()]

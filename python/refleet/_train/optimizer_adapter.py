@@ -141,6 +141,7 @@ class OptimizerAdapter(FrontEnd):
         return fully_sharded.is_fully_sharded(self.optimizer, self._group)
 
     def require_fully_shardable(self, casts: bool) -> None:
+        fully_sharded.require_current_device(self.optimizer, self._group)
         fully_sharded.require_shardable(self.optimizer, self._models, casts)
 
     def fully_shard(self, degree: int, half: torch.dtype | None) -> None:
@@ -153,6 +154,9 @@ class OptimizerAdapter(FrontEnd):
 
     def forget_failed_backward(self) -> None:
         fsdp_state.forget_failed_backward(self._models)
+
+    def wait_for_reduction(self) -> None:
+        fsdp_state.wait_for_reduction(self._models)
 
     def require_reduced(self) -> None:
         fsdp_state.require_reduced(self._models)
