@@ -62,8 +62,8 @@ class PythonAdapter final : public PythonFrontEnd<OptimizerAdapter> {
   void wait_for_reduction() const override { call<void>("wait_for_reduction"); }
   void require_reduced() const override { call<void>("require_reduced"); }
   void reshard() override { call<void>("reshard"); }
-  void require_fully_shardable(bool casts) const override {
-    call<void>("require_fully_shardable", casts);
+  void require_fully_shardable(int degree, bool casts) const override {
+    call<void>("require_fully_shardable", degree, casts);
   }
   [[nodiscard]] at::Tensor whole(const at::Tensor& result) const override {
     return call<at::Tensor>("whole", result);

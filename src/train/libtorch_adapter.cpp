@@ -161,7 +161,7 @@ bool LibTorchAdapter::is_elementwise() const {
          typeid(optimizer) == typeid(optim::RMSprop) || typeid(optimizer) == typeid(optim::Adagrad);
 }
 
-void LibTorchAdapter::require_fully_shardable(bool /*casts*/) const {
+void LibTorchAdapter::require_fully_shardable(int /*degree*/, bool /*casts*/) const {
   throw std::invalid_argument(
       "sharding's stage 3 runs on FSDP2 (fully_shard), which only Python has; use stage 2");
 }

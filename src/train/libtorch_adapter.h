@@ -42,7 +42,7 @@ class LibTorchAdapter final : public OptimizerAdapter {
   void drop_state(const at::Tensor& parameter) override {
     optimizer_->state().erase(parameter.unsafeGetTensorImpl());
   }
-  void require_fully_shardable(bool casts) const override;
+  void require_fully_shardable(int degree, bool casts) const override;
   at::Tensor take_velocity(const at::Tensor& parameter) override;
   [[nodiscard]] std::vector<NamedTensor> parameters() const override {
     return tensors_of(models_, /*buffers=*/false);

@@ -91,7 +91,7 @@ class OptimizerAdapter : public FrontEnd {
   /// gets the weights in that dtype.
   virtual void fully_shard(int /*degree*/, std::optional<c10::ScalarType> /*half*/) {}
   /// Throws std::invalid_argument if that would fail. `casts` says that there is a `half`.
-  virtual void require_fully_shardable(bool casts) const = 0;
+  virtual void require_fully_shardable(int degree, bool casts) const = 0;
   virtual void forget_failed_backward() {}
   /// Makes `.grad` safe to use on the current stream, since FSDP2 may be told not to.
   virtual void wait_for_reduction() const {}

@@ -53,7 +53,8 @@ def require_reduced(models: list[Module]) -> None:
             raise RuntimeError(
                 "FSDP2 holds gradients that it was told not to reduce, and these would be left "
                 "out. Call set_requires_gradient_sync(True) before the last micro-batch that "
-                "precedes an update, a flush or a save"
+                "precedes an update, a flush or a save. It also misses those of a block that runs "
+                "both inside and outside a reentrant checkpoint; pass use_reentrant=False"
             )
 
 

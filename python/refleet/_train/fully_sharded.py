@@ -59,11 +59,17 @@ def is_fully_sharded(optimizer: torch.optim.Optimizer, group: Group) -> bool:
     return True
 
 
-def require_current_device(optimizer: torch.optim.Optimizer, group: Group) -> None:
-    """FSDP2 would move the model to the current device, so that all ranks shared the first."""
+def require_mesh(optimizer: torch.optim.Optimizer, group: Group, degree: int) -> None:
+    """Raises ValueError on all ranks unless `shard` can make a mesh of their weights' devices."""
+    if degree < group.size and group._process_group is not torch.distributed.group.WORLD:
+        raise ValueError(
+            "sharding's stage 3 can have replicas only in the group of init(); make the degree "
+            "this group's size, or apply fully_shard yourself with a mesh of two dimensions"
+        )
     device = _parameters_of(optimizer)[0].device
     if device.type == "cpu":
         return
+    # FSDP2 would move the model to the current device, so that all ranks shared the first.
     is_other = torch.tensor(device.index != torch.accelerator.current_device_index(), device=device)
     for rank in group.all_gather(is_other).nonzero().flatten().tolist():
         raise ValueError(

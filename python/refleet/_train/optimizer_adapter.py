@@ -140,8 +140,8 @@ class OptimizerAdapter(FrontEnd):
     def is_fully_sharded(self) -> bool:
         return fully_sharded.is_fully_sharded(self.optimizer, self._group)
 
-    def require_fully_shardable(self, casts: bool) -> None:
-        fully_sharded.require_current_device(self.optimizer, self._group)
+    def require_fully_shardable(self, degree: int, casts: bool) -> None:
+        fully_sharded.require_mesh(self.optimizer, self._group, degree)
         fully_sharded.require_shardable(self.optimizer, self._models, casts)
 
     def fully_shard(self, degree: int, half: torch.dtype | None) -> None:

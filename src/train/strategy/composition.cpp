@@ -247,7 +247,7 @@ void require_suits_fsdp(const DistributedStrategy& strategy, const OptimizerAdap
          kUseStage2);
   refuse(adapter.kind() == OptimizerAdapter::Kind::kLbfgs, "L-BFGS", "Use another optimizer");
   if (!adapter.is_fully_sharded()) {
-    adapter.require_fully_shardable(weight_dtype(strategy).has_value());
+    adapter.require_fully_shardable(sharding.sharding_degree, weight_dtype(strategy).has_value());
   }
 }
 

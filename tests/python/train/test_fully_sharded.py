@@ -157,6 +157,14 @@ def test_refusals_leave_the_model_as_it_was(world):
         fleet.attach(model, memory_limit="1GiB")
 
 
+@on_ranks(4)
+def test_replicas_are_refused_in_a_group_that_cannot_be_split(world):
+    model = net(seed=world.rank)
+    with pytest.raises(ValueError, match="replicas only in the group of init"):
+        optimize(model, world, **shards(2, 3))
+    assert_same(weights_of(model), weights_of(net(seed=world.rank)))
+
+
 class Experts(torch.nn.Module):
     def __init__(self):
         super().__init__()
