@@ -12,13 +12,15 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from refleet import _fsdp, _native
-from refleet._comm.group import native_group, world_group
+from refleet._comm.group import Group, native_group, world_group
 from refleet._fleet.topology import HybridCommunicateGroup
 from refleet._support.arguments import require_type
 from refleet._train import job_defaults
 
 M = TypeVar("M", bound=torch.nn.Module)
 S = TypeVar("S", bound=torch.amp.GradScaler)
+# Whether a model's gradients are to be averaged, and over which ranks.
+_Sync = tuple[bool, "torch.distributed.ProcessGroup"]
 
 
 def _optimizers_of(parameters: list[torch.Tensor]) -> tuple[list[Any], list[torch.Tensor]]:
@@ -31,7 +33,7 @@ def _optimizers_of(parameters: list[torch.Tensor]) -> tuple[list[Any], list[torc
     return found, [parameter for parameter in parameters if id(parameter) in left]
 
 
-def _end_backward(parameters: Iterable[torch.Tensor], reduces: bool) -> None:
+def _end_backward(parameters: Iterable[torch.Tensor], reduces: bool, group: Group) -> None:
     optimizers, rest = _optimizers_of(
         [each for each in parameters if each.requires_grad and not _fsdp.is_distributed(each)]
     )
@@ -40,7 +42,7 @@ def _end_backward(parameters: Iterable[torch.Tensor], reduces: bool) -> None:
     for optimizer in optimizers:
         optimizer._core.note_plain_backward(reduces and is_plain)
     if rest and reduces:
-        _native.average_gradients(rest, native_group(world_group(), rest[0].device))
+        _native.average_gradients(rest, native_group(group, rest[0].device))
 
 
 class _Backward:
@@ -50,25 +52,24 @@ class _Backward:
     current: "weakref.ref[_Backward] | None" = None
 
     def __init__(self) -> None:
-        self.reduces: dict[torch.nn.Module, bool] = {}
+        self.syncs: dict[torch.nn.Module, _Sync] = {}
 
     def __call__(self) -> None:
         _Backward.current = None
-        for reduces in (False, True):
-            models = (
-                each for each in job_defaults.models.items() if self.reduces.get(each) is reduces
-            )
-            weights = dict.fromkeys(each for model in models for each in model.parameters())
-            _end_backward(weights, reduces)
+        weights: dict[_Sync, dict[torch.Tensor, None]] = {}
+        for model in filter(self.syncs.__contains__, job_defaults.models.items()):
+            weights.setdefault(self.syncs[model], {}).update(dict.fromkeys(model.parameters()))
+        for reduces, ranks in sorted(weights, key=lambda sync: sync[0]):
+            _end_backward(weights[reduces, ranks], reduces, Group(ranks))
 
     @classmethod
-    def reach(cls, model: "weakref.ref[torch.nn.Module]", reduces: bool, *_: object) -> None:
+    def reach(cls, model: "weakref.ref[torch.nn.Module]", sync: _Sync, *_: object) -> None:
         if cls.current is None or (backward := cls.current()) is None:
             backward = cls()
             cls.current = weakref.ref(backward)
             _native.run_after_backward(backward)
         if (reached := model()) is not None:
-            backward.reduces[reached] = reduces
+            backward.syncs[reached] = sync
 
 
 class GradientSync:
@@ -76,8 +77,8 @@ class GradientSync:
 
     _is_opaque_to_guards = True
 
-    def __init__(self, is_on: bool = False) -> None:
-        self._is_on = is_on
+    def __init__(self, group: Group | None = None) -> None:
+        self._ranks = group._process_group if group and group.size > 1 else None
         self._reduces = True
         # A weight's node in autograd's graph, and so its hook, lives only while it is held.
         self._hooked: list[tuple[object, RemovableHandle]] = []
@@ -98,7 +99,7 @@ class GradientSync:
             self._hooked.pop()[1].remove()
 
     def __call__(self, model: torch.nn.Module, args: object) -> None:
-        if not self._is_on or not torch.is_grad_enabled():
+        if self._ranks is None or not torch.is_grad_enabled():
             return
         self.remove_hooks()
         if _fsdp.is_managed(model):
@@ -109,7 +110,9 @@ class GradientSync:
                 if optimizer._core.hooks_plain_backward():
                     trained = job_defaults.trained_ids(optimizer)
                     weights = [each for each in weights if id(each) not in trained]
-            hook = functools.partial(_Backward.reach, weakref.ref(model), self._reduces)
+            hook = functools.partial(
+                _Backward.reach, weakref.ref(model), (self._reduces, self._ranks)
+            )
             nodes = (get_gradient_edge(weight).node for weight in weights)
             self._hooked = [(node, node.register_hook(hook)) for node in nodes]
         elif _optimizers_of(weights)[1]:
@@ -129,18 +132,23 @@ def distributed_model(model: M) -> M:
     require_type(model, torch.nn.Module, "model must be a torch.nn.Module")
     if any(isinstance(module, DistributedDataParallel) for module in model.modules()):
         raise ValueError("the model is wrapped in DistributedDataParallel; pass the plain model")
-    if any(model is each for each in job_defaults.models.items()):
-        return model
     world = world_group()
     tensors = [*model.parameters(), *model.buffers()]
-    if tensors:
+    if tensors and model not in job_defaults.unhook:
         _native.share_values(tensors, native_group(world, tensors[0].device))
-    sync = GradientSync(is_on=world.size > 1)
+    average_after_backward(model, world)
+    return model
+
+
+def average_after_backward(model: torch.nn.Module, group: Group) -> None:
+    """Does nothing to a model that has this already."""
+    if model in job_defaults.unhook:
+        return
+    sync = GradientSync(group)
     vars(model)["no_sync"] = sync.no_sync
     model.register_forward_pre_hook(sync)
     job_defaults.models.add(model)
     job_defaults.unhook[model] = sync.remove_hooks
-    return model
 
 
 def fused_allreduce_gradients(
@@ -156,7 +164,7 @@ def fused_allreduce_gradients(
     parameters = list(parameter_list)
     for parameter in parameters:
         require_type(parameter, torch.Tensor, "parameter_list must hold tensors")
-    _end_backward(parameters, reduces=True)
+    _end_backward(parameters, reduces=True, group=world_group())
 
 
 def distributed_scaler(scaler: S) -> S:

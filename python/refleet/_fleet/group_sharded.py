@@ -8,8 +8,10 @@ import torch
 import torch.distributed as dist
 
 from refleet._comm.group import Group, as_group
+from refleet._fleet.data_parallel import average_after_backward
 from refleet._fleet.topology import AxisGroup
 from refleet._strategy import DistributedStrategy
+from refleet._support.arguments import as_list
 from refleet._train import job_defaults
 from refleet._train.distributed_optimizer import DistributedOptimizer, distributed_optimizer
 
@@ -34,11 +36,11 @@ def group_sharded_parallel(
 ) -> tuple[torch.nn.Module, DistributedOptimizer, torch.amp.GradScaler | None]:
     """Shards the training over `group`, and returns the same model, an optimizer and `scaler`.
 
-    The other switches of the strategy that `init` has stored apply too. Every rank must call it.
+    The model becomes a `distributed_model`, whose gradients are averaged when backward ends. The
+    other switches of the strategy that `init` has stored apply too. Every rank must call it.
 
     Args:
-        level: "os" is stage 1, "os_g" stage 2, and "p_g_os" stage 3. In stage 1, gradients are
-            averaged in the optimizer's `step`, unless the model is a `distributed_model`.
+        level: "os" is stage 1, "os_g" stage 2, and "p_g_os" stage 3.
         offload: As `sharding_configs.optimize_offload`.
         sync_buffers: Has no effect, since all ranks always start from rank 0's buffers.
         buffer_max_size: The most bytes of gradients in one message, as `fuse_grad_size_in_MB`.
@@ -65,4 +67,6 @@ def group_sharded_parallel(
     sharded = distributed_optimizer(
         optimizer, strategy, model, max_grad_norm=max_grad_norm, group=ranks
     )
+    for each in as_list(model):
+        average_after_backward(each, sharded._group)
     return model, sharded, scaler

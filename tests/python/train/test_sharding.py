@@ -1,5 +1,6 @@
 """Sharding of the optimizer's state, against plain data parallelism and against one process."""
 
+import contextlib
 import copy
 import functools
 
@@ -11,7 +12,7 @@ from allocations import allocator_bytes, allocator_peak
 from harness import assert_same
 from limited_jobs import Job
 from rank_pool import on_ranks
-from sharded_jobs import MIXES, SMALL, assert_close, shards, start, train
+from sharded_jobs import MIXES, SMALL, assert_close, shards, start, train, whole_weights
 from training import batch, error_of, net, optimize, weights_of
 
 
@@ -140,6 +141,26 @@ def test_weights_may_share_a_storage_but_no_elements(world):
         for stage in (1, 2):
             with pytest.raises(ValueError, match=r"'0\.weight' and '3\.weight' overlap"):
                 optimize(model, world, **shards(2, stage))
+
+
+@pytest.mark.parametrize("level", ["os", "os_g", "p_g_os"])
+@on_ranks(2)
+def test_every_level_clips_the_mean_gradient(world, level):
+    def run(model, optimizer, ranks):
+        for number in range(2):
+            for part in (number, 9 + number):
+                is_early = part == number and model is not plain
+                with model.no_sync() if is_early else contextlib.nullcontext():
+                    error_of(model, torch.cat([batch(part, rank) for rank in ranks])).backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+            optimizer.step()
+            optimizer.zero_grad()
+        return whole_weights(model)
+
+    plain, model = net(), net()
+    reference, inner = (torch.optim.SGD(each.parameters(), lr=1) for each in (plain, model))
+    sharded = fleet.group_sharded_parallel(model, inner, level, group=world)[:2]
+    assert_close(run(*sharded, [world.rank]), run(plain, reference, range(2)))
 
 
 class Failing(torch.optim.RMSprop):
