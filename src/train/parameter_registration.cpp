@@ -233,6 +233,13 @@ void OptimizerCore::require_usable(const std::vector<NamedTensor>& new_parameter
           "plain dense one",
           name, kind));
     }
+    if (is_fully_sharded_ && weight_dtype(strategy) &&
+        c10::isReducedFloatingType(tensor.scalar_type())) {
+      throw std::invalid_argument(
+          format("the parameter '{}' was sharded with no float32 master, since the optimizer did "
+                 "not have it; give it to the optimizer from the start, even while it is frozen",
+                 name));
+    }
     if (tensor.scalar_type() == at::kHalf && scales_loss(strategy) && !weight_dtype(strategy)) {
       throw std::invalid_argument(
           format("the parameter '{}' is float16, in which unscaled gradients underflow; keep "

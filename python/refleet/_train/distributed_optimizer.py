@@ -303,6 +303,7 @@ def distributed_optimizer(
         checkpoints.install(models, strategy.recompute_configs)
     fsdp_state.recover_in_forward(models)
     result = DistributedOptimizer(adapter, strategy, group, core)
+    fsdp_state.keep_in_place(models, result)
     if group.size > 1:
         job_defaults.optimizers.add(result)
     return result

@@ -1,12 +1,15 @@
 """What FSDP2 keeps from one call to the next, which a distributed optimizer must not miss."""
 
 import contextlib
+import functools
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 from torch.nn import Module
 
 from refleet._support.autograd import is_backward_running
+from refleet._support.patches import Method
 
 
 def recover_in_forward(models: list[Module]) -> None:
@@ -14,6 +17,14 @@ def recover_in_forward(models: list[Module]) -> None:
     for model in models:
         if hasattr(model, "_get_fsdp_state") and _recover not in model._forward_pre_hooks.values():
             model.register_forward_pre_hook(_recover, prepend=True)
+
+
+def keep_in_place(models: list[Module], optimizer: object) -> None:
+    """torch swaps every DTensor in `model.to()`, which fails while the core holds one."""
+    for model in models:
+        if hasattr(model, "_get_fsdp_state"):
+            guard = Method.install(model, "_apply", functools.partial(_require_no_change, model))
+            weakref.finalize(optimizer, guard.remove)
 
 
 def forget_failed_backward(models: list[Module]) -> None:
@@ -56,6 +67,16 @@ def require_reduced(models: list[Module]) -> None:
                 "precedes an update, a flush or a save. It also misses those of a block that runs "
                 "both inside and outside a reentrant checkpoint; pass use_reentrant=False"
             )
+
+
+def _require_no_change(model: Module, _: object, fn: Any, recurse: bool = True) -> Module:
+    tensors = (*model.parameters(recurse), *model.buffers(recurse))
+    if any(fn(each) is not each for each in tensors):
+        raise RuntimeError(
+            "a model under FSDP2 cannot be moved or cast while it has a distributed optimizer; do "
+            "that before you make the optimizer"
+        )
+    return model
 
 
 def _recover(model: Any, args: object) -> None:

@@ -1,7 +1,9 @@
 """Sharding's stage 3: puts a model under FSDP2, and gives its optimizer the new parameters."""
 
 import collections
+import contextlib
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -116,8 +118,10 @@ def require_shardable(optimizer: torch.optim.Optimizer, models: list[Module], ca
 
 
 def _obstacles(optimizer: torch.optim.Optimizer, model: Module, casts: bool) -> Iterator[str]:
-    if isinstance(optimizer, torch.optim.Rprop):
-        yield "Rprop"
+    # By name, since other libraries' classes fail on DTensors as torch's do.
+    for kind in type(optimizer).__mro__:
+        if kind.__name__ in ("Rprop", "Adafactor"):
+            yield kind.__name__
     for name, weight in model.named_parameters():
         if weight.dim() == 0 or weight.numel() == 0 or weight.is_complex():
             yield f"'{name}', which is a scalar, empty or complex"
@@ -138,7 +142,8 @@ def _obstacles(optimizer: torch.optim.Optimizer, model: Module, casts: bool) -> 
         own = [each for each in unit.parameters() if each.requires_grad and id(each) not in seen]
         seen.update(map(id, own))
         if len({each.dtype for each in own}) > 1:
-            yield f"trainable weights of several dtypes in one {type(unit).__name__}"
+            name = type(unit).__name__
+            yield f"trainable weights of several dtypes in one {name} without pure half precision"
 
 
 def shard(
@@ -173,7 +178,7 @@ def shard(
         norms = [each for each in model.modules() if half and _has_statistics(each)]
         for unit in dict.fromkeys((*norms, *_blocks(model, _count_uses(model)), model)):
             if half is not None:
-                _upcast(unit, in_optimizer)
+                _cast(unit, in_optimizer, torch.float32 if unit in norms else half)
             order.watch(unit)
             unit.register_forward_hook(functools.partial(_copy_aliases, unit is model))
             fully_shard(
@@ -188,6 +193,8 @@ def shard(
     for (model, name), state in states.items():
         parameter = model.get_parameter(name)
         optimizer.state[parameter] = {key: _like(parameter, each) for key, each in state.items()}
+    if half is not None:
+        _fix_gradient_dtypes(optimizer, models)
     return order
 
 
@@ -266,12 +273,23 @@ def _has_parts(module: Module) -> bool:
     return any(True for _ in module.children())
 
 
-def _upcast(unit: Module, in_optimizer: set[int]) -> None:
+def _cast(unit: Module, in_optimizer: set[int], frozen_dtype: torch.dtype) -> None:
     """The shards are the masters, which only the optimizer's parameters need."""
-    for parameter in unit.parameters():
-        is_half = not _fsdp.is_distributed(parameter) and parameter.dtype in _HALF_DTYPES
-        if is_half and id(parameter) in in_optimizer:
+    for parameter in itertools.filterfalse(_fsdp.is_distributed, unit.parameters()):
+        if id(parameter) in in_optimizer and parameter.dtype in _HALF_DTYPES:
             parameter.data = parameter.data.float()
+        elif id(parameter) not in in_optimizer and parameter.dtype == torch.float32:
+            parameter.data = parameter.data.to(frozen_dtype)
+
+
+def _fix_gradient_dtypes(optimizer: torch.optim.Optimizer, models: list[Any]) -> None:
+    """FSDP2 would go by the weights that happen to be trainable in the first forward."""
+    with contextlib.ExitStack() as thawed:
+        for parameter in _parameters_of(optimizer):
+            if parameter.dtype == torch.float32 and not parameter.requires_grad:
+                thawed.callback(parameter.requires_grad_().requires_grad_, False)
+        for model in models:
+            model._get_fsdp_state()._lazy_init()
 
 
 def _like(parameter: Any, state: Any) -> Any:

@@ -35,7 +35,8 @@ std::string refusal_for_part(std::string_view use) {
   return format(
       "{} needs a whole gradient, but under sharding's stage 2 each rank has only its shard of "
       "`.grad`. That can be scaled, clamped or zeroed in place, and all ranks together can take "
-      "its norm. For anything else, such as DistributedDataParallel or a trainer that applies it, "
+      "its norm, as with grad.norm(dtype=torch.float32). For anything else, such as "
+      "DistributedDataParallel or a trainer that applies it, "
       "use stage 1",
       use);
 }

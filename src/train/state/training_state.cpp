@@ -308,10 +308,16 @@ void require_same_model(const StateDict& present, const StateDict& saved, bool i
     }
     const c10::IValue& now = entry.value();
     const c10::IValue then = saved.at(entry.key());
-    if (now.isTensor() &&
-        (!then.isTensor() || then.toTensor().sizes() != now.toTensor().sizes() ||
-         (in_dtype && then.toTensor().scalar_type() != now.toTensor().scalar_type()))) {
+    if (!now.isTensor()) {
+      continue;
+    }
+    if (!then.isTensor() || then.toTensor().sizes() != now.toTensor().sizes()) {
       refuse("its '", entry.key(), "' is ", describe(then), ", and the model's is ", describe(now));
+    }
+    if (in_dtype && then.toTensor().scalar_type() != now.toTensor().scalar_type()) {
+      refuse("its '", entry.key(), "' is ", short_dtype_name(then.toTensor().scalar_type()),
+             ", and the model's is ", short_dtype_name(now.toTensor().scalar_type()),
+             ", so only the model alone can be loaded");
     }
   }
   for (const auto& entry : saved) {

@@ -320,9 +320,9 @@ def test_a_block_may_return_its_weights_and_views(world):
 
 @on_ranks(2)
 def test_what_fsdp2_would_drop_or_fail_on_is_refused_at_set_up(world):
-    def stepped_adafactor(model):
-        inner = torch.optim.Adafactor(model.parameters())
-        SMALL.plain_update(model, inner, [0])
+    def with_odd_state(model):
+        inner = KINDS["sgd"](model.parameters())
+        inner.state[model.embedding.weight]["rows"] = torch.ones(3)
         return inner
 
     for change, message in [
@@ -331,7 +331,8 @@ def test_what_fsdp2_would_drop_or_fail_on_is_refused_at_set_up(world):
         (lambda model: setattr(model.embedding, "sparse", True), "is sparse"),
         (lambda model: next(model.layers[0].children()).double(), "several dtypes"),
         (lambda model: torch.optim.Rprop(model.parameters()), "Rprop"),
-        (stepped_adafactor, "not shaped like that weight"),
+        (lambda model: transformers.Adafactor(model.parameters()), "Adafactor"),
+        (with_odd_state, "not shaped like that weight"),
         (lambda model: sharded_by_hand(model.layers[0].requires_grad_(False), world, []), "FSDP"),
     ]:
         model = SMALL.make_model()
@@ -344,17 +345,40 @@ def test_what_fsdp2_would_drop_or_fail_on_is_refused_at_set_up(world):
         assert list(map(id, inner.param_groups[0]["params"])) == list(map(id, model.parameters()))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @on_ranks(2)
-def test_weights_outside_the_optimizer_get_no_masters(world):
+def test_only_the_optimizers_weights_get_masters_even_if_they_start_frozen(world, dtype):
     def run(stage):
-        model = torch.nn.Sequential(net(), net(1)).bfloat16().requires_grad_(False)
-        inner = torch.optim.SGD(model[1][3].requires_grad_().parameters(), lr=0.1)
+        model = torch.nn.Sequential(net(), net(1)).to(dtype).requires_grad_(False)
+        trained = torch.nn.ModuleList([model[0][3].requires_grad_(), model[1][3]])
+        inner = torch.optim.SGD(trained.parameters(), lr=0.1)
         optimizer = optimize(model, world, inner, amp={"use_pure_bf16": True}, **shards(2, stage))
+        # As a reference pass does, for which PEFT switches the adapters off.
+        trained.requires_grad_(False)
+        with torch.no_grad(), optimizer.autocast():
+            model(batch(0))
+        trained.requires_grad_()
         for number in range(2):
             with optimizer.autocast():
                 loss = error_of(model, batch(number, world.rank).bfloat16())
             optimizer.minimize(loss)
         assert model[1][0].weight.dtype == torch.bfloat16
+        if stage:
+            with pytest.raises(ValueError, match="give it to the optimizer from the start"):
+                optimizer.add_param_group({"params": model[1][0].weight.requires_grad_()})
         return {name: weight.float() for name, weight in whole_weights(model).items()}
 
     assert_close(run(3), run(0), 0.002)
+
+
+@on_ranks(2)
+def test_a_sharded_model_may_be_moved_only_to_where_it_is(world):
+    def run(moves):
+        model, optimizer = start(world, "adamw", **shards(2, 3))
+        if moves:
+            assert model.to("cpu").float() is model
+            with pytest.raises(RuntimeError, match="before you make the optimizer"):
+                model.double()
+        return train(world, model, optimizer, range(2))
+
+    assert_same(run(moves=True), run(moves=False))

@@ -96,6 +96,7 @@ def plain_loop(world, stage, after_backward, **settings):
         "clip_grad_value_(weights, 0.01)",
         "[weight.grad.data.mul_(0.5).detach().norm() for weight in weights]",
         "[setattr(each.grad, 'data', each.grad.data.div_(2).float()) for each in weights]",
+        "[weight.grad.norm(dtype=torch.float64) for weight in weights]",
         "[torch.linalg.norm(weight.grad.sub_(0.01).neg_()) for weight in weights]",
     ],
 )
