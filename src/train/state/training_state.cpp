@@ -51,6 +51,7 @@ std::vector<std::string> all_gather_text(const Ranks& ranks, const std::string& 
           .all_gather(at::full({}, std::ssize(own), at::device(ranks.device).dtype(at::kLong)))
           .cpu();
   std::vector<std::string> texts;
+  texts.reserve(ranks.group.size());
   for (int rank = 0; rank < ranks.group.size(); ++rank) {
     texts.emplace_back(
         bytes_of(broadcast_bytes(ranks, rank, own, sizes[rank].item<std::int64_t>()).cpu()));
