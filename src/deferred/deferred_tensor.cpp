@@ -19,10 +19,6 @@ void delete_deferred_value(void* value) {
   --deferred_storages;
 }
 
-c10::DataPtr& pointer_of(const c10::Storage& storage) {
-  return storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
-}
-
 void forbid_access_to_deferred(const c10::Storage& storage) {
   const auto& value = *static_cast<DeferredValue*>(pointer_of(storage).get_context());
   forbid_data_access(
@@ -32,13 +28,6 @@ void forbid_access_to_deferred(const c10::Storage& storage) {
              "Python first, which computes it, or use exact=True.",
              value.op->root->label));
 }
-
-/// Names a protected member, since torch has no setter for a tensor's dispatch keys.
-struct TensorImplKeys : c10::TensorImpl {
-  static c10::DispatchKeySet& of(const at::Tensor& tensor) {
-    return tensor.unsafeGetTensorImpl()->*(&TensorImplKeys::key_set_);
-  }
-};
 
 }  // namespace
 
@@ -91,8 +80,7 @@ void fill_deferred_storage(const c10::Storage& storage, const c10::Storage& comp
 
 void update_deferred_key(const at::Tensor& tensor) {
   if (tensor.defined() && is_deferred(tensor) != tensor.key_set().has(kWrapperKey)) {
-    c10::DispatchKeySet& keys = TensorImplKeys::of(tensor);
-    keys = is_deferred(tensor) ? keys.add(kWrapperKey) : keys.remove(kWrapperKey);
+    set_wrapper_key(tensor, is_deferred(tensor));
   }
 }
 

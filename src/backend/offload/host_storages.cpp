@@ -15,10 +15,6 @@ void free_host_side(void* context) {
   const std::unique_ptr<c10::Storage> host(static_cast<c10::Storage*>(context));
 }
 
-const c10::DataPtr& pointer_of(const c10::Storage& storage) {
-  return storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
-}
-
 std::int64_t size_of(const c10::Storage& storage) {
   return static_cast<std::int64_t>(storage.nbytes());
 }

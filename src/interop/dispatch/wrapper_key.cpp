@@ -10,6 +10,13 @@ namespace {
 
 std::array<std::atomic<WrapperKernel>, 2> wrapper_kernels;
 
+/// Names a protected member, since torch has no setter for a tensor's dispatch keys.
+struct TensorImplKeys : c10::TensorImpl {
+  static c10::DispatchKeySet& of(const at::Tensor& tensor) {
+    return tensor.unsafeGetTensorImpl()->*(&TensorImplKeys::key_set_);
+  }
+};
+
 void wrapper_fallback(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                       torch::jit::Stack* stack) {
   const auto below = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kWrapperKey);
@@ -22,6 +29,11 @@ void wrapper_fallback(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
 }
 
 }  // namespace
+
+void set_wrapper_key(const at::Tensor& tensor, bool has_key) {
+  c10::DispatchKeySet& keys = TensorImplKeys::of(tensor);
+  keys = has_key ? keys.add(kWrapperKey) : keys.remove(kWrapperKey);
+}
 
 void set_wrapper_kernel(Wrapper kind, WrapperKernel kernel) {
   // Never released, since the tensors may outlive whatever has made them.

@@ -12,6 +12,8 @@ namespace refleet::detail {
 /// torch reserves no key for libraries, and uses this one only in its own C++ tests.
 inline constexpr c10::DispatchKey kWrapperKey = c10::DispatchKey::TESTING_ONLY_GenericWrapper;
 
+void set_wrapper_key(const at::Tensor& tensor, bool has_key);
+
 /// The kinds of such tensors, in the order in which their kernels are asked.
 enum class Wrapper : std::uint8_t { kShardedGradient, kDeferred };
 /// Returns false, and leaves the stack alone, if the call is not for it. `below` has the keys for a

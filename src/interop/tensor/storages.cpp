@@ -22,10 +22,6 @@ c10::Storage borrow_storage(c10::DataPtr data, std::int64_t bytes) {
   return {c10::Storage::use_byte_size_t(), static_cast<std::size_t>(bytes), std::move(data)};
 }
 
-c10::DataPtr& data_of(c10::StorageImpl& storage) {
-  return storage._mutable_data_ptr_no_checks();
-}
-
 /// The context of a data pointer whose memory several storages own.
 struct MemoryShare {
   static void release(void* context) {
@@ -47,7 +43,7 @@ struct MemoryShare {
     if (!first_owner || first_owner->expired() || memory.use_count() != 2) {
       return;
     }
-    c10::DataPtr& data = data_of(*first_owner->_unsafe_get_target());
+    c10::DataPtr& data = first_owner->_unsafe_get_target()->_mutable_data_ptr_no_checks();
     if (const MemoryShare* other = in(data); other != nullptr && other->memory == memory) {
       data = std::move(*memory);
     }
@@ -139,7 +135,7 @@ c10::Storage clone_storage(const c10::Storage& storage) {
 }
 
 c10::Storage second_owner_of(const c10::Storage& storage) {
-  c10::DataPtr& own = data_of(*storage.unsafeGetStorageImpl());
+  c10::DataPtr& own = pointer_of(storage);
   if (MemoryShare::in(own) == nullptr) {
     own = MemoryShare{.memory = std::make_shared<c10::DataPtr>(std::move(own))}.as_data();
   }

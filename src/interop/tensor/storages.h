@@ -53,6 +53,10 @@ c10::Storage allocate_storage(c10::Device device, std::int64_t bytes);
 c10::Storage clone_storage(const c10::Storage& storage);
 /// Another storage on the same memory, which then lives for as long as either of them has it.
 c10::Storage second_owner_of(const c10::Storage& storage);
+/// Unlike data_ptr(), this sets off no data access hook, and works under forbid_data_access().
+inline c10::DataPtr& pointer_of(const c10::Storage& storage) {
+  return storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
+}
 /// Unlike is_alias_of(), this works under forbid_data_access().
 inline bool same_storage(const c10::Storage& left, const c10::Storage& right) {
   return left.unsafeGetStorageImpl() == right.unsafeGetStorageImpl();

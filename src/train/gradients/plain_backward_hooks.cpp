@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "interop/autograd/after_backward.h"
+#include "interop/autograd/saved_tensors.h"
 #include "interop/dispatch/dispatch_mode.h"
 
 namespace refleet::detail {
@@ -134,7 +135,7 @@ bool PlainBackwardHooks::end_backward() {
   hooks_.reset();
   const std::shared_ptr<bool> running = std::exchange(backward_, {}).lock();
   // A backward's callback may outlive its failure, in a graph or on a device's thread.
-  return running && std::exchange(*running, false) && autograd::get_current_graph_task_id() >= 0;
+  return running && std::exchange(*running, false) && is_backward_running();
 }
 
 }  // namespace refleet::detail

@@ -27,17 +27,12 @@ void free_gradient_part(void* context) {
   const std::unique_ptr<GradientPart> part(static_cast<GradientPart*>(context));
 }
 
-const c10::DataPtr& gradient_pointer(const at::Tensor& gradient) {
-  return gradient.storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
-}
-
 std::string refusal_for_part(std::string_view use) {
   return format(
       "{} needs a whole gradient, but under sharding's stage 2 each rank has only its shard of "
       "`.grad`. That can be scaled, clamped or zeroed in place, and all ranks together can take "
       "its norm, as with grad.norm(dtype=torch.float32). For anything else, such as "
-      "DistributedDataParallel or a trainer that applies it, "
-      "use stage 1",
+      "DistributedDataParallel or a trainer that applies it, use stage 1",
       use);
 }
 
@@ -66,9 +61,8 @@ void run_on_gradient_parts(const c10::OperatorHandle& op, torch::jit::Stack& sta
     if (position == 0 || !tensor.defined()) {
       return;
     }
-    const auto targets = self.isTensor() ? std::vector{self.toTensor()} : self.toTensorVector();
     const bool pairs_up = is_sharded_gradient(tensor) && self.isTensor() && element <= 0 &&
-                          is_sharded_gradient(targets[0]);
+                          is_sharded_gradient(self.toTensor());
     if (!pairs_up && (is_sharded_gradient(tensor) || tensor.numel() != 1)) {
       refuse_for_part(op.schema());
     }
@@ -198,20 +192,18 @@ at::Tensor make_sharded_gradient(c10::IntArrayRef sizes, at::Tensor own_part,
                        c10::DataPtr(nullptr, part.release(), &free_gradient_part, device));
   static const std::string kRefusal = refusal_for_part("a data pointer");
   forbid_data_access(*storage.unsafeGetStorageImpl(), kRefusal);
-  const c10::DispatchKeySet keys(c10::computeDispatchKey(meta.dtype, c10::kStrided, device));
-  auto gradient = at::detail::make_tensor<c10::TensorImpl>(
-      std::move(storage), keys.add(kWrapperKey), c10::scalarTypeToTypeMeta(meta.dtype));
-  gradient.unsafeGetTensorImpl()->set_sizes_and_strides(meta.sizes, meta.strides);
+  at::Tensor gradient = make_tensor(std::move(storage), meta);
+  set_wrapper_key(gradient, /*has_key=*/true);
   return gradient;
 }
 
 bool is_sharded_gradient(const at::Tensor& tensor) {
   return tensor.defined() && tensor.key_set().has(kWrapperKey) && tensor.has_storage() &&
-         gradient_pointer(tensor).get_deleter() == &free_gradient_part;
+         pointer_of(tensor.storage()).get_deleter() == &free_gradient_part;
 }
 
 GradientPart& gradient_part(const at::Tensor& gradient) {
-  return *static_cast<GradientPart*>(gradient_pointer(gradient).get_context());
+  return *static_cast<GradientPart*>(pointer_of(gradient.storage()).get_context());
 }
 
 }  // namespace refleet::detail
