@@ -28,7 +28,6 @@ RankState state_from(py::handle make) {
                     .optimizer = to_tree(fields[4]),
                     .host_generators = to_tree(fields[5]),
                     .extra = to_tree(fields[6]),
-
                     .cuts = c10::fmap(fields[8].cast<std::vector<Cut>>(),
                                       [](const Cut& cut) {
                                         return std::make_from_tuple<detail::CutTensor>(cut);

@@ -44,10 +44,11 @@ bool OptimizerCore::has_fresh_gradients() const {
       return stale.tensor._unsafe_get_target() == gradient.unsafeGetTensorImpl() &&
              stale.version == gradient._version();
     };
-    if (std::ranges::any_of(stale_, is_same) || is_sharded_gradient(gradient)) {
-      return std::ranges::none_of(stale_, is_same);
+    if (std::ranges::any_of(stale_, is_same)) {
+      return false;
     }
-    return (is_fully_sharded_ ? adapter_->whole(gradient.any()) : gradient.any()).item<bool>();
+    return is_sharded_gradient(gradient) ||
+           (is_fully_sharded_ ? adapter_->whole(gradient.any()) : gradient.any()).item<bool>();
   });
 }
 

@@ -51,15 +51,12 @@ def reshard(models: list[Module]) -> None:
 def wait_for_reduction(models: list[Module]) -> None:
     """After `set_is_last_backward(False)`, another stream may still be writing `.grad`."""
     for group in _parameter_groups(models):
-        group._wait_for_post_backward()
-        for parameter in group.fsdp_params:
-            if parameter.grad_offload_event is not None:
-                parameter.grad_offload_event.synchronize()
+        _wait_for(group)
 
 
 def require_reduced(models: list[Module]) -> None:
-    wait_for_reduction(models)
     for group in _parameter_groups(models):
+        _wait_for(group)
         if group._partial_reduce_output is not None or any(map(_has_gradient, group.fsdp_params)):
             raise RuntimeError(
                 "FSDP2 holds gradients that it was told not to reduce, and these would be left "
@@ -67,6 +64,13 @@ def require_reduced(models: list[Module]) -> None:
                 "precedes an update, a flush or a save. It also misses those of a block that runs "
                 "both inside and outside a reentrant checkpoint; pass use_reentrant=False"
             )
+
+
+def _wait_for(group: Any) -> None:
+    group._wait_for_post_backward()
+    for parameter in group.fsdp_params:
+        if parameter.grad_offload_event is not None:
+            parameter.grad_offload_event.synchronize()
 
 
 def _require_no_change(model: Module, _: object, fn: Any, recurse: bool = True) -> Module:

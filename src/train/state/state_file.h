@@ -51,7 +51,7 @@ struct StateLayout {
   /// Where `is_cut[i]`, the first `shards` ranks each have some rows of it. Those are stored side
   /// by side, so that the name gives the whole tensor.
   StateLayout(std::vector<RankIndex> ranks, const std::vector<std::string>& names,
-              const std::vector<bool>& is_cut = {}, int shards = 1);
+              const std::vector<bool>& is_cut, int shards);
 
   /// The file is the head, each block's bytes, and the tail.
   std::string head;

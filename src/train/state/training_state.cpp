@@ -424,9 +424,11 @@ LoadedState read_state(StateReader& reader, const RankState& now, const Group& g
     }
   });
   // Each shard has fields of its own, so one rank alone may refuse them.
-  if (const c10::IValue fields = SavedOptimizer(loaded.state.optimizer, reader).fields();
-      reshards && now.cuts.empty() && now.check_fields && fields.isGenericDict()) {
-    now.check_fields(fields.toGenericDict());
+  if (reshards && now.cuts.empty() && now.check_fields) {
+    if (const c10::IValue fields = SavedOptimizer(loaded.state.optimizer, reader).fields();
+        fields.isGenericDict()) {
+      now.check_fields(fields.toGenericDict());
+    }
   }
   return loaded;
 }

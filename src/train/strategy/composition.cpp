@@ -227,7 +227,6 @@ void require_suits_fsdp(const DistributedStrategy& strategy, const OptimizerAdap
           "{} does not work under FSDP2, which runs sharding's stage 3. {}", setting, remedy));
     }
   };
-  constexpr std::string_view kUseStage2 = "Leave it out, or use stage 2 on a plain model";
   const ShardingConfigs& sharding = strategy.sharding_configs;
   const AmpConfigs& amp = strategy.amp_configs;
   for (const Switch& each : {kDgc, kLocal, kAdaptive}) {
@@ -244,7 +243,7 @@ void require_suits_fsdp(const DistributedStrategy& strategy, const OptimizerAdap
   refuse(strategy.recompute && is_set(strategy.recompute_configs.memory_limit), "memory_limit",
          "Give a memory_budget");
   refuse(strategy.gradient_scale_configs.scale_strategy != "avg", "summing over the ranks",
-         kUseStage2);
+         "Leave it out, or use stage 2 on a plain model");
   refuse(adapter.kind() == OptimizerAdapter::Kind::kLbfgs, "L-BFGS", "Use another optimizer");
   if (!adapter.is_fully_sharded()) {
     adapter.require_fully_shardable(sharding.sharding_degree, weight_dtype(strategy).has_value());

@@ -40,7 +40,7 @@ inline int cycle_length(const DistributedStrategy& strategy) {
 
 /// Throws std::invalid_argument for a setting out of range, and for switches that do not combine.
 /// `can_offload` says that the device has a host to keep tensors on.
-Composition compose(const DistributedStrategy& requested, int ranks, bool can_offload = false);
+Composition compose(const DistributedStrategy& requested, int ranks, bool can_offload);
 
 /// The same for the switches that cannot work on a model that is, or is to be, under FSDP2.
 void require_suits_fsdp(const DistributedStrategy& strategy, const OptimizerAdapter& adapter);
