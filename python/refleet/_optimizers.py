@@ -8,6 +8,7 @@ import torch
 from torch.optim.optimizer import ParamsT, StateDict
 
 from refleet import _native
+from refleet._support.param_groups import group_sizes
 
 _Fields = dict[str, Any]
 
@@ -60,8 +61,7 @@ class _Layerwise(torch.optim.Optimizer, abc.ABC):
             super().load_state_dict(state_dict)
 
     def _restored_states(self, saved: StateDict) -> dict[torch.Tensor, _Fields]:
-        theirs = [len(group["params"]) for group in saved["param_groups"]]
-        ours = [len(group["params"]) for group in self.param_groups]
+        theirs, ours = group_sizes(saved["param_groups"]), group_sizes(self.param_groups)
         if theirs != ours:
             raise ValueError(
                 f"the state dict has groups of {theirs} weights, but this optimizer has groups of "

@@ -19,6 +19,7 @@ from refleet._strategy import DistributedStrategy, to_native
 from refleet._support import interrupts
 from refleet._support.arguments import device_of
 from refleet._support.front_end import FrontEnd
+from refleet._support.param_groups import parameters_of
 from refleet._train.optimizer_adapter import OptimizerAdapter, stepping
 
 _jobs: "weakref.WeakSet[LimitedJob]" = weakref.WeakSet()
@@ -104,9 +105,7 @@ class LimitedJob:
 
     def _trains(self, optimizer: torch.optim.Optimizer) -> bool:
         own = set(map(id, self.front_end.model_tensors()))
-        return any(
-            id(weight) in own for group in optimizer.param_groups for weight in group["params"]
-        )
+        return any(id(weight) in own for weight in parameters_of(optimizer))
 
 
 class _Update:

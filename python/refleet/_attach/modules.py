@@ -17,6 +17,7 @@ from refleet._attach.adapter import Adapter, Removable, require_supported
 from refleet._attach.call import Budgets, Call, tensors_in
 from refleet._recompute.key_value_caches import is_part_of_cache
 from refleet._support import user_code
+from refleet._support.param_groups import parameters_of
 
 _MODULE_CALL = Module._call_impl.__code__
 
@@ -114,7 +115,7 @@ def _warn_if_bypassed(optimizer: object, args: object, kwargs: object) -> None:
         return
     for adapter in list(_never_called):
         weights = {id(weight) for model in adapter.targets for weight in model.parameters()}
-        updated = (weight for group in optimizer.param_groups for weight in group["params"])
+        updated = parameters_of(optimizer)
         if any(weight.grad is not None and id(weight) in weights for weight in updated):
             _never_called.discard(adapter)
             user_code.warn(

@@ -14,6 +14,7 @@ import torch
 
 from refleet import _native
 from refleet._comm.group import Group, device_for
+from refleet._support.param_groups import group_sizes, keys_in
 from refleet._train import even_shards
 from refleet._train.optimizer_adapter import OptimizerAdapter
 
@@ -85,13 +86,7 @@ class CheckpointState:
             self._core.note_new_group()
 
     def _keys(self, packed: dict[str, Any]) -> dict[torch.Tensor, Any]:
-        """Each parameter's key in a state dict."""
-        groups = zip(self._optimizer.param_groups, packed["param_groups"], strict=True)
-        return {
-            parameter: key
-            for group, saved in groups
-            for parameter, key in zip(group["params"], saved["params"], strict=True)
-        }
+        return dict(keys_in(packed, self._optimizer))
 
     def _wrapped_state_dict(self) -> dict[str, Any]:
         with self._initialized():
@@ -121,7 +116,7 @@ class CheckpointState:
         """Takes this rank's parts of a whole state, before torch moves all of it to the device."""
         if self._degree == 1 or "sharding.degree" in saved.get(_KEY, {}):
             return saved
-        if _group_sizes(saved["param_groups"]) != _group_sizes(self._optimizer.param_groups):
+        if group_sizes(saved["param_groups"]) != group_sizes(self._optimizer.param_groups):
             # torch says what is wrong.
             return saved
         keys, fields, state = self._keys(saved), dict(saved.get(_KEY, {})), dict(saved["state"])
@@ -210,10 +205,6 @@ class CheckpointState:
             yield
         finally:
             self._optimizer.state = collections.defaultdict(dict)
-
-
-def _group_sizes(groups: list[dict[str, Any]]) -> list[int]:
-    return [len(group["params"]) for group in groups]
 
 
 def _flattened(fields: dict[str, Any], prefix: str = "") -> dict[str, Any]:

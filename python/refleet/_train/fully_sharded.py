@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from refleet import _fsdp
 from refleet._comm.group import Group
+from refleet._support.param_groups import parameters_of
 
 _HALF_DTYPES = (torch.half, torch.bfloat16)
 
@@ -43,7 +44,7 @@ class CallOrder:
 
 def is_fully_sharded(optimizer: torch.optim.Optimizer, group: Group) -> bool:
     """Raises ValueError for a mix of parameters that neither FSDP2 nor we alone would reduce."""
-    trained = [each for each in _parameters_of(optimizer) if each.requires_grad]
+    trained = [each for each in parameters_of(optimizer) if each.requires_grad]
     sharded: list[Any] = list(filter(_fsdp.is_distributed, trained))
     if not sharded or (group.size == 1 and sharded[0].device_mesh.size() > 1):
         return False
@@ -68,7 +69,7 @@ def require_mesh(optimizer: torch.optim.Optimizer, group: Group, degree: int) ->
             "sharding's stage 3 can have replicas only in the group of init(); make the degree "
             "this group's size, or apply fully_shard yourself with a mesh of two dimensions"
         )
-    device = _parameters_of(optimizer)[0].device
+    device = parameters_of(optimizer)[0].device
     if device.type == "cpu":
         return
     # FSDP2 would move the model to the current device, so that all ranks shared the first.
@@ -83,13 +84,14 @@ def require_mesh(optimizer: torch.optim.Optimizer, group: Group, degree: int) ->
 def require_shardable(optimizer: torch.optim.Optimizer, models: list[Module], casts: bool) -> None:
     """Changes nothing. `casts` says that there is pure half precision."""
     places = [id(each) for model in models for each in model.parameters()]
-    if not set(places) >= set(map(id, _parameters_of(optimizer))):
+    in_optimizer = set(map(id, parameters_of(optimizer)))
+    if not set(places) >= in_optimizer:
         raise ValueError(
             "sharding's stage 3 replaces the model's parameters, so it needs the modules that hold "
             "all of the optimizer's; pass them as model="
         )
     trained = {id(each) for model in models for each in model.parameters() if each.requires_grad}
-    if not trained <= set(map(id, _parameters_of(optimizer))):
+    if not trained <= in_optimizer:
         raise ValueError(
             "sharding's stage 3 replaces all the model's parameters, but this optimizer trains "
             "only some, and another would keep the old ones. Freeze the rest, or apply torch's "
@@ -156,7 +158,7 @@ def shard(
     """Each block is gathered by itself, and the rest of a model with the model."""
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    mesh = _mesh(group, degree, _parameters_of(optimizer)[0].device)
+    mesh = _mesh(group, degree, parameters_of(optimizer)[0].device)
     policy = MixedPrecisionPolicy(half, half and torch.float32, cast_forward_inputs=False)
     order = CallOrder(group)
     # By name, so that each whole weight is freed as soon as it has been sharded.
@@ -169,7 +171,7 @@ def shard(
     states = {
         names[id(each)]: state for each, state in optimizer.state.items() if id(each) in names
     }
-    in_optimizer = set(map(id, _parameters_of(optimizer)))
+    in_optimizer = set(map(id, parameters_of(optimizer)))
     optimizer.state.clear()
     for own in optimizer.param_groups:
         own["params"].clear()
@@ -230,10 +232,6 @@ def _has_statistics(module: Module) -> bool:
     return is_norm and any(True for _ in module.parameters())
 
 
-def _parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def _mesh(group: Group, degree: int, device: torch.device) -> Any:
     from torch.distributed.device_mesh import DeviceMesh
 
@@ -285,7 +283,7 @@ def _cast(unit: Module, in_optimizer: set[int], frozen_dtype: torch.dtype) -> No
 def _fix_gradient_dtypes(optimizer: torch.optim.Optimizer, models: list[Any]) -> None:
     """FSDP2 would go by the weights that happen to be trainable in the first forward."""
     with contextlib.ExitStack() as thawed:
-        for parameter in _parameters_of(optimizer):
+        for parameter in parameters_of(optimizer):
             if parameter.dtype == torch.float32 and not parameter.requires_grad:
                 thawed.callback(parameter.requires_grad_().requires_grad_, False)
         for model in models:

@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from refleet._strategy import DistributedStrategy
+from refleet._support.param_groups import parameters_of
 
 T = TypeVar("T")
 
@@ -35,8 +36,7 @@ optimizers: Registry[Any] = Registry()
 
 
 def trained_ids(optimizer: torch.optim.Optimizer) -> set[int]:
-    groups = optimizer.param_groups
-    return {id(each) for group in groups for each in group["params"] if each.requires_grad}
+    return {id(each) for each in parameters_of(optimizer) if each.requires_grad}
 
 
 def models_of(optimizer: torch.optim.Optimizer) -> list[torch.nn.Module]:

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map
 from refleet import _native
 from refleet._comm.group import Group, as_group, device_for, native_group
 from refleet._support.arguments import as_list, device_of, plain_name, require_type
+from refleet._support.param_groups import keys_in
 from refleet._train.cut_tensors import CutTensors, like
 from refleet._train.distributed_optimizer import DistributedOptimizer
 from refleet._train.plain_optimizers import loading
@@ -147,11 +148,7 @@ def _loadable(saved: Any, present: Any) -> Any:
 
 
 def _load_optimizer(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
-    keys = [
-        pair
-        for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=True)
-        for pair in zip(group["params"], saved["params"], strict=True)
-    ]
+    keys = keys_in(state, optimizer)
     for weight, key in keys:
         if key in state["state"]:
             state["state"][key] = like(weight, state["state"][key])
