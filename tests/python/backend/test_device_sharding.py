@@ -6,15 +6,24 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy
 
 import refleet as fleet
 from devices import DEVICE, device_bytes
 from harness import assert_same
 from limited_jobs import Job
-from rank_pool import on_ranks, process_group
-from sharded_jobs import KINDS, MIXES, SMALL, assert_close, shards, start, train, whole_weights
+from rank_pool import on_ranks
+from sharded_jobs import (
+    KINDS,
+    MIXES,
+    SMALL,
+    assert_close,
+    sharded_by_hand,
+    shards,
+    start,
+    train,
+    whole_weights,
+)
 from training import optimize
 
 pytestmark = [pytest.mark.device, pytest.mark.usefixtures("deterministic")]
@@ -162,9 +171,8 @@ def test_stage_3_is_refused_on_all_ranks_if_one_has_another_current_device(world
 @on_ranks(2)
 def test_shards_that_fsdp2_offloads_resume_on_the_host(world, tmp_path):
     def make():
-        model, mesh = SMALL.make_model(), DeviceMesh.from_group(process_group(world), DEVICE)
-        for module in (*model.layers, model):
-            fully_shard(module, mesh=mesh, offload_policy=CPUOffloadPolicy())
+        model = SMALL.make_model()
+        sharded_by_hand(model, world, model.layers, DEVICE, offload_policy=CPUOffloadPolicy())
         return model, optimize(model, world, KINDS["adamw"](model.parameters()), max_grad_norm=0.1)
 
     def update(model, optimizer, number):

@@ -6,13 +6,13 @@ import functools
 import pytest
 import torch
 import transformers
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import refleet as fleet
 from allocations import allocator_peak
 from harness import assert_same, random_state
-from rank_pool import on_ranks, process_group
+from rank_pool import on_ranks
+from sharded_jobs import sharded_by_hand
 from training import optimize
 
 SETTINGS = {
@@ -43,10 +43,8 @@ def llama(world, setting, vocabulary=96):
         for name, weight in model.named_parameters():
             weight.requires_grad_("q_proj" in name)
     units = [block.mlp for block in blocks] + blocks + [model.lm_head] * (setting == "nested")
-    mesh = DeviceMesh.from_group(process_group(world), "cpu")
-    for module in (*(units if setting == "nested" else blocks), model):
-        fully_shard(module, mesh=mesh, **SETTINGS.get(setting, {}))
-    return model
+    sharded = units if setting == "nested" else blocks
+    return sharded_by_hand(model, world, sharded, **SETTINGS.get(setting, {}))
 
 
 def gradients(world, model, scope, setting="", steps=3):

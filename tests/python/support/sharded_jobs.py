@@ -3,9 +3,12 @@
 import functools
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 
 import refleet as fleet
 from limited_jobs import OPTIMIZERS, Job
+from rank_pool import process_group
 from training import optimize
 
 SMALL = Job(width=16, depth=3, rows=16)
@@ -38,6 +41,13 @@ def shards(degree, stage=1, **more):
 def start(world, kind, job=SMALL, **settings):
     model = job.make_model().to(job.device)
     return model, optimize(model, world, KINDS[kind](model.parameters()), **settings)
+
+
+def sharded_by_hand(model, world, blocks, device="cpu", **options):
+    mesh = DeviceMesh.from_group(process_group(world), device)
+    for module in (*blocks, model):
+        fully_shard(module, mesh=mesh, **options)
+    return model
 
 
 def whole(tensor):

@@ -3,19 +3,19 @@
 import pytest
 import torch
 import transformers
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule
 from torch.nn.utils import clip_grad_norm_
 
 import refleet as fleet
 from architectures import DECODER
 from harness import assert_same
-from rank_pool import on_ranks, process_group
+from rank_pool import on_ranks
 from sharded_jobs import (
     KINDS,
     MIXES,
     SMALL,
     assert_close,
+    sharded_by_hand,
     shards,
     start,
     train,
@@ -23,13 +23,6 @@ from sharded_jobs import (
     whole_weights,
 )
 from training import batch, error_of, net, optimize, weights_of
-
-
-def sharded_by_hand(model, world, blocks):
-    mesh = DeviceMesh.from_group(process_group(world), "cpu")
-    for module in (*blocks, model):
-        fully_shard(module, mesh=mesh)
-    return model
 
 
 @pytest.mark.parametrize("mix", sorted(MIXES.keys() - {"adafactor"}))
